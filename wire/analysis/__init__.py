@@ -1,0 +1,1 @@
+"""From a capture to its connections, findings and ladder."""
