@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 
 from wire.analysis import words
+from wire.analysis.analyser import annotated
 from wire.analysis.folding import Fold, fold
 from wire.analysis.packets import Packet
 
@@ -21,7 +22,7 @@ def ladder(packets: Iterable[Packet], names: Mapping[str, str], *, limit: int = 
     first = next(stream, None)
     if first is None:
         return []
-    rows = fold(chain([first], stream), limit)
+    rows = fold(annotated(chain([first], stream)), limit)
     shown = [row for row in rows if isinstance(row, Packet)]
     hosts = host_columns(shown, names)
     drawing = (_Columns if len(hosts) <= _MAX_COLUMNS else _Pairs)(hosts)

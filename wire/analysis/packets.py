@@ -13,9 +13,10 @@ from wire.capture.encapsulation import Carrier, Unwrapped, unwrap
 from wire.capture.reader import Frame, Source, read_frames
 from wire.codec.compiler import FAST
 from wire.codec.icrc import ICRC_SIZE
-from wire.iwarp.classify import Classifier
+from wire.iwarp.classify import Classifier, guess_kinds
 from wire.kinds import UNKNOWN, summarize
 from wire.layers.cm import CM_MESSAGES, PortSpace
+from wire.layers.iwarp import REPLY_KEY, REQUEST_KEY, MPAStartup
 from wire.layers.mad import MAD
 from wire.layers.overlay import ARP_REQUEST, ARPMessage, TCPHeader
 from wire.layers.transport import BTH, GRH, HEADER_SIZES, LNH_BTH, LNH_GRH, LRH, RETH
@@ -39,6 +40,7 @@ _KINDS = {
     if opcode != Op.ACK and opcode & SERVICE_MASK != UD
 }
 _PAUSE_OPCODES = (b"\x00\x01", b"\x01\x01")
+_TELLING = len("MPA ID Req")  # enough of a start-up key to tell which it is
 _PORT_SPACES = frozenset(PortSpace)
 _ROCE_V2 = Carrier.ROCE_V2
 
@@ -179,13 +181,24 @@ def _tcp(frame: Frame, found: Unwrapped, classifier: Classifier) -> Packet | Non
     if offset < 5 or start > end:
         return None
     hosts = _ip_hosts(data, network)
-    # A payload that the snap length took altogether is still a payload.
-    payload = data[start:end] or bytes(start < end)
-    kinds = classifier.kinds((hosts, sport, dport), seq, flags, payload)
+    if start < end > len(data):
+        kinds = (*_cut_kinds(data[start:], end - start), "tcp.data")
+    else:
+        kinds = classifier.kinds((hosts, sport, dport), seq, flags, data[start:end])
     packet = _packet(frame, hosts, kinds, found)
     packet.length = end - start
     packet.segment = Segment(sport, dport, seq, ack, flags, window, start)
     return packet
+
+
+def _cut_kinds(head: bytes, length: int) -> tuple[str, ...]:
+    """The kinds of a TCP payload of which the snap length left only the head."""
+    if head.startswith(REQUEST_KEY[:_TELLING]):
+        return ("mpa.request",)
+    if head.startswith(REPLY_KEY[:_TELLING]):
+        rejects = read_header(MPAStartup, head).get("reject")
+        return ("mpa.reject", "mpa.reply") if rejects else ("mpa.reply",)
+    return guess_kinds(memoryview(head.ljust(min(length, 1 << 16), b"\0")), 0, False)
 
 
 def _without_ip(frame: Frame, found: Unwrapped) -> Packet | None:

@@ -4,16 +4,18 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import IO, Any
 
 from wire.capture import erf, pcap, pcapng
 from wire.capture.frame import CaptureError, CutOffError, DamagedCaptureError, Frame, Read
 
-__all__ = ["CaptureError", "DamagedCaptureError", "Frame", "Source", "read_frames", "source_name"]
+__all__ = ["CaptureError", "DamagedCaptureError", "Frame", "read_frames"]
 
-Source = str | os.PathLike[str] | IO[bytes] | io.BufferedIOBase
+_Stream = IO[bytes] | io.BufferedIOBase
+Source = str | os.PathLike[str] | _Stream
+Progress = Callable[[int], None]  # is told each further number of bytes read
 
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
@@ -30,7 +32,8 @@ _OTHER_FORMATS = {
 class _Rewound(io.RawIOBase):
     """A stream whose first bytes were inspected, from its start again: a pipe cannot seek."""
 
-    def __init__(self, stream: IO[bytes] | io.BufferedIOBase) -> None:
+    def __init__(self, stream: _Stream, progress: Progress | None = None) -> None:
+        self._progress = progress
         self.head = b""
         while len(self.head) < erf.HEADER_SIZE and (more := stream.read(1)):
             self.head += more
@@ -45,6 +48,8 @@ class _Rewound(io.RawIOBase):
         data = self._unread[: len(buffer)] or self._read(len(buffer))
         self._unread = self._unread[len(data) :]
         buffer[: len(data)] = data
+        if self._progress:
+            self._progress(len(data))
         return len(data)
 
 
@@ -57,8 +62,11 @@ def source_name(source: Source) -> str:
 
 
 def read_frames(
-    source: Source, *, on_damage: Callable[[DamagedCaptureError], None] | None = None
-) -> Iterator[Frame]:
+    source: Source,
+    *,
+    on_damage: Callable[[DamagedCaptureError], None] | None = None,
+    progress: Progress | None = None,
+) -> Generator[Frame, None, None]:
     """The frames of a pcap, pcapng or ERF file, gzipped or not, from a path or a binary file.
 
     A last record that is cut off ends the frames quietly, and other damage raises
@@ -69,7 +77,7 @@ def read_frames(
         with ExitStack() as stack:
             if isinstance(source, str | os.PathLike):
                 source = stack.enter_context(open(source, "rb"))
-            yield from _frames(source, name)
+            yield from _frames(source, name, progress)
     except (DamagedCaptureError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         if isinstance(error, CutOffError | EOFError):
             damage: DamagedCaptureError = CutOffError()
@@ -83,8 +91,8 @@ def read_frames(
         raise CaptureError(f"cannot read {name}: {error.strerror or error}") from None
 
 
-def _frames(stream: IO[bytes] | io.BufferedIOBase, name: str) -> Iterator[Frame]:
-    raw = _Rewound(stream)
+def _frames(stream: _Stream, name: str, progress: Progress | None) -> Iterator[Frame]:
+    raw = _Rewound(stream, progress)
     if raw.head.startswith(_GZIP):
         raw = _Rewound(gzip.GzipFile(fileobj=io.BufferedReader(raw)))
     head, read = raw.head, io.BufferedReader(raw, 1 << 18).read

@@ -1,0 +1,257 @@
+"""Takes packets one at a time, and hands each to whatever follows its protocol."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from wire.analysis import words
+from wire.analysis.cm import ConnectionManagers
+from wire.analysis.cm_findings import query_findings
+from wire.analysis.congestion import Congestion
+from wire.analysis.evidence import Scope, Tally, Traffic, between
+from wire.analysis.ib_connections import Explained, ib_connections
+from wire.analysis.integrity import Integrity
+from wire.analysis.iwarp_findings import failed_to_open, iwarp_connections
+from wire.analysis.packets import CM_LAYERS, PAUSE, Packet, Segment
+from wire.analysis.queue_pairs import QueuePairs
+from wire.analysis.report import SEVERITIES, Connection, Finding
+from wire.analysis.tcp import Conversations
+from wire.capture.encapsulation import Carrier
+from wire.codec.compiler import FAST
+from wire.layers.transport import BTH
+from wire.opcodes import CNP, GSI_QPN, OPCODES, RC, SERVICE_MASK, UC, UD
+
+# Two sightings of one packet are at most this far apart.
+_TWIN_NS = 100_000
+_REMEMBERED = 2048
+_NATIVE_CNP = 0x80
+_RESPONSES = frozenset(
+    code for code, info in OPCODES.items() if info.operation.endswith(("response", "ack"))
+)
+# Opcodes newer than our table (FLUSH, ATOMIC WRITE) take a PSN like any other request.
+_REQUESTS = frozenset(range(RC, UC)) - _RESPONSES
+_NATIVE = Carrier.INFINIBAND
+_read_notices = FAST.unpacker(BTH, "fecn", "becn")
+
+
+class Analyser:
+    """Its memory follows the number of connections. It sets each packet's `note` and `flow`."""
+
+    def __init__(self) -> None:
+        self._congestion = Congestion()
+        self._integrity = Integrity()
+        self._queue_pairs = QueuePairs(self._congestion)
+        self._managers = ConnectionManagers(self._queue_pairs)
+        self._conversations = Conversations(self._congestion)
+        self._recent: dict[tuple[str, str, bytes, bytes], int] = {}
+        self._less_recent: dict[tuple[str, str, bytes, bytes], int] = {}
+        self._paths: set[tuple[str, str]] = set()
+        self._end_ns = self._from_frame = 0
+        self._reset_counts()
+
+    def _reset_counts(self) -> None:
+        self.packets = self._unreadable = self._unsupported = 0
+        self._duplicates: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
+
+    def report_from(self, frame: int) -> None:
+        """What came before this frame is context only."""
+        self._from_frame = frame
+        self._reset_counts()
+        self._congestion.forget()
+        self._integrity.forget()
+        self._managers.query_trouble.clear()
+        records: list[Traffic] = [*self._queue_pairs.flows, *self._queue_pairs.datagrams]
+        records += self._managers.sessions
+        for conversation in self._conversations.all():
+            conversation.duplicates = Tally()
+            records += conversation.client, conversation.server
+        for record in records:
+            record.forget()
+
+    def feed(self, packet: Packet) -> None:
+        qp, psn = packet.qp, packet.psn
+        if qp is None or psn is None:
+            self._other(packet)
+            return
+        self.packets += 1
+        self._end_ns = packet.time_ns
+        src, data, at, opcode = packet.src, packet.data, packet.transport, packet.opcode
+        # The ICRC is a digest of all that a switch leaves alone.
+        repeat_ns = self._since_twin(packet, data[at : at + 16], data[packet.end - 4 : packet.end])
+        intact = self._integrity.intact(packet)
+        # A sender that never gets the ICRC right still means what its headers say.
+        damaged = not intact and self._integrity.good[src] > 0
+        if not damaged:
+            self._paths.add((src, packet.dst))
+        if opcode in _REQUESTS:
+            if damaged and not self._queue_pairs.expects(packet, qp, psn):
+                return
+            fresh = self._queue_pairs.request(packet, qp, psn, repeat_ns)
+        elif opcode in _RESPONSES:
+            fresh = damaged or self._queue_pairs.response(packet, qp, psn, repeat_ns)
+        else:
+            # CNPs are all alike, and may come microseconds apart.
+            fresh = repeat_ns is None or opcode in (CNP, _NATIVE_CNP)
+            if fresh:
+                self._unreliable(packet, qp, psn, intact, damaged)
+        if not fresh:
+            self._duplicates[src, packet.dst].add(packet)
+            packet.note = "seen twice"
+        elif packet.carrier is _NATIVE:
+            self._notices(packet)
+        else:
+            self._ecn(packet)
+
+    def _since_twin(self, packet: Packet, header: bytes, digest: bytes) -> int | None:
+        """The time since an identical packet, if there was one just now."""
+        key, now = (packet.src, packet.dst, header, digest), packet.time_ns
+        before = self._recent.get(key)
+        if before is None:
+            before = self._less_recent.get(key)
+            if len(self._recent) >= _REMEMBERED:
+                self._recent, self._less_recent = {}, self._recent
+        self._recent[key] = now
+        return None if before is None or abs(now - before) > _TWIN_NS else abs(now - before)
+
+    def _ecn(self, packet: Packet) -> None:
+        data, ip = packet.data, packet.network
+        if (data[ip + 1] if data[ip] >> 4 == 4 else data[ip + 1] >> 4) & 3 == 3:
+            self._congestion.mark(packet)
+
+    def _notices(self, packet: Packet) -> None:
+        forward, backward = _read_notices(packet.data, packet.transport)
+        if forward:
+            self._congestion.mark(packet)
+        if backward and packet.opcode not in (CNP, _NATIVE_CNP):
+            self._congestion.notification(packet)
+
+    def _unreliable(self, packet: Packet, qp: int, psn: int, intact: bool, damaged: bool) -> None:
+        kind, service = packet.kinds[0], packet.opcode & SERVICE_MASK
+        if kind in CM_LAYERS:
+            self._managers.message(packet, damaged, not intact)
+        elif damaged:
+            return
+        elif packet.opcode in (CNP, _NATIVE_CNP):
+            self._congestion.notification(packet)
+        elif kind.startswith("sa."):
+            self._managers.query(packet)
+        elif service not in (UC, UD):
+            self._unsupported += 1
+        elif qp > GSI_QPN:
+            self._queue_pairs.datagram(packet, qp, psn)
+
+    def _other(self, packet: Packet) -> None:
+        if packet.segment:
+            self._tcp(packet, packet.segment)
+        elif packet.kinds[0] == PAUSE:
+            self.packets += 1
+            self._congestion.pause(packet)
+        elif packet.carrier is not Carrier.ARP:
+            self.packets += 1
+            self._unreadable += 1
+
+    def _tcp(self, packet: Packet, segment: Segment) -> None:
+        data, ip = packet.data, packet.network
+        header = data[packet.transport : segment.start]
+        repeat = self._since_twin(packet, header, data[ip + 2 : ip + 6]) is not None
+        if self._conversations.segment(packet, segment, repeat):
+            self._integrity.unchecked += packet.end > len(data)
+            self._ecn(packet)
+
+    def finish(self) -> tuple[list[Connection], list[Finding]]:
+        """The connections in order of appearance, and the findings, the gravest first."""
+        explained = [
+            *ib_connections(self._managers.sessions, self._queue_pairs, self._paths, self._end_ns),
+            *iwarp_connections(self._conversations),
+        ]
+        explained = [pair for pair in explained if pair[0].packets]
+        explained.sort(key=lambda pair: pair[0].first_frame)
+        self._count_iwarp(explained)
+        findings = [
+            *self._integrity.findings(),
+            *self._congestion.findings(),
+            *query_findings(self._managers),
+            *self._duplicate_findings(),
+            *self._one_way_findings(explained),
+        ]
+        for number, (connection, own) in enumerate(explained, 1):
+            connection.id = number
+            for finding in own:
+                finding.connection = number
+            findings += own
+        findings = [finding for finding in findings if finding.frames[-1] >= self._from_frame]
+        findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.frames[0]))
+        return [connection for connection, _ in explained], findings
+
+    def _count_iwarp(self, explained: list[Explained]) -> None:
+        """Only at the end is it known which TCP segments were iWARP's."""
+        self.packets += sum(c.packets for c, _ in explained if c.fabric == "iWARP")
+        for conversation in self._conversations.iwarp:
+            hosts = conversation.client.end.host, conversation.server.end.host
+            for direction in (conversation.client, conversation.server):
+                if direction.heard:
+                    self._paths.add((direction.end.host, direction.peer.end.host))
+            self.packets += conversation.duplicates.count
+            for frame in conversation.duplicates.frames:
+                self._duplicates[hosts].cite(frame)
+            self._duplicates[hosts].count += conversation.duplicates.count
+
+    def _duplicate_findings(self) -> Iterator[Finding]:
+        total = Tally(sum(tally.count for tally in self._duplicates.values()))
+        for frame in sorted(f for tally in self._duplicates.values() for f in tally.frames):
+            total.cite(frame)
+        if total.count:
+            text = (
+                f"{words.count(total.count, 'packet')} showed twice within microseconds, with "
+                "nothing to provoke a retransmission, and counted once. Likely the mirror copies "
+                "both ingress and egress, or the capture covers two interfaces of one path."
+            )
+            hosts = (host for path, t in self._duplicates.items() if t.count for host in path)
+            scope = Scope(tuple(dict.fromkeys(hosts)))
+            yield scope.finding("capture-duplicate", "info", total, text, likely=True)
+
+    def _one_way_findings(self, explained: list[Explained]) -> Iterator[Finding]:
+        silent: dict[tuple[str, str], tuple[Connection, Tally]] = {}
+        for connection, findings in explained:
+            a, b = connection.client.host, connection.server.host
+            heard = [path for path in ((a, b), (b, a)) if path in self._paths]
+            # A request repeated to the end shows that no answer reached its sender either.
+            proved = any(f.code.endswith("-unanswered") for f in findings)
+            if len(heard) == 1 and connection.transport == "RC" and not proved:
+                _, tally = silent.setdefault(heard[0], (connection, Tally(1)))
+                tally.cite(connection.first_frame)
+                tally.cite(connection.last_frame)
+        for (src, dst), (connection, tally) in silent.items():
+            text = (
+                f"The capture has packets from {src} to {dst} and none back, so it cannot show "
+                f"whether they were answered. Capture both directions; if this does, {dst} was "
+                "silent or never reached."
+            )
+            carrier = Carrier.TCP if connection.fabric == "iWARP" else Carrier(connection.fabric)
+            scope = Scope((src, dst), filter=between(carrier, src, dst))
+            yield scope.finding("capture-one-way", "info", tally, text)
+
+    def notes(self) -> Iterator[str]:
+        """What could not be checked."""
+        if cut := self._integrity.unchecked:
+            yield (
+                f"The snap length cut {words.count(cut, 'packet')} short, so their checksums are "
+                "unchecked and their later fields unknown."
+            )
+        if self._unreadable:
+            yield f"{words.count(self._unreadable, 'RDMA packet')} ended inside the BTH."
+        if self._unsupported:
+            yield (
+                f"{words.count(self._unsupported, 'packet')} of other transports (XRC, RD, DC) "
+                "had only their checksums checked."
+            )
+
+    def failed_tcp_attempts(self) -> int:
+        return sum(map(failed_to_open, self._conversations.all()))
+
+
+def annotated(packets: Iterable[Packet]) -> Iterator[Packet]:
+    """The same packets, each with the `note` that the analysis gives it."""
+    analyser = Analyser()
+    for packet in packets:
+        analyser.feed(packet)
+        yield packet
