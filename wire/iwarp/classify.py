@@ -51,7 +51,7 @@ class Classifier:
         state = self._flows.get(flow)
         if state is None and view[: len(REQUEST_KEY)] in (REQUEST_KEY, REPLY_KEY):
             state = self._follow(flow, seq)
-        found = state.kinds(seq, view) if state else _guess(view, 0, False)
+        found = state.kinds(seq, view) if state else guess_kinds(view, 0, False)
         return (*found, "tcp.fin", "tcp.data") if flags & FIN else (*found, "tcp.data")
 
     def _follow(self, flow: Hashable, first: int) -> "_Flow":
@@ -101,10 +101,10 @@ class _Flow:
                 return ("mpa.request",)
             if self._head.startswith(REPLY_KEY[:10]):
                 return ("mpa.reply",)
-            return _guess(payload, 0, False)
+            return guess_kinds(payload, 0, False)
         if start < self._frontier:
             return _FPDU
-        return _guess(payload, start - self._origin, bool(self._markers)) or _FPDU
+        return guess_kinds(payload, start - self._origin, bool(self._markers)) or _FPDU
 
     def _walk(self, at: int, piece: memoryview) -> None:
         if self._head:
@@ -149,7 +149,7 @@ class _Flow:
         return size, _FPDU_KINDS.get(head[3] & 0x0F, _FPDU)
 
 
-def _guess(payload: memoryview, position: int, markers: bool) -> Kinds:
+def guess_kinds(payload: memoryview, position: int, markers: bool) -> Kinds:
     """The kinds of a segment with no known history, if it holds whole FPDUs and nothing else."""
     found: list[str] = []
     at = 0

@@ -12,11 +12,14 @@ from scapy.fields import (
     ByteField,
     IntField,
     ShortField,
+    StrField,
     StrFixedLenField,
     XByteField,
     XIntField,
+    XLEIntField,
     XLongField,
 )
+from scapy.packet import Packet
 
 from wire.layers.base import Layer
 
@@ -70,6 +73,13 @@ class MPAEnhanced(Layer):
 class MPAHeader(Layer):
     name = "MPA FPDU header"
     fields_desc = [ShortField("ulpdu_length", 0)]
+
+
+class MPATrailer(Packet):
+    """Ends an FPDU that a hook is shown. A CRC of None is computed when the packet is sent."""
+
+    name = "MPA padding and CRC"
+    fields_desc = [StrField("pad", b"", remain=4), XLEIntField("crc", None)]
 
 
 class MPAMarker(Layer):
