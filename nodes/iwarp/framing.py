@@ -22,7 +22,7 @@ class IwarpFraming(UdpFrames):
     linktype = LINKTYPE_ETHERNET
 
     def __init__(self) -> None:
-        self._reader = SegmentReader(total=None)
+        self._reader = SegmentReader(sums=None)
         self._classifier = Classifier()
 
     def overhead(self, path: Path) -> int:

@@ -2,7 +2,7 @@
 
 from nodes.iwarp.negotiation import Agreement
 from nodes.iwarp.outbound import MSN_MASK, Outbound, WorkFailed
-from nodes.verbs.memory import NO_MEMORY, AccessDenied, Denial, Scatter
+from nodes.verbs.memory import NO_MEMORY, AccessDenied, Denial, MemoryRegion, Scatter
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import Access, WcOpcode, WcStatus, WorkCompletion
 from wire.iwarp.rdmap import READ_QUEUE, SEND_QUEUE, Decoder, Tagged, Untagged
@@ -42,12 +42,24 @@ class Inbound:
         self._msns = {SEND_QUEUE: 1, READ_QUEUE: 1}
         self._target: Scatter | None = None
         self._received = 0
+        self._written: MemoryRegion | None = None
 
     def tagged(self, segment: Tagged) -> None:
         if segment.opcode != _WRITE:
             self._read_response(segment)
-        elif payload := segment.payload:
-            self._remote(segment.stag, segment.to, len(payload), _REMOTE_WRITE).write(0, payload)
+            return
+        _, last, stag, to, payload = segment
+        # The later segments of a Write need no second look at the PD and the rights.
+        region = self._written
+        if region and region.rkey == stag and region.valid:
+            start = to - region.addr
+            if 0 <= start <= (end := start + len(payload)) <= region.length:
+                region.view[start:end] = payload
+                self._written = None if last else region
+                return
+        memory = self._remote(stag, to, len(payload), _REMOTE_WRITE)
+        memory.write(0, payload)
+        self._written = memory.regions[0] if payload and not last else None
 
     def untagged(self, segment: Untagged) -> None:
         queue, expected = segment.qn, self._msns[segment.qn]

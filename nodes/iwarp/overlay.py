@@ -19,8 +19,8 @@ from wire.iwarp.segment import (
     SegmentWriter,
     arp_datagram,
     link_header,
-    word_sum_for,
 )
+from wire.iwarp.sums import sums_for
 from wire.layers.overlay import ARP_REPLY, ARP_REQUEST
 
 _MAX_NEIGHBOURS = 4096
@@ -43,11 +43,11 @@ class Overlay:
         self.port = port
         self.address = port.host.address
         self.mss = settings.mtu - IPV4_SIZE - TCP_SIZE
-        self.word_sum = word_sum_for(settings.mtu)
+        self.sums = sums_for(settings.mtu)
         self._env = port.env
         self._vni = settings.vni
         self._mac = mac_address(self.address)
-        self._reader = SegmentReader(settings.vni, port.env.codec, self.word_sum)
+        self.reader = SegmentReader(settings.vni, port.env.codec, self.sums)
         self._neighbours: dict[str, Neighbour] = {}
 
     def underlay(self, address: str) -> str | None:
@@ -71,7 +71,7 @@ class Overlay:
     def open(self, path: Path, datagram: memoryview) -> Segment | None:
         """The TCP segment in a datagram. Anything else is answered or dropped here."""
         try:
-            packet = self._reader.read(datagram)
+            packet = self.reader.read(datagram)
         except BadDatagram as bad:
             self._env.drop("tcp", bad.reason, str(bad), sender=path.address)
             return None
@@ -123,7 +123,7 @@ class Flow:
         self._neighbour = neighbour
         self._port = overlay.port
         ends = (overlay.address, sport), (neighbour.address, dport)
-        self._writer = SegmentWriter(*ends, overlay.port.env.codec, overlay.word_sum)
+        self._writer = SegmentWriter(*ends, overlay.port.env.codec, overlay.sums)
 
     def send(
         self, seq: int, ack: int, flags: int, window: int, payloads: Sequence[bytes], options: bytes
@@ -133,7 +133,6 @@ class Flow:
             neighbour.waiting[self] = partial(self.send, seq, ack, flags, window, payloads, options)
             self._overlay.ask(neighbour)
             return
-        headers = self._writer.headers(neighbour.link, seq, ack, flags, window, payloads, options)
         # The port takes runs of one size, of which the last may be shorter.
         start, count = 0, len(payloads)
         while start < count:
@@ -142,7 +141,10 @@ class Flow:
                 end += 1
             if end < count and len(payloads[end]) < size:
                 end += 1
-            self._port.send(neighbour.path, headers[start:end], payloads[start:end])
+            run = payloads[start:end]
+            headers = self._writer.headers(neighbour.link, seq, ack, flags, window, run, options)
+            self._port.send(neighbour.path, headers, run)
+            seq += size * (len(run) - 1) + len(run[-1])
             start = end
 
     def close(self) -> None:

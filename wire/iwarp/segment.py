@@ -1,14 +1,15 @@
 """The datagrams of the iWARP fabric: VXLAN, Ethernet, and then ARP or IPv4 and TCP."""
 
 import struct
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from functools import lru_cache
 from socket import inet_ntoa
 from typing import NamedTuple
 
 from wire.codec import inet
 from wire.codec.compiler import FAST, Buffer, Codec
-from wire.layers.overlay import VXLAN_VALID, ARPMessage, TCPHeader, VXLANHeader
+from wire.iwarp.sums import PLAIN, Sums, word_sum
+from wire.layers.overlay import ACK, PSH, VXLAN_VALID, ARPMessage, TCPHeader, VXLANHeader
 
 VXLAN_SIZE, ARP_SIZE, TCP_SIZE = VXLANHeader.size(), ARPMessage.size(), TCPHeader.size()
 BROADCAST = b"\xff" * 6
@@ -23,9 +24,6 @@ _END, _NOP, _MSS, _WINDOW_SCALE = range(4)
 _TCP_FIELDS = ("sport", "dport", "seq", "ack", "dataofs", "flags", "window")
 _ARP_FIELDS = ("hwtype", "ptype", "op", "hwsrc", "psrc", "hwdst", "pdst")
 _CHECKSUM_AT = 16
-_NUMPY_PAYS_FROM = 2048
-
-WordSum = Callable[[Buffer], int]
 
 
 class Segment(NamedTuple):
@@ -39,6 +37,7 @@ class Segment(NamedTuple):
     window: int
     options: Buffer
     payload: memoryview
+    merged: int = 1  # how many segments it stands for
 
 
 class Arp(NamedTuple):
@@ -55,31 +54,6 @@ class BadDatagram(Exception):
     def __init__(self, reason: str, why: str) -> None:
         super().__init__(why)
         self.reason = reason
-
-
-def word_sum(data: Buffer) -> int:
-    """A number that equals the sum of the big-endian 16-bit words, modulo 0xFFFF."""
-    return int.from_bytes(data, "little") % 0xFFFF << 8
-
-
-@cache
-def _jumbo_word_sum() -> WordSum:
-    import numpy  # six times as fast on a jumbo frame, but 0.1 s to import
-
-    add, view, word, wide = numpy.add.reduce, numpy.frombuffer, numpy.dtype("<u4"), numpy.uint64
-
-    def jumbo_word_sum(data: Buffer) -> int:
-        size = len(data)
-        if size < _NUMPY_PAYS_FROM:
-            return word_sum(data)
-        total = int(add(view(data, word, size >> 2), 0, wide)) << 8
-        return total + word_sum(data[size & ~3 :]) if size & 3 else total
-
-    return jumbo_word_sum
-
-
-def word_sum_for(mtu: int) -> WordSum:
-    return _jumbo_word_sum() if mtu > _NUMPY_PAYS_FROM else word_sum
 
 
 def syn_options(mss: int, scale: int | None) -> bytes:
@@ -128,12 +102,12 @@ class SegmentWriter:
         source: tuple[str, int],
         destination: tuple[str, int],
         codec: Codec = FAST,
-        total: WordSum = word_sum,
+        sums: Sums = PLAIN,
     ) -> None:
         self._source, self._sport = source
         self._destination, self._dport = destination
         self._pack = codec.packer(TCPHeader, *_TCP_FIELDS, "chksum")
-        self._total = total
+        self._sums = sums
 
     def headers(
         self,
@@ -145,19 +119,23 @@ class SegmentWriter:
         payloads: Sequence[bytes],
         options: bytes = b"",
     ) -> list[bytes]:
-        """One header for each of consecutive payloads, after the given `link_header`."""
-        sport, dport, pack, total = self._sport, self._dport, self._pack, self._total
+        """A header for each of consecutive payloads, all of one size but for a shorter last."""
+        length, last = len(payloads[0]), payloads[-1]
+        if len(last) != length:
+            rest = link, seq + length * (len(payloads) - 1), ack, flags, window, (last,), options
+            return self.headers(link, seq, ack, flags, window, payloads[:-1]) + self.headers(*rest)
+        if len(payloads) == 1:
+            totals = [self._sums.one(last)]
+        else:
+            totals = self._sums.rows(b"".join(payloads), 0, length, length, len(payloads))
+        sport, dport, pack, size = self._sport, self._dport, self._pack, TCP_SIZE + len(options)
+        ip, pseudo = _ip_header(self._source, self._destination, size + length)
         ack &= 0xFFFFFFFF
-        size = TCP_SIZE + len(options)
-        common = sport + dport + ack + (size << 10) + flags + window + word_sum(options)
-        headers, length = [], -1
-        for payload in payloads:
-            if len(payload) != length:
-                length = len(payload)
-                ip, pseudo = _ip_header(self._source, self._destination, size + length)
-                front = link + ip
+        common = pseudo + sport + dport + ack + (size << 10) + flags + window + word_sum(options)
+        front, headers = link + ip, []
+        for total in totals:
             seq &= 0xFFFFFFFF
-            checksum = -(common + pseudo + seq + total(payload)) % 0xFFFF
+            checksum = -(common + seq + total) % 0xFFFF
             tcp = pack(sport, dport, seq, ack, size >> 2, flags, window, checksum)
             headers.append(front + tcp + options)
             seq += length
@@ -173,12 +151,12 @@ class _Envelope(NamedTuple):
 
 
 class SegmentReader:
-    """Opens datagrams. With `vni` it takes no other network's; with `total` it checks sums."""
+    """Opens datagrams. With `vni` it takes no other network's; with `sums` it checks them."""
 
     def __init__(
-        self, vni: int | None = None, codec: Codec = FAST, total: WordSum | None = word_sum
+        self, vni: int | None = None, codec: Codec = FAST, sums: Sums | None = PLAIN
     ) -> None:
-        self._vni, self._total = vni, total
+        self._vni, self._sums = vni, sums
         self._vxlan = codec.unpacker(VXLANHeader, "flags", "vni")
         self._tcp = codec.unpacker(TCPHeader, *_TCP_FIELDS)
         self._arp = codec.unpacker(ARPMessage, *_ARP_FIELDS)
@@ -198,7 +176,7 @@ class SegmentReader:
         source, destination, start, end, pseudo = self._last[1]
         if end > len(datagram) or end - start < TCP_SIZE:
             raise BadDatagram("malformed", "the TCP segment is cut short")
-        if self._total and (pseudo + self._total(datagram[start:end])) % 0xFFFF:
+        if self._sums and (pseudo + self._sums.one(datagram[start:end])) % 0xFFFF:
             raise BadDatagram("tcp_checksum", f"a segment from {source} has a wrong TCP checksum")
         sport, dport, seq, ack, words, flags, window = self._tcp(datagram, start)
         data = start + 4 * words
@@ -206,6 +184,29 @@ class SegmentReader:
             raise BadDatagram("malformed", f"a TCP header of {words} words")
         options, payload = datagram[start + TCP_SIZE : data], datagram[data:end]
         return Segment(source, destination, sport, dport, seq, ack, flags, window, options, payload)
+
+    def merge(self, first: Segment, batch: memoryview, stride: int) -> Segment:
+        """Joins the segment just read, from the start of a batch, with those that continue it.
+
+        As with Linux's GRO, they must be sound, of its size, and alike but for their numbers.
+        """
+        assert self._last is not None and self._sums is not None
+        front, envelope = self._last
+        length, count = len(first.payload), len(batch) // stride
+        if not length or HEADERS_SIZE + length != stride or first.flags & ~PSH != ACK:
+            return first
+        sport, dport, seq, ack, flags, window = first[2:8]
+        payloads, at = [first.payload], stride
+        for total in self._sums.rows(batch, at + TCP_AT, stride - TCP_AT, stride, count - 1):
+            seq = (seq + length) & 0xFFFFFFFF
+            if (
+                (envelope.pseudo + total) % 0xFFFF
+                or batch[at : at + TCP_AT].tobytes() != front
+                or self._tcp(batch, at + TCP_AT) != (sport, dport, seq, ack, 5, flags, window)
+            ):
+                break
+            payloads.append(batch[at + HEADERS_SIZE : (at := at + stride)])
+        return Segment(*first[:9], memoryview(b"".join(payloads)), len(payloads))
 
     def _ethertype(self, front: bytes) -> int:
         if len(front) < TCP_AT:
@@ -228,7 +229,7 @@ class SegmentReader:
         start, end = IP_AT + 4 * (first & 0x0F), IP_AT + length
         if first >> 4 != 4 or start < TCP_AT:
             raise BadDatagram("malformed", "not an IPv4 header")
-        if self._total and word_sum(datagram[IP_AT:start]):
+        if self._sums and word_sum(datagram[IP_AT:start]):
             raise BadDatagram("ip_checksum", "a wrong IP header checksum")
         if protocol != inet.PROTOCOL_TCP:
             return None

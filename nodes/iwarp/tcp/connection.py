@@ -202,7 +202,7 @@ class Connection:
         if flags & FIN and self._peer_fin is None and expected <= seq + len(payload) <= edge:
             self._peer_fin = seq + len(payload)
         if payload:
-            self._receive_data(seq, payload, edge)
+            self._receive_data(seq, payload, edge, segment.merged)
         elif seq < expected or (flags & FIN and seq > expected):
             self._acknowledge()
         if self._stream.next == self._peer_fin and self.state in ON_FIN:
@@ -272,17 +272,19 @@ class Connection:
                 self._enter(ON_FIN_ACKNOWLEDGED[self.state])
         return self.state is not State.CLOSED
 
-    def _receive_data(self, seq: int, payload: memoryview, edge: int) -> None:
+    def _receive_data(self, seq: int, payload: memoryview, edge: int, segments: int) -> None:
         stream = self._stream
         limit = edge if self._peer_fin is None else min(edge, self._peer_fin)
         ordinary = seq == stream.next and not stream.early
         if seq + len(payload) > limit:
             payload, ordinary = payload[: max(limit - seq, 0)], False
-        self._unacknowledged += 1
+        self._unacknowledged += segments
         for data in stream.add(seq, payload):
             self._deliver(data)
         if not ordinary and self.state is not State.CLOSED:
-            self._acknowledge()  # at once, for the peer counts these to find a loss
+            # At once, and for each segment beyond a gap, since the peer counts them to find a loss.
+            for _ in range(segments if seq > stream.next else 1):
+                self._acknowledge()
 
     def _deliver(self, data: memoryview) -> None:
         if self._held is not None:

@@ -41,15 +41,19 @@ class Tcp:
         return connection
 
     def receive(self, path: Path, data: memoryview, size: int, stride: int) -> None:
-        for start in range(0, len(data), stride):
-            datagram = data[start : start + size]
+        while data:
+            datagram, taken = data[:size], 1
             if segment := self.overlay.open(path, datagram):
                 connection = self.connections.get((segment.dport, segment.source, segment.sport))
                 if connection and not (segment.flags & SYN and connection.yields_to(segment)):
+                    if len(data) >= 2 * stride:
+                        segment = self.overlay.reader.merge(segment, data, stride)
+                        taken = segment.merged
                     self._touched[connection] = None
                     connection.receive(segment)
                 elif not segment.flags & RST:
                     self._receive_stray(segment, self.overlay.sender_of(path, segment, datagram))
+            data = data[taken * stride :]
 
     def end_of_burst(self) -> None:
         touched, self._touched = self._touched, {}

@@ -101,6 +101,20 @@ def test_the_segments_that_those_cases_spoil_are_good():
     assert (victim.end.completions(), victim.peer.end) == ([("RECV", "SUCCESS")], None)
 
 
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [(write(OPEN, BASE + 49), 1), (write(OPEN, BASE - 1), 1), (write(UNKNOWN), 0), (None, 0)],
+)
+def test_each_segment_of_a_write_is_checked(second, cause):
+    victim = Victim()
+    victim.peer.send(bytes(DDPTagged(stag=OPEN, to=BASE, last=0)) + bytes(16))
+    if second is None:
+        victim.regions[1].destroy()
+    victim.peer.send(second or write(OPEN, BASE + 16))
+    assert victim.peer.terminate() == (1, 1, cause)
+    victim.ended_cleanly()
+
+
 def test_a_send_longer_than_its_receive():
     victim = Victim()
     victim.peer.send(send(JUNK + b"!"))

@@ -21,8 +21,8 @@ from wire.iwarp.segment import (
     link_header,
     mend_checksum,
     parse_options,
-    word_sum_for,
 )
+from wire.iwarp.sums import sums_for
 
 A, B = bytes.fromhex("02000a4e0001"), bytes.fromhex("02000a4e0002")
 OUTER = VXLAN(flags=0x08, vni=1) / Ether(src=A.hex(":"), dst=B.hex(":"))
@@ -38,7 +38,7 @@ def by_scapy(seq, payload):
 @pytest.mark.parametrize("codec", [FAST, SCAPY], ids=["fast", "scapy"])
 @pytest.mark.parametrize("size", [0, 1, 1460, 8957, 8958, 8959, 8960])
 def test_a_run_of_segments_is_what_scapy_builds(codec, size):
-    payloads, total = [Random(n).randbytes(size) for n in range(2)], word_sum_for(9000)
+    payloads, total = [Random(n).randbytes(size) for n in range(2)], sums_for(9000)
     writer = SegmentWriter(("10.78.0.1", 5), ("10.78.0.2", 6), codec, total)
     headers = writer.headers(link_header(1, A, B, 0x0800, codec), 0xFFFFFFFF, 9, 0x18, 77, payloads)
     seqs = 0xFFFFFFFF, (0xFFFFFFFF + size) & 0xFFFFFFFF
@@ -47,6 +47,19 @@ def test_a_run_of_segments_is_what_scapy_builds(codec, size):
         assert header + payload == by_scapy(seq, payload)
         segment = reader.read(memoryview(header + payload))
         assert (segment.seq, segment.payload) == (seq, payload)
+
+
+@pytest.mark.parametrize("size", [1000, 8959, 8960])
+def test_a_batch_is_merged_up_to_the_first_segment_that_is_damaged_or_out_of_turn(size):
+    payloads = [Random(n).randbytes(size) for n in range(4)]
+    datagrams = [by_scapy(n * size, payload) for n, payload in enumerate(payloads)]
+    damaged = datagrams[2][:-1] + bytes([datagrams[2][-1] ^ 1])
+    other_network = datagrams[2][:6] + b"\x02" + datagrams[2][7:]
+    reader, stride = SegmentReader(1, FAST, sums_for(9000)), len(datagrams[0])
+    for third, count in ((datagrams[2], 4), (damaged, 2), (datagrams[3], 2), (other_network, 2)):
+        batch = memoryview(b"".join([*datagrams[:2], third, datagrams[3]]))
+        merged = reader.merge(reader.read(batch[:stride]), batch, stride)
+        assert (merged.merged, merged.payload) == (count, b"".join(payloads[:count]))
 
 
 def test_an_arp_request_is_what_scapy_builds():
