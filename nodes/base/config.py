@@ -46,6 +46,8 @@ def convert(value: Any, kind: Any, key: str = "") -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
         return value
+    if origin is Annotated and get_origin(arguments[0]) in (Union, UnionType, list, dict):
+        return convert(value, arguments[0], key)
     if origin in (Union, UnionType):
         return _convert_union(value, arguments, key)
     if origin is list:

@@ -19,6 +19,7 @@ from wire.layers.transport import BTH
 _SMALLEST = BTH.size() + ICRC_SIZE
 _VARIANT = 4  # the BTH's byte of FECN and BECN
 _pack_icrc = struct.Struct("<I").pack
+_path = lru_cache(maxsize=4096)(Path)
 
 
 @lru_cache(maxsize=8192)
@@ -41,7 +42,7 @@ class RoceFraming(UdpFrames, TransportBodies):
 
     def __init__(self, address: str, directory: Directory, peer_ip_id: int | None = None) -> None:
         self._address = address
-        self._paths = {underlay: Path(underlay) for underlay in directory.own}
+        self._own = directory.own
         self._peer_ip_id = peer_ip_id
         self._last_id = 0
 
@@ -68,16 +69,16 @@ class RoceFraming(UdpFrames, TransportBodies):
         total = len(batch)
         if stride < _SMALLEST or 0 < total % stride < _SMALLEST:
             raise Refused("truncated", f"{total} bytes cannot hold a BTH and an ICRC")
-        path = self._paths.get(source)
-        if path is not None and sport == ROCE_PORT:
+        path, own = _path(source), source in self._own
+        if own and sport == ROCE_PORT:
             seeds, residue = _batch(source, self._address, stride, total)
             if crc32(batch, seeds[0]) == residue:
                 self._last_id = 0
                 return Arrival(path, batch[:-ICRC_SIZE], stride - ICRC_SIZE, DONT_FRAGMENT)
         if total > stride:
             raise Refused("bad_icrc", "a datagram of the batch has a wrong ICRC")
-        ident = self._solve(source, sport, batch, own=path is not None)
-        return Arrival(path or Path(source), batch[:-ICRC_SIZE], total - ICRC_SIZE, ident)
+        ident = self._solve(source, sport, batch, own)
+        return Arrival(path, batch[:-ICRC_SIZE], total - ICRC_SIZE, ident)
 
     def _solve(self, source: str, sport: int, datagram: memoryview, own: bool) -> int:
         """Finds the IPv4 identification and flags under which the ICRC is right."""

@@ -12,6 +12,7 @@ from nodes.base.env import Env
 from nodes.base.errors import InputError
 from nodes.link.directory import Directory
 from nodes.link.medium import Deliver
+from wire.codec.inet import VXLAN_PORT
 
 # From Linux's headers; Python's socket module lacks them.
 _UDP_NO_CHECK6_RX, _UDP_SEGMENT, _UDP_GRO = 102, 103, 104
@@ -20,6 +21,7 @@ _SO_MEMINFO, _MEMINFO_DROPS = 55, 8
 
 _PACKET_COST = 8704  # what the kernel charges the receive buffer for a lone 4 KiB packet
 _ROCE_HEADERS = 96  # IPv6, UDP, BTH, RETH, ImmDt and ICRC, rounded up
+_VXLAN_HEADERS = 50  # IPv4, UDP, VXLAN and the inner Ethernet
 _ANCILLARY = 32
 _DONTWAIT = int(getattr(socket, "MSG_DONTWAIT", 0))
 
@@ -60,7 +62,7 @@ class UdpMedium:
         granted = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
         self.window = max(granted * 3 // 4 // _PACKET_COST, 1)
         # A sniffer shows a batch as one giant datagram, so only our own nodes are sent them.
-        self._batch_peers = directory.own if batch and self._can(_UDP_SEGMENT, 0) else frozenset()
+        self._batch_peers = directory.own if batch and self._can(_UDP_SEGMENT, 0) else set()
         if batch and directory.closed:
             self._can(_UDP_GRO, 1)
         if self._ipv6:
@@ -114,12 +116,13 @@ class UdpMedium:
 
     def _too_long(self, address: str, size: int) -> InputError:
         link = self._route_mtu(address) or 0
-        fits = max(
-            mtu for mtu in (256, 512, 1024, 2048, 4096) if mtu == 256 or mtu + _ROCE_HEADERS <= link
-        )
+        if self._port == VXLAN_PORT:
+            fits = f"iwarp.mtu={link - _VXLAN_HEADERS - 20 * self._ipv6}"
+        else:
+            fits = f"mtu={1 << max((link - _ROCE_HEADERS).bit_length() - 1, 8)}"
         return InputError(
             f"a {size}-byte datagram does not fit the link to {address}, whose MTU is {link}; "
-            f"the setting mtu={fits} does"
+            f"the setting {fits} does"
         )
 
     def fileno(self) -> int:

@@ -5,7 +5,7 @@ generated from each layer's `fields_desc`. `SCAPY` has the same functions, throu
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, repeat
@@ -26,7 +26,7 @@ class Unpacker(Protocol):
         """Raises struct.error if the buffer ends before the header does."""
 
 
-class Codec(Protocol):
+class Codec(Hashable, Protocol):
     def packer(self, layer: type[Packet], *names: str) -> Packer:
         """A function of the named fields; the others take their defaults. Values must fit."""
 

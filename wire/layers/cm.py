@@ -133,7 +133,7 @@ class MRA(CmMessage):
     attr_id, kind = 0x11, "cm.mra"
     fields_desc = [
         *_ids(),
-        BitField("answers", 0, 2),
+        BitField("message", 0, 2),
         reserved("resv6", 6),
         BitField("service_timeout", 0, 5),
         reserved("resv3", 3),
@@ -145,7 +145,7 @@ class REJ(CmMessage):
     attr_id, kind = 0x12, "cm.rej"
     fields_desc = [
         *_ids(),
-        BitField("answers", 0, 2),
+        BitField("message", 0, 2),
         reserved("resv6", 6),
         BitField("info_length", 0, 7),
         reserved("resv1", 1),
