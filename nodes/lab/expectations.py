@@ -1,0 +1,156 @@
+"""What a scenario expects, and whether a run gave it."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
+
+from nodes.base.config import at, choose, fold, join, within
+from nodes.base.env import Event
+from nodes.base.errors import InputError, unknown
+from nodes.base.timers import NEVER
+from nodes.base.units import Duration, format_duration
+from nodes.lab.rules import parse_errno, parse_status
+from nodes.link.rules import Pattern
+from nodes.verbs.cm import CmEventType
+from nodes.verbs.types import AsyncEventType, WcStatus
+from wire.kinds import matches
+
+Count = Annotated[int, Meta(ge=0)]
+Outcome = Literal["ok", "failed", "killed", "stopped", "stalled"]
+
+COMMON_EVENTS = (
+    *CmEventType.__members__,
+    *AsyncEventType.__members__,
+    *("completion", "qp-state", "cm-state", "retry", "drop", "nak", "duplicate", "reject", "cnp"),
+    *("dropped", "duplicated", "delayed", "reordered", "corrupted", "changed", "injected"),
+    *("killed", "paused", "resumed", "link-down", "link-up", "fail-wr", "fail-verb"),
+    *("started", "ended", "output", "deadlock"),
+)
+
+
+class Expectation(Struct, frozen=True, kw_only=True):
+    """Names an event, a completion status, a packet kind, a counter or a program's outcome."""
+
+    node: str | None = None
+    event: str | None = None
+    status: Any = None
+    where: dict[str, Any] | None = None
+    packet: Pattern | None = None
+    from_: str | None = None
+    to: str | None = None
+    counter: str | None = None
+    outcome: Outcome | None = None
+    count: Count | None = None
+    at_least: Count | None = None
+    at_most: Count | None = None
+    after: Duration | None = None
+    before: Duration | None = None
+
+    def __post_init__(self) -> None:
+        subjects = self.event or self.status, self.packet, self.counter, self.outcome
+        if sum(subject is not None for subject in subjects) != 1:
+            raise InputError("name exactly one of event, status, packet, counter and outcome")
+        if self.count is not None and (self.at_least, self.at_most) != (None, None):
+            raise InputError("give count, or at_least and at_most")
+        if self.at_least == 0 and self.at_most is None:
+            raise InputError("at_least = 0 alone can never fail")
+        if self.packet is None and (self.from_ or self.to):
+            raise InputError("from and to go with packet; an event belongs to a node")
+        if self.where and subjects[0] is None:
+            raise InputError("where goes with event or status")
+        if (self.counter or self.outcome) and self.timed:
+            raise InputError("a counter or an outcome has no time")
+        if self.outcome and self.node is None:
+            raise InputError("outcome needs a node")
+
+    @property
+    def timed(self) -> bool:
+        return (self.after, self.before) != (None, None)
+
+    def within_time(self, time_ns: int) -> bool:
+        return (self.after or 0) <= time_ns <= (NEVER if self.before is None else self.before)
+
+    def accepts(self, found: int) -> bool:
+        if self.count is not None:
+            return found == self.count
+        if self.at_most is None:
+            return found >= (self.at_least or 1)
+        return (self.at_least or 0) <= found <= self.at_most
+
+    def fits_event(self, event: Event) -> bool:
+        return (
+            self.event == event["event"]
+            and self.node in (None, event["node"])
+            and self.status in (None, event.get("status"))
+            and all(event.get(name) == value for name, value in (self.where or {}).items())
+            and self.within_time(event["time_ns"])
+        )
+
+    def fits_packet(self, kinds: tuple[str, ...], sender: str, receiver: str, time_ns: int) -> bool:
+        return (
+            self.packet is not None
+            and matches(self.packet, kinds)
+            and (self.from_ or self.node) in (None, sender)
+            and self.to in (None, receiver)
+            and self.within_time(time_ns)
+        )
+
+    def __str__(self) -> str:
+        given = {
+            name.rstrip("_"): value for name, value in asdict(self).items() if value is not None
+        }
+        for name in {"after", "before"} & set(given):
+            given[name] = format_duration(given[name])
+        if self.event == "completion" and self.status is not None:
+            given["status"] = WcStatus(self.status).name
+        given |= given.pop("where", {})
+        node = f"{given.pop('node')}: " if self.node else ""
+        subject = given.pop("event", None) or given.pop("packet", None)
+        words = [f"{name}={value}" for name, value in given.items()]
+        return node + " ".join([subject, *words] if subject else words)
+
+
+def check_expectation(
+    expectation: Expectation, key: str, names: Collection[str], events: Iterable[str], closed: bool
+) -> Expectation:
+    """Checks its names and settles its spelling. Unless `closed`, any event name may turn up."""
+    for field in ("node", "from_", "to"):
+        if (name := getattr(expectation, field)) is not None and name not in names:
+            raise at(join(key, field.rstrip("_")), unknown("node", name, names))
+    event, status = expectation.event, expectation.status
+    if event is None and status is None:
+        return expectation
+    known = {name: name for name in (*COMMON_EVENTS, *events)}
+    spelling = fold(event or "completion").removeprefix("rdma_cm_event_").removeprefix("ibv_event_")
+    if event not in known and (closed or spelling in map(fold, known)):
+        wanted = spelling if spelling in map(fold, known) else event
+        event = within(join(key, "event"), lambda: choose("event", wanted, known))
+    if status is not None:
+        status = within(join(key, "status"), lambda: _status_of(event, expectation.status))
+    return replace(expectation, event=event, status=status)
+
+
+def _status_of(event: str | None, status: Any) -> Any:
+    if event == "completion":
+        return parse_status(status).value
+    if not isinstance(status, str) or event not in CmEventType.__members__:
+        return status
+    return int(status) if status.removeprefix("-").isdecimal() else -parse_errno(status)
+
+
+def count_in_reports(expectation: Expectation, reports: Mapping[str, Any]) -> int | None:
+    """For what is not in the event log or the trace. The log leaves out most successes."""
+    chosen = [report for name, report in reports.items() if expectation.node in (None, name)]
+    if expectation.outcome:
+        return sum(report.outcome == expectation.outcome for report in chosen)
+    if name := expectation.counter:
+        return sum(
+            report.counters.get(name) or sum(qp["counters"].get(name, 0) for qp in report.qps)
+            for report in chosen
+        )
+    plain = not (expectation.timed or expectation.where)
+    if plain and expectation.event == "completion" and expectation.status == WcStatus.SUCCESS:
+        return sum(report.completions.get(WcStatus.SUCCESS.name, 0) for report in chosen)
+    return None

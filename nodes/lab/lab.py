@@ -1,0 +1,163 @@
+"""A lab that a test drives by hand: nodes in this process, with no scenario."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
+from typing import Any
+
+import trio
+
+from nodes.base.config import convert
+from nodes.base.errors import InputError, unknown
+from nodes.host.clock import real_clock, virtual_clock
+from nodes.host.fabrics import load_fabric
+from nodes.host.node import Node
+from nodes.host.settings import Settings
+from nodes.lab.member import LocalMember, Notice
+from nodes.lab.network import Network, loopback_block, plan_host
+from nodes.lab.programs import Program
+from nodes.lab.recording import TRACE, MemoryRecording, capture_name
+from nodes.lab.rules import Fault, parse_fault
+from nodes.lab.scenario import NodeSpec, Options, check_node_name, service_spec
+from nodes.lab.trace import Trace
+from nodes.link.directory import Directory
+from nodes.link.hook import Hook
+
+
+async def _no_program(node: Node) -> None:
+    """The test itself is this node's program."""
+
+
+class Lab:
+    def __init__(self, nursery: trio.Nursery, options: Options, block: str | None) -> None:
+        self.options = options
+        self._nursery = nursery
+        self._block = block
+        self._recording = MemoryRecording()
+        clock = virtual_clock() if options.virtual else real_clock()
+        fabric = load_fabric(options.fabric)
+        self._network = Network(fabric, options, Directory(), self._recording, clock)
+        self._specs: dict[str, NodeSpec] = {}
+        self._members: dict[str, LocalMember] = {}
+        self._lives: dict[str, int] = {}
+        self._faults: list[Fault] = []
+        self.trace = Trace(self._recording, self._network.directory.hosts)
+        self._recording.begin(TRACE, fabric.linktype)
+        for name, main in fabric.services.items():
+            node = self._add(service_spec(name, main, Settings()))
+            self.start(node, main)
+
+    @property
+    def fabric(self) -> str:
+        return self.options.fabric
+
+    def add_nodes(self, *names: str, **settings: Any) -> list[Node]:
+        """The keywords are settings, as in `mtu=1024, cm={"response_timeout": 14}`."""
+        chosen = convert(settings, Settings, "settings")
+        program = Program("test", _no_program)
+        return [self._add(NodeSpec(name, lambda: program, settings=chosen)) for name in names]
+
+    def _add(self, spec: NodeSpec) -> Node:
+        network = self._network
+        check_node_name(spec.name, [name.lower() for name in self._specs])
+        index = len(self._specs)
+        network.directory.add(
+            plan_host(spec.name, index, network.fabric, self._block, self.options.ipv6)
+        )
+        self._recording.begin(capture_name(spec.name), network.fabric.linktype)
+        self._specs[spec.name] = spec
+        return self._power_on(spec.name)
+
+    def _power_on(self, name: str) -> Node:
+        life = self._lives[name] = self._lives.get(name, -1) + 1
+        scores = self._members[name].injector.scores() if life else ()
+        faults = list(self._faults)
+        member = LocalMember(
+            self._network, self._nursery, self._specs[name], faults, self._on_notice, life, scores
+        )
+        self._members[name] = member
+        member.power_on()
+        return member.node
+
+    def _on_notice(self, notice: Notice) -> None:
+        error = self._members[notice.node].error
+
+        async def follow_up() -> None:
+            if error:
+                raise error
+            if notice.restart_after is not None:
+                await trio.sleep(notice.restart_after / 1e9)
+                await self.restart(notice.node)
+
+        self._nursery.start_soon(follow_up)
+
+    def _member(self, node: Node | str) -> LocalMember:
+        name = node if isinstance(node, str) else node.name
+        if name not in self._members:
+            raise unknown("node", name, self._members)
+        return self._members[name]
+
+    def node(self, name: str) -> Node:
+        """The node of that name as it is now, which after a restart is a new one."""
+        return self._member(name).node
+
+    def start(self, node: Node, program: Callable[..., Awaitable[object]], **args: Any) -> None:
+        """Runs `program(node, **args)` beside the test, until the node is killed or the test ends."""
+        self._member(node).spawn(partial(program, node, **args), f"program of {node.name}")
+
+    def fault(self, rule: str) -> Fault:
+        """Its counts start now. Times are from the start of the test."""
+        fault = parse_fault(rule, names=self._members or None)
+        self._faults.append(fault)
+        for member in self._members.values():
+            member.injector.add([fault])
+        return fault
+
+    def heal(self, fault: Fault | None = None) -> None:
+        """Takes one rule out of force, or all."""
+        healed = list(self._faults) if fault is None else [fault]
+        for rule in healed:
+            if not any(rule is known for known in self._faults):
+                raise InputError(f"the rule '{rule.text}' is not in force")
+            self._faults = [known for known in self._faults if known is not rule]
+            for member in self._members.values():
+                member.injector.remove(rule)
+
+    def fired(self, fault: Fault) -> int:
+        """How often a rule in force has fired."""
+        index = next(i for i, known in enumerate(self._faults) if known is fault)
+        return sum(member.injector.scores()[index][1] for member in self._members.values())
+
+    def hook(self, node: Node | str, hook: Hook | None) -> None:
+        self._member(node).node.port.hook = hook
+
+    def kill(self, node: Node | str) -> None:
+        member = self._member(node)
+        member.node.env.log("fault", "killed", why="the test killed it")
+        member.kill()
+
+    async def restart(self, node: Node | str) -> Node:
+        """Kills the node if it lives, and gives a new one with its address and GUID."""
+        self.kill(node)
+        member = self._member(node)
+        await member.stop()
+        return self._power_on(member.node.name)
+
+    def close(self) -> None:
+        for member in self._members.values():
+            member.kill()
+        self._nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def open_lab(virtual: bool = True, **options: Any) -> AsyncIterator[Lab]:
+    """Takes a scenario's top-level keys. Virtual time needs trio to run on a jumping MockClock."""
+    chosen = convert({"virtual": virtual, **options}, Options)
+    with ExitStack() as stack:
+        block = None if virtual else stack.enter_context(loopback_block())
+        async with trio.open_nursery() as nursery:
+            lab = Lab(nursery, chosen, block)
+            try:
+                yield lab
+            finally:
+                lab.close()

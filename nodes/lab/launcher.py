@@ -1,0 +1,190 @@
+"""Runs each node as a process of its own. None outlives the launcher."""
+
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import trio
+
+import nodes
+from nodes.base.errors import InputError
+from nodes.base.waiting import Mailbox
+from nodes.lab.control import Channel
+from nodes.lab.injection import Score
+from nodes.lab.member import Notice, Status
+from nodes.lab.results import NodeReport
+from nodes.lab.scenario import Scenario
+from nodes.link.directory import Host
+
+HANG = 10.0
+"""Seconds for which a node may give no answer, as when its program never awaits."""
+_LOADING = 120.0
+
+# -P keeps a nodes.py in the user's directory from hiding this package.
+_BOOTSTRAP = (
+    "import sys; sys.path.append(sys.argv[2]); from nodes.lab.node_process import main; main()"
+)
+
+
+class Launcher:
+    def __init__(
+        self, scenario: Scenario, hosts: list[Host], out: Path, nursery: trio.Nursery
+    ) -> None:
+        self.epoch: tuple[int, int] = 0, 0  # the clock's start: monotonic, and by the wall
+        self.patience = HANG
+        self._hosts = {host.name: host for host in hosts}
+        self._nursery = nursery
+        self._members: list[ProcessMember] = []
+        self._order = {
+            "scenario": scenario.name,
+            "document": scenario.document,
+            "base": str(scenario.base),
+            "hosts": hosts,
+            "out": str(out.absolute()),
+        }
+
+    async def recruit(
+        self, name: str, notify: Callable[[Notice], None], life: int, scores: Sequence[Score]
+    ) -> "ProcessMember":
+        member = ProcessMember(self, self._hosts[name], notify, list(scores))
+        self._members.append(member)
+        self._nursery.start_soon(member.listen)
+        await member.call(
+            "load", self._order | {"node": name, "life": life, "scores": scores}, _LOADING
+        )
+        return member
+
+    def close(self) -> None:
+        for member in self._members:
+            member.end()
+        for member in self._members:
+            member.reap()
+
+
+class ProcessMember:
+    def __init__(
+        self, launcher: Launcher, host: Host, notify: Callable[[Notice], None], scores: list[Score]
+    ) -> None:
+        self._launcher = launcher
+        self._name = host.name
+        self._notify = notify
+        self._replies: Mailbox[Any] = Mailbox(f"an answer from {host.name}")
+        self._unanswered = 0
+        self._turn = trio.Lock()
+        self._booted = trio.Event()
+        self._blank = NodeReport(address=host.address, faults=scores)
+        self._last: NodeReport | None = None  # set once there is no more to hear
+        ours, theirs = socket.socketpair()
+        with theirs:
+            root = str(Path(nodes.__path__[0]).parent)
+            command = [
+                sys.executable,
+                "-P",
+                "-c",
+                _BOOTSTRAP,
+                str(theirs.fileno()),
+                root,
+                host.name,
+            ]
+            # In a session of its own, so that Ctrl-C reaches only the launcher.
+            self._process = subprocess.Popen(
+                command,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._channel = Channel(ours)
+
+    async def listen(self) -> None:
+        with suppress(EOFError):
+            while True:
+                kind, body = await self._channel.receive()
+                if kind == "reply":
+                    self._replies.put(body)
+                elif kind == "notice":
+                    self._notify(Notice(*body))
+                elif kind == "booted":
+                    self._booted.set()
+                else:
+                    self._lost(kind, body)
+        if self._last is None:
+            with trio.move_on_after(HANG):
+                while self._process.poll() is None:
+                    await trio.sleep(0.01)
+            self._lost("crashed", f"its process {_describe_exit(self._process.returncode)}")
+
+    def _lost(self, outcome: str, why: str) -> None:
+        if self._last is None:
+            self._last = msgspec.structs.replace(self._blank, outcome=outcome, error=why)
+            self._notify(Notice(self._name, outcome))
+        self._replies.close()
+        self._booted.set()
+
+    async def call(self, name: str, body: Any = None, patience: float | None = None) -> Any:
+        """None if the node is gone, or turns out to be."""
+        async with self._turn:
+            if self._last is not None:
+                return None
+            with suppress(OSError):  # `listen` will find out why
+                self._channel.send(name, body)
+            self._unanswered += 1
+            with suppress(trio.ClosedResourceError):
+                return await self._reply(patience or self._launcher.patience)
+        return None
+
+    async def _reply(self, patience: float) -> Any:
+        # In steps, so that a time in which the launcher itself was suspended counts for little.
+        for _ in range(round(patience * 4)):
+            with trio.move_on_after(0.25):
+                while True:
+                    reply = await self._replies.get()
+                    self._unanswered -= 1
+                    if not self._unanswered:  # the earlier ones were for cancelled calls
+                        return reply
+        why = f"it gave no answer for {patience:g} s; a program must await, or its node cannot run"
+        self._lost("hung", why)
+        self._process.send_signal(signal.SIGUSR1)
+        await trio.sleep(0.1)
+        self.end()
+        return None
+
+    async def boot(self) -> None:
+        with suppress(OSError):
+            self._channel.send("boot", self._launcher.epoch)
+        await self._booted.wait()
+        if self._last and self._last.outcome == "bad-input":
+            raise InputError(f"{self._name}: {self._last.error}")
+
+    async def start(self) -> None:
+        await self.call("start")
+
+    async def status(self) -> Status:
+        return Status(*(await self.call("status") or (True, False, 0)))
+
+    async def stop(self) -> NodeReport:
+        if report := await self.call("stop"):
+            self._last = msgspec.convert(report, NodeReport)
+        assert self._last
+        self.end()
+        return self._last
+
+    def end(self) -> None:
+        self._process.kill()
+
+    def reap(self) -> None:
+        self._process.wait()
+        self._channel.close()
+
+
+def _describe_exit(status: int | None) -> str:
+    if status is None:
+        return "closed its channel to the launcher"
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

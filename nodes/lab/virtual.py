@@ -1,0 +1,29 @@
+"""Virtual time, in which a seed fixes the order of everything."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import trio
+import trio.testing
+from trio._core import _run
+
+T = TypeVar("T")
+
+
+@contextmanager
+def seeded_scheduler(seed: object) -> Iterator[None]:
+    """trio shuffles runnable tasks and has no public seed, so this sets two private hooks."""
+    saved = _run._ALLOW_DETERMINISTIC_SCHEDULING, _run._r.getstate()
+    _run._ALLOW_DETERMINISTIC_SCHEDULING = True  # type: ignore[misc]
+    _run._r.seed(str(seed))
+    try:
+        yield
+    finally:
+        _run._ALLOW_DETERMINISTIC_SCHEDULING = saved[0]  # type: ignore[misc]
+        _run._r.setstate(saved[1])
+
+
+def run_virtually(main: Callable[[], Awaitable[T]], seed: object) -> T:
+    with seeded_scheduler(seed):
+        return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
