@@ -102,7 +102,7 @@ class Lab:
         return self._member(name).node
 
     def start(self, node: Node, program: Callable[..., Awaitable[object]], **args: Any) -> None:
-        """Runs `program(node, **args)` beside the test, until the node is killed or the test ends."""
+        """Runs `program(node, **args)` until the node is killed or the test ends."""
         self._member(node).spawn(partial(program, node, **args), f"program of {node.name}")
 
     def fault(self, rule: str) -> Fault:
