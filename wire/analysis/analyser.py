@@ -10,19 +10,18 @@ from wire.analysis.congestion import Congestion
 from wire.analysis.evidence import Scope, Tally, Traffic, between
 from wire.analysis.ib_connections import Explained, ib_connections
 from wire.analysis.integrity import Integrity
-from wire.analysis.iwarp_findings import failed_to_open, iwarp_connections
+from wire.analysis.iwarp_findings import failed_to_open, iwarp_connections, reportable
 from wire.analysis.packets import CM_LAYERS, PAUSE, Packet, Segment
 from wire.analysis.queue_pairs import QueuePairs
 from wire.analysis.report import SEVERITIES, Connection, Finding
 from wire.analysis.tcp import Conversations
+from wire.analysis.twins import Twins
 from wire.capture.encapsulation import Carrier
 from wire.codec.compiler import FAST
 from wire.layers.transport import BTH
 from wire.opcodes import CNP, GSI_QPN, OPCODES, RC, SERVICE_MASK, UC, UD
 
-# Two sightings of one packet are at most this far apart.
-_TWIN_NS = 100_000
-_REMEMBERED = 2048
+_EITHER_ECN = 0x11  # the bit that tells a mark from ECT(0), where IPv4 and IPv6 have it
 _NATIVE_CNP = 0x80
 _RESPONSES = frozenset(
     code for code, info in OPCODES.items() if info.operation.endswith(("response", "ack"))
@@ -39,11 +38,10 @@ class Analyser:
     def __init__(self) -> None:
         self._congestion = Congestion()
         self._integrity = Integrity()
-        self._queue_pairs = QueuePairs(self._congestion)
+        self._twins = Twins()
+        self._queue_pairs = QueuePairs(self._congestion, self._twins)
         self._managers = ConnectionManagers(self._queue_pairs)
         self._conversations = Conversations(self._congestion)
-        self._recent: dict[tuple[str, str, bytes, bytes], int] = {}
-        self._less_recent: dict[tuple[str, str, bytes, bytes], int] = {}
         self._paths: set[tuple[str, str]] = set()
         self._end_ns = self._from_frame = 0
         self._reset_counts()
@@ -74,43 +72,28 @@ class Analyser:
             return
         self.packets += 1
         self._end_ns = packet.time_ns
-        src, data, at, opcode = packet.src, packet.data, packet.transport, packet.opcode
-        # The ICRC is a digest of all that a switch leaves alone.
-        repeat_ns = self._since_twin(packet, data[at : at + 16], data[packet.end - 4 : packet.end])
-        intact = self._integrity.intact(packet)
+        self._twins.saw(packet)
+        opcode, intact = packet.opcode, self._integrity.intact(packet)
         # A sender that never gets the ICRC right still means what its headers say.
-        damaged = not intact and self._integrity.good[src] > 0
-        if not damaged:
-            self._paths.add((src, packet.dst))
+        damaged = not intact and packet.src in self._integrity.good
         if opcode in _REQUESTS:
             if damaged and not self._queue_pairs.expects(packet, qp, psn):
                 return
-            fresh = self._queue_pairs.request(packet, qp, psn, repeat_ns)
+            fresh = self._queue_pairs.request(packet, qp, psn)
         elif opcode in _RESPONSES:
-            fresh = damaged or self._queue_pairs.response(packet, qp, psn, repeat_ns)
+            fresh = damaged or self._queue_pairs.response(packet, qp, psn)
         else:
             # CNPs are all alike, and may come microseconds apart.
-            fresh = repeat_ns is None or opcode in (CNP, _NATIVE_CNP)
+            fresh = opcode in (CNP, _NATIVE_CNP) or self._twins.since(packet) is None
             if fresh:
                 self._unreliable(packet, qp, psn, intact, damaged)
         if not fresh:
-            self._duplicates[src, packet.dst].add(packet)
+            self._duplicates[packet.src, packet.dst].add(packet)
             packet.note = "seen twice"
         elif packet.carrier is _NATIVE:
             self._notices(packet)
-        else:
+        elif packet.data[packet.network + 1] & _EITHER_ECN:
             self._ecn(packet)
-
-    def _since_twin(self, packet: Packet, header: bytes, digest: bytes) -> int | None:
-        """The time since an identical packet, if there was one just now."""
-        key, now = (packet.src, packet.dst, header, digest), packet.time_ns
-        before = self._recent.get(key)
-        if before is None:
-            before = self._less_recent.get(key)
-            if len(self._recent) >= _REMEMBERED:
-                self._recent, self._less_recent = {}, self._recent
-        self._recent[key] = now
-        return None if before is None or abs(now - before) > _TWIN_NS else abs(now - before)
 
     def _ecn(self, packet: Packet) -> None:
         data, ip = packet.data, packet.network
@@ -126,6 +109,8 @@ class Analyser:
 
     def _unreliable(self, packet: Packet, qp: int, psn: int, intact: bool, damaged: bool) -> None:
         kind, service = packet.kinds[0], packet.opcode & SERVICE_MASK
+        if not damaged:
+            self._paths.add((packet.src, packet.dst))
         if kind in CM_LAYERS:
             self._managers.message(packet, damaged, not intact)
         elif damaged:
@@ -150,15 +135,17 @@ class Analyser:
             self._unreadable += 1
 
     def _tcp(self, packet: Packet, segment: Segment) -> None:
-        data, ip = packet.data, packet.network
-        header = data[packet.transport : segment.start]
-        repeat = self._since_twin(packet, header, data[ip + 2 : ip + 6]) is not None
+        self._twins.saw(packet)
+        repeat = self._twins.since(packet) is not None
         if self._conversations.segment(packet, segment, repeat):
-            self._integrity.unchecked += packet.end > len(data)
+            self._integrity.unchecked += packet.end > len(packet.data)
             self._ecn(packet)
 
     def finish(self) -> tuple[list[Connection], list[Finding]]:
         """The connections in order of appearance, and the findings, the gravest first."""
+        for flow in self._queue_pairs.flows:
+            self._paths.update([(flow.src, flow.dst)] * flow.started)
+            self._paths.update([(flow.dst, flow.src)] * flow.answered)
         explained = [
             *ib_connections(self._managers.sessions, self._queue_pairs, self._paths, self._end_ns),
             *iwarp_connections(self._conversations),
@@ -185,7 +172,7 @@ class Analyser:
     def _count_iwarp(self, explained: list[Explained]) -> None:
         """Only at the end is it known which TCP segments were iWARP's."""
         self.packets += sum(c.packets for c, _ in explained if c.fabric == "iWARP")
-        for conversation in self._conversations.iwarp:
+        for conversation in reportable(self._conversations):
             hosts = conversation.client.end.host, conversation.server.end.host
             for direction in (conversation.client, conversation.server):
                 if direction.heard:

@@ -98,7 +98,7 @@ class ConnectionManagers:
         self, packet: Packet, fields: Fields, tid: int | None, remote: int | None
     ) -> tuple[Session, int]:
         kind = packet.kinds[0]
-        side = int(kind in _FROM_SERVER or fields.get("answers") == Answers.REQ)
+        side = int(kind in _FROM_SERVER or fields.get("message") == Answers.REQ)
         hosts = (packet.dst, packet.src) if side == SERVER else (packet.src, packet.dst)
         session = Session(*hosts, packet, tid if kind in _OPENING else None)
         self.sessions.append(session)

@@ -1,7 +1,7 @@
 """Picks the packets worth showing from any number of them, in bounded memory."""
 
 import heapq
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ def fold(packets: Iterable[Packet], limit: int, pinned: Container[int] = ()) -> 
     Each repeat of an event counts for less, so a thousand losses do not hide the one reject.
     """
     kept: list[_Kept] = []
-    waiting: deque[tuple[int, int, int, Packet]] = deque()  # its successor may raise its score
+    waiting: list[tuple[int, int, int, Packet]] = []  # the latest: the next may raise its score
     repeats: Counter[tuple[str, str, str]] = Counter()
     total = eventful = previous = 0
 
@@ -54,7 +54,7 @@ def fold(packets: Iterable[Packet], limit: int, pinned: Container[int] = ()) -> 
     for packet in packets:
         event, score = _is_eventful(packet), _ROUTINE
         if event or packet.kinds[0].startswith(_CONTROL):
-            label = packet.kinds[0], packet.note, packet.fate
+            label = packet.kinds[0], packet.note.rpartition(" ")[2], packet.fate
             repeats[label] += 1
             score = max((_EVENT if event else _SET_UP) - 10 * repeats[label].bit_length(), 20)
         nearby = score - _NEIGHBOUR_PENALTY if event else _ROUTINE

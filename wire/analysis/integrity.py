@@ -1,6 +1,6 @@
 """Checks each packet's ICRC and VCRC."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from zlib_ng.zlib_ng import crc32
@@ -12,13 +12,18 @@ from wire.analysis.report import Finding
 from wire.capture.encapsulation import Carrier
 from wire.codec import icrc
 from wire.codec.icrc import ICRC_SIZE, RESIDUE, VCRC_SIZE
+from wire.codec.inet import IPV4_SIZE, UDP_SIZE
 
 _ROCE_V2, _NATIVE = Carrier.ROCE_V2, Carrier.INFINIBAND
+_PLAIN_IPV4, _HEAD_SIZE = 0x45, IPV4_SIZE + UDP_SIZE + BTH_SIZE
+_MASKED_ZEROS = icrc.masked_roce(bytes([_PLAIN_IPV4]).ljust(_HEAD_SIZE, b"\0"))
+_PREFIX_CRC = crc32(_MASKED_ZEROS[:-_HEAD_SIZE])
+_HEAD_MASK = int.from_bytes(_MASKED_ZEROS[-_HEAD_SIZE:])
 
 
 class Integrity:
     def __init__(self) -> None:
-        self.good: Counter[str] = Counter()  # packets with a right ICRC, by sender
+        self.good: set[str] = set()  # the senders that have had an ICRC right
         self.forget()
 
     def forget(self) -> None:
@@ -31,13 +36,20 @@ class Integrity:
         if end > len(data):
             self.unchecked += 1
             return True
-        covered = data[packet.network : end]
+        start = packet.network
+        if carrier is _ROCE_V2 and data[start] == _PLAIN_IPV4:  # the common case, with fewer copies
+            head = int.from_bytes(data[start : start + _HEAD_SIZE]) | _HEAD_MASK
+            so_far = crc32(head.to_bytes(_HEAD_SIZE), _PREFIX_CRC)
+            if crc32(data[start + _HEAD_SIZE : end], so_far) == RESIDUE:
+                self.good.add(packet.src)
+                return True
+        covered = data[start:end]
         if carrier is _ROCE_V2:
             masked = icrc.masked_roce(covered)
         else:
             masked = icrc.masked_ib(covered) if carrier is _NATIVE else icrc.masked_roce_v1(covered)
         if crc32(masked) == RESIDUE:
-            self.good[packet.src] += 1
+            self.good.add(packet.src)
             return carrier is not _NATIVE or self._vcrc_right(packet, covered)
         if carrier is _ROCE_V2 and _is_batch(packet):
             self._bad["capture-coalesced", packet.src].add(packet)
@@ -97,7 +109,7 @@ class Integrity:
             return "The bits are inverted: the CRC's final complement is missing."
         if not any(found):
             return "It is zero: likely it was captured before the adapter filled it in."
-        if self.good[src] or tally.count == 1:
+        if src in self.good or tally.count == 1:
             return "Likely it was damaged on the way: check the ports' error counters."
         return (
             "None of its packets has a right one, so likely the sender masks the wrong fields, "

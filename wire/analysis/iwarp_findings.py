@@ -46,6 +46,10 @@ def failed_to_open(conversation: Conversation) -> bool:
 
 
 def iwarp_connections(conversations: Conversations) -> Iterator[tuple[Connection, list[Finding]]]:
+    return (_Writer(conversation).explain() for conversation in reportable(conversations))
+
+
+def reportable(conversations: Conversations) -> Iterator[Conversation]:
     """Those that showed MPA, and failed attempts that were likely meant to."""
     listeners = {conversation.server.end for conversation in conversations.iwarp}
     for conversation in conversations.all():
@@ -53,7 +57,7 @@ def iwarp_connections(conversations: Conversations) -> Iterator[tuple[Connection
         meant = server in listeners or server.port in _RDMA_PORTS
         meant |= conversation.overlay and not conversations.overlay_is_mixed
         if conversation.is_iwarp or (meant and failed_to_open(conversation)):
-            yield _Writer(conversation).explain()
+            yield conversation
 
 
 class _Writer:

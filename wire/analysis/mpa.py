@@ -24,6 +24,7 @@ class MpaReader:
         self.peer: MpaReader = self
         self.startup: StartupFrame | None = None
         self.startup_frame = 0
+        self.from_syn = False  # whether the first bytes fed are the stream's first
         self.origin: int | None = None  # where the FPDUs begin
         self.first_fpdu: Packet | None = None  # without which the start-up rule is not judged
         self.first_fpdu_end: int | None = None
@@ -80,7 +81,7 @@ class MpaReader:
         try:
             parsed = parse_startup(before + data[:1024])
         except StreamError as error:
-            if packet.kinds[0] in _STARTUP_KINDS or self.peer.startup:
+            if packet.kinds[0] in _STARTUP_KINDS or (self.peer.startup and self.from_syn):
                 self._traffic.tallies["mpa-bad-startup"].add(packet, why=str(error))
             self._head = None
             return 0

@@ -11,8 +11,10 @@ from wire.analysis import words
 from wire.analysis.headers import read_header
 from wire.capture.encapsulation import Carrier, Unwrapped, unwrap
 from wire.capture.reader import Frame, Source, read_frames
+from wire.capture.writer import LINKTYPE_ETHERNET
 from wire.codec.compiler import FAST
 from wire.codec.icrc import ICRC_SIZE
+from wire.codec.inet import ETHERNET_SIZE, PROTOCOL_UDP, ROCE_PORT
 from wire.iwarp.classify import Classifier, guess_kinds
 from wire.kinds import UNKNOWN, summarize
 from wire.layers.cm import CM_MESSAGES, PortSpace
@@ -43,6 +45,9 @@ _PAUSE_OPCODES = (b"\x00\x01", b"\x01\x01")
 _TELLING = len("MPA ID Req")  # enough of a start-up key to tell which it is
 _PORT_SPACES = frozenset(PortSpace)
 _ROCE_V2 = Carrier.ROCE_V2
+_PLAIN = struct.Struct("!12x3sxH2xHxB2x8s2xH4x")  # Ethernet, IPv4 without options, and UDP
+_read_plain, _PLAIN_SIZE = _PLAIN.unpack_from, _PLAIN.size
+_PLAIN_START, _FRAGMENT_BITS = b"\x08\x00\x45", 0x3FFF
 
 
 class Segment(NamedTuple):
@@ -119,12 +124,21 @@ def read_packets(source: Source) -> Iterator[Packet]:
 def packets_of(frames: Iterable[Frame]) -> Iterator[Packet]:
     classifier = Classifier()
     for frame in frames:
+        data = frame.data
+        if frame.linktype == LINKTYPE_ETHERNET and len(data) >= _PLAIN_SIZE:
+            # Nearly every frame of a large capture is untagged RoCEv2 in IPv4: skip the descent.
+            start, length, fragment, protocol, addresses, port = _read_plain(data)
+            is_roce = port == ROCE_PORT and protocol == PROTOCOL_UDP and start == _PLAIN_START
+            if is_roce and length and not fragment & _FRAGMENT_BITS:
+                where = _ROCE_V2, 0, ETHERNET_SIZE, _PLAIN_SIZE, ETHERNET_SIZE + length, False
+                yield _transport(frame, _hosts(addresses), where)
+                continue
         found = unwrap(frame)
         if found is None:
             continue
         try:
             if found[0] is _ROCE_V2:
-                packet: Packet | None = _transport(frame, _ip_hosts(frame.data, found[2]), found)
+                packet: Packet | None = _transport(frame, _ip_hosts(data, found[2]), found)
             elif found[0] is Carrier.TCP:
                 packet = _tcp(frame, found, classifier)
             else:
@@ -155,7 +169,7 @@ def _ip_hosts(data: bytes, at: int) -> tuple[str, str]:
 
 def _transport(frame: Frame, hosts: tuple[str, str], found: Unwrapped) -> Packet:
     data, (src, dst), (carrier, link, network, at, end, overlay) = frame.data, hosts, found
-    if len(data) < at + BTH_SIZE or end < at + BTH_SIZE:
+    if not len(data) >= at + BTH_SIZE <= end:
         return _packet(frame, hosts, (UNKNOWN,), found)
     opcode, pad, qp, ackreq, psn = _read_bth(data, at)
     kinds = _KINDS.get(opcode) or summarize(data[at:end]).kinds

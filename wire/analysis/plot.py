@@ -10,7 +10,7 @@ from wire.analysis.tcp import Direction
 
 _MAX_POINTS = 1000  # of each mark in each flow
 _MAX_QUIET_FLOWS, _MAX_FLOWS = 16, 48
-_ANSWERS = ("rc.ack", "rc.atomic-ack", "rc.read.response", "tcp.ack", "tcp.fin")
+_ANSWERS = ("rc.ack", "rc.atomic-ack", "tcp.ack", "tcp.fin")
 
 Point = tuple[int, int, int]  # time, position in the sequence, frame
 

@@ -8,6 +8,7 @@ from wire.analysis.evidence import Traffic
 from wire.analysis.packets import Packet
 from wire.analysis.rc import Flow, Limits
 from wire.analysis.report import Endpoint
+from wire.analysis.twins import Twins
 from wire.capture.encapsulation import Carrier
 from wire.opcodes import PSN_MASK, SERVICE_MASK, UC, psn_difference
 
@@ -38,10 +39,10 @@ class Datagrams(Traffic):
 
 
 class QueuePairs:
-    def __init__(self, congestion: Congestion) -> None:
+    def __init__(self, congestion: Congestion, twins: Twins) -> None:
         self.flows: dict[Flow, None] = {}
         self.datagrams: list[Datagrams] = []
-        self._congestion = congestion
+        self._congestion, self._twins = congestion, twins
         self._requests: dict[Key, Flow] = {}
         self._responses: dict[Key, Flow] = {}
         self._datagrams: dict[Key, Datagrams] = {}
@@ -60,7 +61,7 @@ class QueuePairs:
         return flow
 
     def _new_flow(self, src: str, dst: str, carrier: Carrier) -> Flow:
-        flow = Flow(src, dst, carrier, self._congestion)
+        flow = Flow(src, dst, carrier, self._congestion, self._twins)
         self.flows[flow] = None
         return flow
 
@@ -73,23 +74,23 @@ class QueuePairs:
             return psn in flow.limits.first_psns
         return flow.acked <= flow.unwrap(psn) <= flow.next
 
-    def request(self, packet: Packet, qp: int, psn: int, repeat_ns: int | None) -> bool:
+    def request(self, packet: Packet, qp: int, psn: int) -> bool:
         flow = self._requests.get((packet.src, packet.dst, qp))
         if flow is None:
             flow = self._new_flow(packet.src, packet.dst, packet.carrier)
             flow.dst_qp = qp
             self._requests[packet.src, packet.dst, qp] = flow
             self._open[packet.src, packet.dst][flow] = None
-        return flow.request(packet, psn, repeat_ns)
+        return flow.request(packet, psn)
 
-    def response(self, packet: Packet, qp: int, psn: int, repeat_ns: int | None) -> bool:
+    def response(self, packet: Packet, qp: int, psn: int) -> bool:
         key = packet.src, packet.dst, qp
         flow = self._responses.get(key)
         if flow is None:
             flow = self._pair(key, psn) or self._stray(key, packet)
         elif flow.guessed and _fit(flow, psn)[0] != _EXACT:
             flow = self._reconsider(flow, psn)
-        return flow.response(packet, psn, repeat_ns)
+        return flow.response(packet, psn)
 
     def datagram(self, packet: Packet, qp: int, psn: int) -> None:
         key = packet.src, packet.dst, qp

@@ -7,9 +7,11 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from wire.analysis import words
 from wire.analysis.congestion import PAUSE_REACTION_NS, Congestion
 from wire.analysis.evidence import REORDER_NS, Holes, Tally, Traffic
 from wire.analysis.packets import BTH_SIZE, Packet
+from wire.analysis.twins import Twins
 from wire.capture.encapsulation import Carrier
 from wire.codec.compiler import FAST
 from wire.layers.transport import AETH, RETH
@@ -84,7 +86,9 @@ class Attempt:
 class Flow(Traffic):
     """Requests from `src` to `dst`, and their responses."""
 
-    def __init__(self, src: str, dst: str, carrier: Carrier, congestion: Congestion) -> None:
+    def __init__(
+        self, src: str, dst: str, carrier: Carrier, congestion: Congestion, twins: Twins
+    ) -> None:
         super().__init__()
         self.src, self.dst, self.carrier = src, dst, carrier
         self.src_qp: int | None = None
@@ -97,7 +101,7 @@ class Flow(Traffic):
         self.sent: deque[Sent] = deque(maxlen=_REMEMBERED)
         self.refusal: Refusal | None = None
         self.attempt: Attempt | None = None
-        self._congestion = congestion
+        self._congestion, self._twins = congestion, twins
         self._mtu: int | None = None
         self._unsized_read: tuple[int, int] | None = None  # its PSN and length
         self._fetches: deque[list[int]] = deque(maxlen=_REMEMBERED)  # response PSNs to come
@@ -117,14 +121,14 @@ class Flow(Traffic):
         """The request that holds this PSN, or else the nearest one before it."""
         return next((sent for sent in reversed(self.sent) if sent[0] <= psn), None)
 
-    def request(self, packet: Packet, wire_psn: int, repeat_ns: int | None) -> bool:
-        """False if the packet is only a second sighting. `repeat_ns` is the time since its twin."""
+    def request(self, packet: Packet, wire_psn: int) -> bool:
+        """False if the packet is only a second sighting."""
         psn = self.next
         if wire_psn != psn & PSN_MASK or not self.started:
             psn = self._place(packet, wire_psn)
         packet.flow, packet.position = self, psn - self.base
         if psn < self.next:
-            if not self._earlier(packet, psn, repeat_ns):
+            if not self._earlier(packet, psn, self._twins.since(packet)):
                 self._mirrored = True
                 return False
         else:
@@ -151,6 +155,7 @@ class Flow(Traffic):
                     self._size_read(psn)
         if psn > self.next:
             self.unseen.add(self.next, psn, packet)
+            packet.note = packet.note or f"{words.count(psn - self.next, 'PSN')} missing"
             self.next = psn
         return psn
 
@@ -287,7 +292,7 @@ class Flow(Traffic):
             return RESPONSE_LOST if self.answered else TIMEOUT  # resumed in mid-message
         return EARLY if timeout and stall < timeout // 2 else TIMEOUT
 
-    def response(self, packet: Packet, wire_psn: int, repeat_ns: int | None) -> bool:
+    def response(self, packet: Packet, wire_psn: int) -> bool:
         """As `request`, for an ACK, NAK or response from the responder."""
         syndrome = SYNDROME_ACK
         if packet.opcode == _ACK:
@@ -296,7 +301,8 @@ class Flow(Traffic):
             (syndrome,) = _read_aeth(packet.data, packet.transport + BTH_SIZE)
         psn = self.unwrap(wire_psn)
         is_nak = syndrome & SYNDROME_CLASS != SYNDROME_ACK
-        if repeat_ns is not None and self._only_seen_twice(is_nak):
+        is_news = self.started and psn >= self.acked and not is_nak
+        if not is_news and self._only_seen_twice(packet, is_nak):
             self._mirrored = True
             return False
         self.count(packet)
@@ -311,10 +317,12 @@ class Flow(Traffic):
             self._refused(packet, psn, syndrome)
         return True
 
-    def _only_seen_twice(self, is_nak: bool) -> bool:
+    def _only_seen_twice(self, packet: Packet, is_nak: bool) -> bool:
+        if self._twins.since(packet) is None:
+            return False
         if is_nak:
             return self.failed or self.refusal is not None
-        return not self._has_resent  # each resent request may draw the same answer again
+        return self._mirrored or not self._has_resent  # a resent request draws the same answer
 
     def _acknowledge(self, packet: Packet, psn: int, is_nak: bool) -> None:
         """Every response acknowledges the requests before it."""
@@ -351,6 +359,7 @@ class Flow(Traffic):
         while fetches and fetches[0][0] < psn:
             start, end = fetches[0]
             self.unseen_responses.add(start, min(end, psn), packet)
+            packet.note = packet.note or "responses missing"
             fetches[0][0] = psn
             if end <= psn:
                 fetches.popleft()

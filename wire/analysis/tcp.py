@@ -108,6 +108,7 @@ class Direction(Traffic):
         if self.syn.count:
             self._resent(packet, self.high - 1, self.syn.last_ns, self.syn.frames[0])
         self.syn.add(packet)
+        self.reader.from_syn = True
 
     def _data(self, packet: Packet, seq: int, sound: bool) -> None:
         assert self.first is not None
@@ -119,6 +120,7 @@ class Direction(Traffic):
             self._waiting_ns = now
         if seq > self.high:
             self.unseen.add(self.high, seq, packet)
+            packet.note = "bytes missing"
         elif seq < self.high:
             hole = self.unseen.fill(seq, end)
             overtaken = hole and now - hole.time_ns < REORDER_NS and not self._duplicate_acks

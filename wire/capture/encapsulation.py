@@ -102,6 +102,8 @@ def _descend(data: bytes, kind: int, at: int) -> Unwrapped | None:
             ):  # a first fragment: the rest is elsewhere
                 end = max(inner + (data[inner + 4] << 8 | data[inner + 5]), len(data) + 1)
         elif kind == _IPV6:
+            if data[at] >> 4 != 6:
+                return None
             length, protocol = _ipv6(data, at)
             inner, end = at + 40, at + 40 + length if length else len(data)
             while protocol in _IPV6_OPTIONS:

@@ -31,7 +31,9 @@ def read_pcap(read: Read) -> Iterator[Frame]:
         number += 1
         if length > MAX_FRAME:
             raise DamagedCaptureError(f"record {number} claims a length of {length:,} bytes")
-        data = exactly(read, length)
+        data = read(length)
+        if len(data) < length:
+            raise CutOffError
         time_ns = seconds * 1_000_000_000 + ticks * tick
         if linktype == LINKTYPE_ERF:
             time_ns = record_time(data) or time_ns  # finer, and the one Wireshark shows

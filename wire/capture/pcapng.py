@@ -2,11 +2,11 @@
 
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from wire.capture.frame import MAX_FRAME, CutOffError, DamagedCaptureError, Frame, Read, exactly
 
 MAGIC = b"\x0a\x0d\x0d\x0a"
+_SECTION = int.from_bytes(MAGIC)  # the same in either byte order
 _ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
 _INTERFACE, _OLD_PACKET, _SIMPLE_PACKET, _PACKET = 1, 2, 3, 6
 # Journal entries, system calls and custom blocks hold no packet, yet Wireshark numbers them.
@@ -16,11 +16,7 @@ _MAX_BLOCK = 16 * MAX_FRAME
 _MAX_INTERFACES = 1 << 16
 
 
-class _Interface(NamedTuple):
-    linktype: int
-    snap_length: int
-    ticks_per_second: int
-    offset_ns: int
+_Interface = tuple[int, int, int, int]  # link type, snap length, ticks per second, offset in ns
 
 
 class _Section:
@@ -51,30 +47,31 @@ class _Section:
                 ticks = (2 if value[0] & 0x80 else 10) ** (value[0] & 0x7F)
             elif code == _TIME_OFFSET and len(value) == 8:
                 offset = struct.unpack(self.order + "q", value)[0] * 10**9
-        self._interfaces.append(_Interface(linktype, snap_length, ticks, offset))
+        self._interfaces.append((linktype, snap_length, ticks, offset))
 
     def packet(self, number: int, kind: int, body: bytes) -> Frame:
         unpack = self._packet if kind == _PACKET else self._old_packet
         index, high, low, length, original = unpack(body)
-        if length > len(body) - 24:
+        end = 20 + length
+        spare = len(body) - end  # padding, options and the block's closing length
+        if spare < 4:
             raise DamagedCaptureError(f"frame {number} claims {length:,} bytes, beyond its block")
         linktype, _, ticks, offset = self._interfaces[index]
         time_ns = high << 32 | low
         if ticks != 1_000_000_000:
             time_ns = time_ns * 1_000_000_000 // ticks
-        end = 20 + length
         comment = ""
-        if len(body) - end > 8:
+        if spare > 8:
             options = self.options(body, end + -end % 4)
             texts = (value for code, value in options if code == _COMMENT)
             comment = b"; ".join(texts).decode(errors="replace")
         return Frame(number, time_ns + offset, linktype, body[20:end], original, comment, index)
 
     def simple_packet(self, number: int, time_ns: int, body: bytes) -> Frame:
-        interface = self._interfaces[0]
+        linktype, snap_length, _, _ = self._interfaces[0]
         original = self.pair(body)[0]
-        length = min(original, interface.snap_length or original, len(body) - 8)
-        return Frame(number, time_ns, interface.linktype, body[4 : 4 + length], original)
+        length = min(original, snap_length or original, len(body) - 8)
+        return Frame(number, time_ns, linktype, body[4 : 4 + length], original)
 
 
 def read_pcapng(read: Read) -> Iterator[Frame]:
@@ -84,16 +81,20 @@ def read_pcapng(read: Read) -> Iterator[Frame]:
     while head := read(8):
         if len(head) < 8:
             raise CutOffError
-        consumed = 8
-        if head.startswith(MAGIC):
+        kind, length = section.pair(head)
+        rest = length - 8
+        if kind == _SECTION:
             order = _ORDERS.get(exactly(read, 4))
             if order is None:
                 raise DamagedCaptureError("a section header has no byte-order mark")
-            section, consumed = _Section(order), 12
-        kind, length = section.pair(head)
-        if length % 4 or not consumed + 4 <= length <= _MAX_BLOCK:
+            section = _Section(order)
+            length = section.pair(head)[1]
+            rest = length - 12
+        if rest & 3 or not 4 <= rest <= _MAX_BLOCK:
             raise DamagedCaptureError(f"the block after frame {number} claims {length:,} bytes")
-        body = exactly(read, length - consumed)
+        body = read(rest)
+        if len(body) < rest:
+            raise CutOffError
         if body[-4:] != head[4:]:
             raise DamagedCaptureError(f"the block after frame {number} has two different lengths")
         try:

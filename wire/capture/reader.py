@@ -95,7 +95,7 @@ def _frames(stream: _Stream, name: str, progress: Progress | None) -> Iterator[F
     raw = _Rewound(stream, progress)
     if raw.head.startswith(_GZIP):
         raw = _Rewound(gzip.GzipFile(fileobj=io.BufferedReader(raw)))
-    head, read = raw.head, io.BufferedReader(raw, 1 << 18).read
+    head, read = raw.head, io.BufferedReader(raw, 1 << 16).read
     if head[:4] in pcap.MAGICS:
         return pcap.read_pcap(read)
     if head.startswith(pcapng.MAGIC):
