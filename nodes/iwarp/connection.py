@@ -141,7 +141,7 @@ class Connection:
             self._cm.release(self)
         elif state is State.ESTABLISHED:
             self.consumer.report(CmEventType.DISCONNECTED, -error)
-        elif state is not State.REQUESTED:
+        elif not (state is State.REQUESTED and self._answered):
             event = _FAILURES.get(error, CmEventType.CONNECT_ERROR)
             self.consumer.report(event, -error, ConnParam(private_data=data))
 

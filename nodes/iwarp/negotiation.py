@@ -72,7 +72,7 @@ def make_reply(
     _check_depths(param)
     ird, ord_, enhanced = param.responder_resources, param.initiator_depth, None
     if asked := request.enhanced:
-        ord_ = min(ord_, asked.ird)
+        ird, ord_ = min(ird, asked.ord), min(ord_, asked.ird)
         ours = _rtr_types(settings) if asked.peer_to_peer else ()
         # With no type in common, naming one of ours lets the initiator decide.
         rtr = (tuple(name for name in ours if name in asked.rtr) or ours)[:1]

@@ -123,6 +123,7 @@ def test_silence_makes_the_server_unreachable(lost, seconds):
     assert (client.events, bench.now // SECOND) == ([("UNREACHABLE", -errno.ETIMEDOUT)], seconds)
     bench.run()
     for late in bench.server.requests:
+        assert late.events == REFUSED
         with pytest.raises(VerbsError, match="closed before"):
             late.connection.accept(ConnParam())
     bench.settle(client, *bench.server.requests)
