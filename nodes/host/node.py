@@ -34,15 +34,17 @@ class Node:
         self.device.stack = port.stack = fabric.stack(self.env, port, self.device, settings)
         self.driver = Driver(port, clock)
         self.on_serving: Callable[[], object] = lambda: None
+        self._services = fabric.services
         self._parts: dict[object, Any] = {}
 
     def __repr__(self) -> str:
         return f"node {self.name}"
 
     @property
-    def names(self) -> list[str]:
-        """The names of all nodes in the lab."""
-        return list(self.port.directory.by_name)
+    def peers(self) -> list[str]:
+        """The names of the lab's other nodes, apart from those that the fabric runs."""
+        names = self.port.directory.by_name
+        return [name for name in names if name != self.name and name not in self._services]
 
     def time(self) -> float:
         """Seconds since the run began."""
