@@ -144,19 +144,25 @@ def _is_capture(path: Path) -> bool:
 def _analyse(captures: list[str], selection: "Selection", html: Path | None) -> "Report":
     from wire.analysis import api
     from wire.analysis.page import render_page
+    from wire.capture.reader import source_name
 
     with ExitStack() as stack:
         sources: list[str | IO[bytes]] = [
             sys.stdin.buffer if name == _STDIN else name for name in captures
         ]
+        names = {}
         if html:
-            sources = [_rereadable(source, stack) for source in sources]
+            copies = [_rereadable(source, stack) for source in sources]
+            names = dict(zip(copies, map(source_name, sources), strict=True))
+            sources = list(copies)
         sizes = [
             os.path.getsize(s) if isinstance(s, str) and os.path.isfile(s) else 0 for s in sources
         ]
         total = sum(sizes) * (2 if html else 1) if all(sizes) else None
         progress = stack.enter_context(_progress_bar(total))
         report = api.explain(*sources, **vars(selection), progress=progress)
+        for file in report.files:
+            file.name = names.get(file.name, file.name)
         if html:
             page = render_page(report, sources, selection, progress=progress)
             try:

@@ -6,17 +6,19 @@ from collections.abc import Iterable, Iterator
 from wire.analysis import words
 from wire.analysis.cm import ConnectionManagers
 from wire.analysis.cm_findings import query_findings
-from wire.analysis.congestion import Congestion
+from wire.analysis.congestion import Congestion, is_marked
 from wire.analysis.evidence import Scope, Tally, Traffic, between
+from wire.analysis.express import Express
 from wire.analysis.ib_connections import Explained, ib_connections
 from wire.analysis.integrity import Integrity
 from wire.analysis.iwarp_findings import failed_to_open, iwarp_connections, reportable
-from wire.analysis.packets import CM_LAYERS, PAUSE, Packet, Segment
+from wire.analysis.packets import CM_LAYERS, PAUSE, Packet, Segment, packets_of
 from wire.analysis.queue_pairs import QueuePairs
 from wire.analysis.report import SEVERITIES, Connection, Finding
 from wire.analysis.tcp import Conversations
 from wire.analysis.twins import Twins
 from wire.capture.encapsulation import Carrier
+from wire.capture.frame import Frame
 from wire.codec.compiler import FAST
 from wire.layers.transport import BTH
 from wire.opcodes import CNP, GSI_QPN, OPCODES, RC, SERVICE_MASK, UC, UD
@@ -65,6 +67,15 @@ class Analyser:
         for record in records:
             record.forget()
 
+    def consume(self, frames: Iterable[Frame]) -> None:
+        """The same as feeding it each frame's packet, but faster."""
+        express = Express(self._twins)
+        for packet in packets_of(express.rest(frames)):
+            self.feed(packet)
+            express.learn(packet)
+        self.packets += express.packets
+        self._integrity.unchecked += express.unchecked
+
     def feed(self, packet: Packet) -> None:
         qp, psn = packet.qp, packet.psn
         if qp is None or psn is None:
@@ -92,12 +103,7 @@ class Analyser:
             packet.note = "seen twice"
         elif packet.carrier is _NATIVE:
             self._notices(packet)
-        elif packet.data[packet.network + 1] & _EITHER_ECN:
-            self._ecn(packet)
-
-    def _ecn(self, packet: Packet) -> None:
-        data, ip = packet.data, packet.network
-        if (data[ip + 1] if data[ip] >> 4 == 4 else data[ip + 1] >> 4) & 3 == 3:
+        elif packet.data[packet.network + 1] & _EITHER_ECN and is_marked(packet):
             self._congestion.mark(packet)
 
     def _notices(self, packet: Packet) -> None:
@@ -139,11 +145,13 @@ class Analyser:
         repeat = self._twins.since(packet) is not None
         if self._conversations.segment(packet, segment, repeat):
             self._integrity.unchecked += packet.end > len(packet.data)
-            self._ecn(packet)
+            if is_marked(packet):
+                self._congestion.mark(packet)
 
     def finish(self) -> tuple[list[Connection], list[Finding]]:
         """The connections in order of appearance, and the findings, the gravest first."""
         for flow in self._queue_pairs.flows:
+            self._end_ns = max(self._end_ns, flow.last_ns)
             self._paths.update([(flow.src, flow.dst)] * flow.started)
             self._paths.update([(flow.dst, flow.src)] * flow.answered)
         explained = [

@@ -1,5 +1,6 @@
 """From capture files to a report."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -97,8 +98,10 @@ def explain(
 
 def analyse(rotation: Rotation, analyser: Analyser, selection: Selection) -> Report:
     """The report, even if it is empty."""
-    for _ in selection.packets(rotation, analyser):
-        pass
+    if selection == Selection(qp=selection.qp):
+        analyser.consume(rotation.frames())
+    else:
+        deque(selection.packets(rotation, analyser), maxlen=0)
     connections, findings = analyser.finish()
     packets = analyser.packets
     if selection.qp is not None:

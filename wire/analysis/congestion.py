@@ -97,6 +97,12 @@ class Congestion:
             yield scope.finding("congestion", _severity(tally), tally, text)
 
 
+def is_marked(packet: Packet) -> bool:
+    """Whether the ECN field of its IP header or GRH says "congestion experienced"."""
+    data, ip = packet.data, packet.network
+    return (data[ip + 1] if data[ip] >> 4 == 4 else data[ip + 1] >> 4) & 3 == 3
+
+
 def company(tally: Tally) -> str:
     """A sentence for the finding of a stall, naming what `beside` found."""
     signs = sorted(tally.facts.get("beside", ()))

@@ -13,6 +13,7 @@ from wire.analysis.evidence import REORDER_NS, Holes, Tally, Traffic
 from wire.analysis.packets import BTH_SIZE, Packet
 from wire.analysis.twins import Twins
 from wire.capture.encapsulation import Carrier
+from wire.capture.frame import Frame
 from wire.codec.compiler import FAST
 from wire.layers.transport import AETH, RETH
 from wire.opcodes import (
@@ -140,6 +141,18 @@ class Flow(Traffic):
                 self._cursor, self.attempt.moved_on = None, True
         self.last_ns = packet.time_ns
         self.count(packet)
+        return True
+
+    def carry_on(self, frame: Frame, wire_psn: int, opcode: int, ackreq: int, length: int) -> bool:
+        """Takes a further Middle packet as `request` would, unless there is more to say of it."""
+        psn = self.next
+        paused = self._congestion.last_pause_ns >= self.last_ns - PAUSE_REACTION_NS
+        if wire_psn != psn & PSN_MASK or paused or self._cursor is not None or self._unsized_read:
+            return False
+        self.sent.append((psn, frame.number, frame.time_ns, opcode, ackreq, None))
+        self.next, self.last_ns, self.last_frame = psn + 1, frame.time_ns, frame.number
+        self.bytes_sent += length
+        self.packets += 1
         return True
 
     def _place(self, packet: Packet, wire_psn: int) -> int:

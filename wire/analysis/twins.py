@@ -2,7 +2,8 @@
 
 from collections import deque
 
-from wire.analysis.packets import Packet
+from wire.analysis.packets import Packet, packets_of
+from wire.capture.frame import Frame
 
 _WINDOW_NS = 100_000
 _REMEMBERED = 256  # more would push the frames out of the CPU's cache
@@ -11,10 +12,10 @@ _Key = tuple[str, str, bytes, bytes]
 
 
 class Twins:
-    """Show `saw` every packet. Most are never asked about, so they are indexed only on demand."""
+    """Show `saw` every packet, or its frame. Few are asked about, so it indexes on demand."""
 
     def __init__(self) -> None:
-        self._unindexed: deque[Packet] = deque(maxlen=_REMEMBERED)
+        self._unindexed: deque[Packet | Frame] = deque(maxlen=_REMEMBERED)
         self.saw = self._unindexed.append
         self._recent: dict[_Key, int] = {}
         self._older: dict[_Key, int] = {}
@@ -24,6 +25,8 @@ class Twins:
         before = None
         while self._unindexed:
             packet = self._unindexed.popleft()
+            if isinstance(packet, Frame):
+                packet = next(packets_of([packet]))
             key = _key(packet)
             before = self._recent.get(key, self._older.get(key))
             if len(self._recent) >= _REMEMBERED:

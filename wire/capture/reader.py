@@ -11,7 +11,7 @@ from typing import IO, Any
 from wire.capture import erf, pcap, pcapng
 from wire.capture.frame import CaptureError, CutOffError, DamagedCaptureError, Frame, Read
 
-__all__ = ["CaptureError", "DamagedCaptureError", "Frame", "read_frames"]
+__all__ = ["CaptureError", "DamagedCaptureError", "Frame", "read_frames", "source_name"]
 
 _Stream = IO[bytes] | io.BufferedIOBase
 Source = str | os.PathLike[str] | _Stream
