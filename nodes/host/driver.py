@@ -9,6 +9,8 @@ from nodes.base.waiting import Waiters
 from nodes.host.clock import Clock
 from nodes.link.port import Port
 
+_ROUNDS = 16  # before timers and other tasks are sure of a turn
+
 
 class Driver:
     def __init__(self, port: Port, clock: Clock) -> None:
@@ -37,13 +39,26 @@ class Driver:
         self._resumed.wake()
 
     async def _receive(self, descriptor: int) -> None:
-        drain, wait_readable = self._port.medium.drain, trio.lowlevel.wait_readable
         while True:
-            await wait_readable(descriptor)
+            await trio.lowlevel.wait_readable(descriptor)
             if self._paused:
                 await self._resumed.wait()
             else:
-                drain()
+                await self._stay_awake()
+
+    async def _stay_awake(self) -> None:
+        """Takes packets for as long as they follow each other closely, and nothing else is due."""
+        medium, statistics = self._port.medium, trio.lowlevel.current_statistics
+        for _ in range(_ROUNDS):
+            medium.drain()
+            if statistics().tasks_runnable:
+                # Twice, since trio may run this task before those that the packets have woken.
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                if statistics().tasks_runnable or self._paused or not self._port.powered:
+                    return
+            if not medium.linger():
+                return
 
     def _wake_by(self, deadline: int) -> None:
         if deadline < self._wake_at:

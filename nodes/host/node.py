@@ -46,6 +46,11 @@ class Node:
         names = self.port.directory.by_name
         return [name for name in names if name != self.name and name not in self._services]
 
+    @property
+    def in_lab(self) -> bool:
+        """False under `rdmalab node`, where peers are real and ordinary sockets reach them."""
+        return self.port.directory.closed
+
     def time(self) -> float:
         """Seconds since the run began."""
         return self.env.now() / SECOND

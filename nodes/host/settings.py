@@ -6,6 +6,8 @@ from msgspec import Meta, Struct, field
 
 from nodes.base.errors import InputError
 from nodes.base.units import Size
+from nodes.host.wsd_settings import WsdSettings
+from nodes.ib.sa.settings import IbSettings
 from nodes.iwarp.settings import IwarpSettings
 from nodes.verbs.cm import CmSettings
 from nodes.verbs.types import MTUS
@@ -16,6 +18,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     socket_buffer: Annotated[Size, Meta(ge=1, le=1 << 30)] = 4 << 20  # SO_RCVBUF, as requested
     peer_ip_id: Annotated[int, Meta(ge=0, le=0xFFFF)] | None = None
     cm: CmSettings = field(default_factory=CmSettings)
+    ib: IbSettings = field(default_factory=IbSettings)
+    wsd: WsdSettings = field(default_factory=WsdSettings)
     iwarp: IwarpSettings = field(default_factory=IwarpSettings)
 
     def __post_init__(self) -> None:

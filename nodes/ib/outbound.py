@@ -3,6 +3,8 @@
 import errno
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from nodes.base.timers import US
 from nodes.ib.headers import BTH_SIZE, Headers
 from nodes.link.framing import Path
@@ -42,7 +44,7 @@ _IMMEDIATES = frozenset({Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM})
 _SEND_WITH_INV, _PLAIN_WRITE = Opcode.SEND_WITH_INV, Opcode.RDMA_WRITE
 
 
-class Message(NamedTuple):
+class Message(Struct, gc=False):
     """What goes into a message's packets."""
 
     opcodes: Opcodes
@@ -100,9 +102,7 @@ class Outbound:
 
     def send(self, message: Message, index: int, count: int, psn: int, ackreq: int) -> None:
         """Sends `count` packets of a message from the `index`th, whose PSN is `psn`."""
-        (first, middle, last, only), memory, after_first, after_last, after_only, solicited = (
-            message
-        )
+        (first, middle, last, only), memory = message.opcodes, message.memory
         mtu, pkey, dqpn, service = self.mtu, self._pkey, self._dqpn, self._service
         bth, send, path = self.headers.bth, self._port.send, self.path
         psn &= PSN_MASK
@@ -111,21 +111,23 @@ class Outbound:
         if pad := -len(payloads[-1]) % 4:
             payloads[-1] = bytes(payloads[-1]) + bytes(pad)
         if memory.length <= mtu:
-            header = bth(service | only, solicited, pad, pkey, dqpn, ackreq, psn)
-            send(path, (header + after_only,), payloads)
+            header = bth(service | only, message.solicited, pad, pkey, dqpn, ackreq, psn)
+            send(path, (header + message.after_only,), payloads)
             return
         headers = self.headers.count_up(bth(service | middle, 0, 0, pkey, dqpn, 0, psn), count)
         final_psn = (psn + count - 1) & PSN_MASK
         if (index + count) * mtu >= memory.length:
-            header = bth(service | last, solicited, pad, pkey, dqpn, ackreq, final_psn)
-            headers[-1] = header + after_last
+            header = bth(service | last, message.solicited, pad, pkey, dqpn, ackreq, final_psn)
+            headers[-1] = header + message.after_last
         elif ackreq:
             headers[-1] = bth(service | middle, 0, 0, pkey, dqpn, 1, final_psn)
         start, stop = 0, count
         if index == 0:
             header = bth(service | first, 0, 0, pkey, dqpn, ackreq if count == 1 else 0, psn)
-            headers[0] = header + after_first
-            if after_first:  # longer than the packets after it, so it cannot share their batch
+            headers[0] = header + message.after_first
+            if (
+                message.after_first
+            ):  # longer than the packets after it, so it cannot share their batch
                 send(path, headers[:1], payloads[:1])
                 start = 1
         if stop > start and len(headers[-1]) + len(payloads[-1]) > BTH_SIZE + mtu:

@@ -8,6 +8,7 @@ datagrams laid end to end, `stride` bytes apart, of which only the last may be s
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from msgspec import Struct
 from scapy.packet import Packet
 
 from wire.codec.compiler import Buffer
@@ -23,7 +24,7 @@ class Path(NamedTuple):
     sl: int = 0
 
 
-class Arrival(NamedTuple):
+class Arrival(Struct, gc=False):
     """A checked batch. The bodies are `data[i * stride :][:size]`."""
 
     path: Path
@@ -54,7 +55,13 @@ class Framing(Protocol):
         """Raises Refused unless all is well; the link then tries each datagram alone."""
 
     def frames(
-        self, source: str, destination: str, sport: int, ident: int, datagrams: Sequence[Buffer]
+        self,
+        source: str,
+        destination: str,
+        sport: int,
+        ident: int,
+        datagrams: Sequence[Buffer],
+        time_ns: int,
     ) -> Sequence[bytes]:
         """What stands before each datagram of a batch in a capture."""
 

@@ -31,7 +31,13 @@ class UdpFrames:
     udp_port: int
 
     def frames(
-        self, source: str, destination: str, sport: int, ident: int, datagrams: Sequence[Buffer]
+        self,
+        source: str,
+        destination: str,
+        sport: int,
+        ident: int,
+        datagrams: Sequence[Buffer],
+        time_ns: int,
     ) -> Sequence[bytes]:
         sizes = tuple(map(len, datagrams))
         prefixes = _prefixes(source, destination, sport, self.udp_port, ident, sizes)

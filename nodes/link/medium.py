@@ -34,6 +34,9 @@ class Medium(Protocol):
 
     def drain(self) -> None: ...
 
+    def linger(self) -> bool:
+        """Waits a moment for a datagram without sleeping, since waking a process is slow."""
+
     def kernel_drops(self) -> int: ...
 
     def close(self) -> None: ...
@@ -79,6 +82,9 @@ class MemoryMedium:
 
     def drain(self) -> None:
         """Nothing ever waits here."""
+
+    def linger(self) -> bool:
+        return False
 
     def kernel_drops(self) -> int:
         return 0

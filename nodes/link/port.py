@@ -107,23 +107,25 @@ class Port:
         if self._paused is not None:
             self._paused.append(partial(self._send_run, path, headers, list(map(bytes, payloads))))
             return
-        framing, count = self.framing, len(headers)
-        stride = len(headers[0]) + len(payloads[0]) + framing.overhead(path)
-        most = 1
-        if count > 1 and self.medium.batches_to(path.address):
-            most = min(MAX_DATAGRAM // stride, MAX_SEGMENTS)
-        for start in range(0, count, most):
-            batch = framing.seal(
-                path, headers[start : start + most], payloads[start : start + most]
-            )
-            if len(batch) < stride:
-                stride = len(batch)
-            # Recorded first, so that the answer cannot reach the shared trace before it.
-            if self._recorder:
-                self._recorder.record(self._outgoing(path, batch, stride), traced=True)
-            self._counters["tx_bytes"] += len(batch)
-            self._transmit(path.address, batch, stride)
+        count = len(headers)
+        if count == 1:
+            batch = self.framing.seal(path, headers, payloads)
+            stride = len(batch)
+        else:
+            stride = len(headers[0]) + len(payloads[0]) + self.framing.overhead(path)
+            batching = self.medium.batches_to(path.address)
+            if not batching or count * stride > MAX_DATAGRAM or count > MAX_SEGMENTS:
+                most = min(MAX_DATAGRAM // stride or 1, MAX_SEGMENTS) if batching else 1
+                for at in range(0, count, most):
+                    self._send_run(path, headers[at : at + most], payloads[at : at + most])
+                return
+            batch = self.framing.seal(path, headers, payloads)
+        # Recorded first, so that the answer cannot reach the shared trace before it.
+        if self._recorder:
+            self._recorder.record(self._outgoing(path, batch, stride), traced=True)
         self._counters["tx_packets"] += count
+        self._counters["tx_bytes"] += len(batch)
+        self._transmit(path.address, batch, stride)
 
     def _outgoing(self, path: Path, batch: bytes, stride: int) -> Datagrams:
         source, sport = self.host.underlay, self.framing.udp_port

@@ -34,10 +34,11 @@ class Recorder:
         source, destination, sport, ident, data, stride = batch
         view = memoryview(data)
         bodies = [view[i : i + stride] for i in range(0, len(view), stride)] if data else [view]
-        prefixes = self._framing.frames(source, destination, sport, ident, bodies)
+        now = self._wall_clock()
+        prefixes = self._framing.frames(source, destination, sport, ident, bodies, now)
         if comment:
-            return packet_block(self._wall_clock(), prefixes[0] + data, comment)
-        return packet_blocks(self._wall_clock(), prefixes, bodies)
+            return packet_block(now, prefixes[0] + data, comment)
+        return packet_blocks(now, prefixes, bodies)
 
     def record(self, batch: Datagrams, traced: bool) -> None:
         blocks = self.blocks(batch)

@@ -1,9 +1,12 @@
 """A Linux UDP socket, with batches where the kernel has UDP_SEGMENT and UDP_GRO."""
 
 import errno
+import os
+import select
 import socket
 import struct
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -22,6 +25,9 @@ _SO_MEMINFO, _MEMINFO_DROPS = 55, 8
 _PACKET_COST = 8704  # what the kernel charges the receive buffer for a lone 4 KiB packet
 _ROCE_HEADERS = 96  # IPv6, UDP, BTH, RETH, ImmDt and ICRC, rounded up
 _VXLAN_HEADERS = 50  # IPv4, UDP, VXLAN and the inner Ethernet
+_STREAM = 4  # batches in a row, after which one ACK may as well wait for more
+_LINGER = 200e-6
+_LONGEST_ABSTENTION = 32
 _ANCILLARY = 32
 _DONTWAIT = int(getattr(socket, "MSG_DONTWAIT", 0))
 
@@ -68,6 +74,11 @@ class UdpMedium:
         if self._ipv6:
             self._can(_UDP_NO_CHECK6_RX, 1)  # RoCEv2 leaves the UDP checksum out
         self._view = memoryview(bytearray(1 << 16))
+        self._streak = 0  # batches since the socket last stayed empty
+        self._abstain = self._penalty = 0  # calls of `linger` to skip, after it was in vain
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        self._poll = poller.poll
 
     def _open(self) -> socket.socket:
         opened = socket.socket(socket.AF_INET6 if self._ipv6 else socket.AF_INET, socket.SOCK_DGRAM)
@@ -137,11 +148,30 @@ class UdpMedium:
             try:
                 size, ancillary, _, source = receive(buffers, _ANCILLARY, _DONTWAIT)
             except BlockingIOError:
+                if self._streak >= _STREAM and self.linger():
+                    continue
                 break
-            stride = int.from_bytes(ancillary[0][2], sys.byteorder) if ancillary else size
+            stride = size
+            if ancillary:
+                stride = int.from_bytes(ancillary[0][2], sys.byteorder)
+                self._streak += 1
             deliver(source[0], source[1], view[:size], stride)
             budget -= size // stride if ancillary else 1
         self._end_of_burst()
+
+    def linger(self) -> bool:
+        if self._abstain:
+            self._abstain -= 1
+            return False
+        deadline = time.monotonic() + _LINGER
+        while not self._poll(0):
+            if time.monotonic() > deadline:
+                self._streak = 0
+                self._abstain = self._penalty = min(2 * self._penalty + 1, _LONGEST_ABSTENTION)
+                return False
+            os.sched_yield()
+        self._penalty //= 2
+        return True
 
     def kernel_drops(self) -> int:
         """Datagrams lost to a full receive buffer. A batch counts as one."""

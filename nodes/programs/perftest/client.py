@@ -10,7 +10,7 @@ from nodes import api
 from nodes.api import CmError, Connection, Node, Opcode, RecvWR, RejectReason, SendWR, Sge
 from nodes.programs._common import DataMismatch
 from nodes.programs.perftest import table
-from nodes.programs.perftest.lanes import Lanes
+from nodes.programs.perftest.lanes import Lanes, Teller
 from nodes.programs.perftest.plan import END, NUMBER, OFFER, SHIFTS, Frontier, Plan, source, verify
 
 _OPCODES = {
@@ -70,6 +70,7 @@ class _Test:
     ) -> None:
         self._node = node
         self._control = control
+        self._teller = Teller(control)
         self._lanes = lanes
         self._plan = plan
         self._remote = address
@@ -89,7 +90,7 @@ class _Test:
         else:
             await self._pipelined(count, end)
         if not self._fetches:
-            await self._announce()
+            self._announce()
         await self._control.send(NUMBER.pack(END))
         while self._freed != END:
             await self._hear()
@@ -120,10 +121,10 @@ class _Test:
                 self._fetched_sum += int.from_bytes(fetched, sys.byteorder)
         self._completed.done(number)
 
-    async def _announce(self) -> None:
+    def _announce(self) -> None:
         if self._completed.count > self._announced:
             self._announced = self._completed.count
-            await self._control.send(NUMBER.pack(self._announced))
+            self._teller.tell(self._announced)
 
     async def _hear(self) -> None:
         (self._freed,) = NUMBER.unpack(await self._control.recv())
@@ -139,7 +140,7 @@ class _Test:
                 for wc in await self._lanes.send_cq.drain():
                     self._complete(wc.check().wr_id)
             if plan.test == "write" and completed.count - self._announced >= plan.group:
-                await self._announce()
+                self._announce()
             while len(inbox):
                 await self._hear()
             if not self._fetches and completed.count == self._freed + plan.slots < count:
@@ -162,6 +163,6 @@ class _Test:
                 for wc in lanes.send_cq.poll_nowait():
                     wc.check()
             elif plan.test == "write":
-                await self._announce()
+                self._announce()
                 await self._hear()
         return times

@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 from typing import Self
 
-from nodes.api import Connection, Node, QueuePair
-from nodes.programs.perftest.plan import Plan
+from nodes.api import Connection, Node, Opcode, QueuePair, SendFlags, SendWR
+from nodes.programs.perftest.plan import NUMBER, Plan
 
 
 class Lanes(ExitStack):
@@ -24,3 +24,16 @@ class Lanes(ExitStack):
         size = 2 * self._plan.depth + 2
         cqs = self.send_cq, self.recv_cq
         self.qps.append(connection.create_qp(self.pd, *cqs, max_send_wr=size, max_recv_wr=size))
+
+
+class Teller:
+    """Sends numbers on the control connection without waiting, so that the test never pauses."""
+
+    def __init__(self, control: Connection) -> None:
+        self._qp = control.qp
+        self._region = control.register(NUMBER.size)
+        self._wr = SendWR(0, Opcode.SEND, [self._region.sge()], SendFlags.INLINE)
+
+    def tell(self, number: int) -> None:
+        NUMBER.pack_into(self._region.view, 0, number)
+        self._qp.post_send(self._wr)

@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from random import Random
 from typing import Literal, get_args
 
@@ -27,7 +27,7 @@ SHIFTS, _PERIOD = 4093, 65521
 _CHUNK = 2 * _PERIOD
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     test: Test
     latency: bool
@@ -35,12 +35,12 @@ class Plan:
     depth: int
     qps: int
 
-    @property
+    @cached_property
     def slots(self) -> int:
         """Message n lands in slot n % slots, which is not used again until it has been checked."""
         return max(min(2 * self.depth, _RING_BYTES // self.size), 1)
 
-    @property
+    @cached_property
     def group(self) -> int:
         """Messages to one control message."""
         return max(self.slots // 4, 1)

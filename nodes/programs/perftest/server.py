@@ -17,7 +17,7 @@ from nodes.api import (
     SendWR,
 )
 from nodes.programs._common import DataMismatch
-from nodes.programs.perftest.lanes import Lanes
+from nodes.programs.perftest.lanes import Lanes, Teller
 from nodes.programs.perftest.plan import END, NUMBER, OFFER, Frontier, Plan, source, verify
 
 _POLL, _PATIENCE = 0.001, 60
@@ -87,6 +87,7 @@ async def _confirm(
     control: Connection, plan: Plan, region: MemoryRegion, arrived: Frontier
 ) -> None:
     """The client says how many messages have completed, and hears once they have been checked."""
+    teller = Teller(control)
     while (completed := NUMBER.unpack(await control.recv())[0]) != END:
         deadline = trio.current_time() + _PATIENCE
         while arrived.count < completed:
@@ -101,13 +102,13 @@ async def _confirm(
                 if placed or trio.current_time() > deadline:
                     raise
                 await trio.sleep(_POLL)
-        await control.send(NUMBER.pack(completed))
+        teller.tell(completed)
 
 
 async def _receive(
     control: Connection, lanes: Lanes, plan: Plan, region: MemoryRegion, arrived: Frontier
 ) -> None:
-    reposted = 0
+    teller, reposted = Teller(control), 0
     while True:
         for wc in await lanes.recv_cq.drain():
             verify(wc.check().wr_id, _slot(plan, region, wc.wr_id)[: wc.byte_len])
@@ -116,7 +117,7 @@ async def _receive(
             for number in range(reposted, arrived.count):
                 _expect(lanes, plan, region, number + plan.slots)
             reposted = arrived.count
-            await control.send(NUMBER.pack(reposted))
+            teller.tell(reposted)
 
 
 async def _echo(lanes: Lanes, plan: Plan, region: MemoryRegion, arrived: Frontier) -> None:
