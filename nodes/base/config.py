@@ -8,8 +8,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cache
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+from unicodedata import normalize
 
 import msgspec
 
@@ -24,7 +26,7 @@ class Parameter(NamedTuple):
 
 
 def fold(name: object) -> str:
-    return str(name).strip().lower().replace("-", "_")
+    return normalize("NFKC", str(name)).strip().lower().replace("-", "_")
 
 
 def join(key: str, name: object) -> str:
@@ -52,7 +54,7 @@ def convert(value: Any, kind: Any, key: str = "") -> Any:
         return _convert_union(value, arguments, key)
     if origin is list:
         if isinstance(value, str) and arguments[0] is not str:
-            value = value.split(",")
+            value = value.strip("[] ").split(",")
         items = value if isinstance(value, list | tuple) else [value]
         if len(items) == 1:
             return [convert(items[0], arguments[0], key)]
@@ -63,7 +65,7 @@ def convert(value: Any, kind: Any, key: str = "") -> Any:
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         if isinstance(value, kind):
             return value
-        fields = convert_arguments(value, _struct_fields(kind), key)
+        fields = convert_arguments(value, struct_fields(kind), key)
         try:
             return kind(**fields)
         except InputError as error:
@@ -110,6 +112,8 @@ def _convert_scalar(value: Any, kind: Any) -> Any:
         value = str(value)
     if base is bytes and isinstance(value, str):
         return value.encode()
+    if base is Path and isinstance(value, str):
+        return Path(value).expanduser()
     bounds = [note for note in notes if isinstance(note, msgspec.Meta)]
     return msgspec.convert(value, Annotated[base, *bounds] if bounds else base, strict=False)
 
@@ -143,7 +147,7 @@ def convert_arguments(
 
 
 @cache
-def _struct_fields(struct: type[msgspec.Struct]) -> dict[str, Parameter]:
+def struct_fields(struct: type[msgspec.Struct]) -> dict[str, Parameter]:
     return {
         field.name: Parameter(field.type, REQUIRED if field.required else None)
         for field in msgspec.structs.fields(struct)

@@ -51,8 +51,14 @@ def main() -> None:
     try:
         app(prog_name="rdmalab")
     except InputError as error:
-        print(f"rdmalab: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        _refuse(str(error))
+    except OSError as error:  # from the machine: a full disk, or no descriptors left
+        _refuse(": ".join(str(part) for part in (error.filename, error.strerror or error) if part))
+
+
+def _refuse(why: str) -> None:
+    print(f"rdmalab: {printable(why)}", file=sys.stderr)
+    sys.exit(2)
 
 
 if __name__ == "__main__":

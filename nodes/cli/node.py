@@ -17,7 +17,10 @@ def node(
     ],
     address: Annotated[str | None, Option(metavar="IP", help="The one address to bind.")] = None,
     hook: Annotated[
-        str | None, Option(metavar="FILE.py:FUNCTION", help="Sees and may change each packet.")
+        str | None,
+        Option(
+            metavar="FILE.py:FUNCTION", help="Sees and may change each packet. Or a bundled name."
+        ),
     ] = None,
     underlay: Annotated[
         str | None, Option(metavar="IP", help="iwarp: the address that carries the VXLAN.")
@@ -46,7 +49,12 @@ def node(
     no_batch: options.NoBatch = False,
     no_capture: options.NoCapture = False,
 ) -> None:
-    """Run one node on an address of this machine, to talk to Linux, hardware or another node."""
+    """Run one node against Linux, hardware or another node.
+
+    \b
+    rdmalab node --address 127.0.0.2 rping --listen
+    rdmalab node --address 127.0.0.3 rping --connect 127.0.0.2 --count 3
+    """
     from nodes.cli.lone_node import lone_directory, lone_scenario
     from nodes.cli.staging import Presentation, flag_options, loss_rules, stage
 

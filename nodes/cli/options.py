@@ -5,15 +5,22 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-ScenarioName = Annotated[str, Argument(metavar="SCENARIO", help="A bundled name or a TOML file.")]
+ScenarioName = Annotated[
+    str, Argument(metavar="SCENARIO", help="A TOML file, or a name from `rdmalab scenarios`.")
+]
 Out = Annotated[
-    Path | None, Option(metavar="DIR", help="Where the files go.  [default: rdmalab-out/NAME]")
+    Path | None,
+    Option(metavar="DIR", readable=False, help="Where the files go; by default rdmalab-out/NAME."),
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Fixes every random choice.  [default: 1]")]
 Fabric = Annotated[str | None, Option(metavar="roce|ib|iwarp", help="The fabric to run on.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-Html = Annotated[Path | None, Option(metavar="FILE", help="Write the run as a page to browse.")]
-Loss = Annotated[str | None, Option(metavar="5%", help="Drop this share of all packets.")]
+Html = Annotated[
+    Path | None, Option(metavar="FILE", readable=False, help="Write the run as a page to browse.")
+]
+Loss = Annotated[
+    str | None, Option(metavar="5%", help="Drop this share of all packets, as 5% or 0.05.")
+]
 Faults = Annotated[
     list[str] | None, Option("--fault", metavar="RULE", help="Add a rule: 'drop cm.req nth=1'.")
 ]

@@ -34,12 +34,27 @@ def heading(scenario: Scenario, directory: Directory | None) -> str:
     return f"{title}\n{options.fabric}, {where}, seed {options.seed}\n"
 
 
-def told(event: Event) -> str:
-    """What a program was told or said, or what befell its node; nothing for other events."""
+class Narrator:
+    """Says what a program was told or said, or what befell its node; nothing for other events."""
+
+    def __init__(self) -> None:
+        self._broken: set[tuple[str, int]] = set()  # QPs with an error other than a flush
+
+    def tell(self, event: Event) -> str:
+        if event["layer"] == "completion" and event["status"]:
+            qp = event["node"], event["qp"]
+            if event["name"] != "WR_FLUSH_ERR":
+                self._broken.add(qp)
+            elif event["opcode"] == "RECV" and qp not in self._broken:
+                return ""  # every disconnect flushes the receives that are still posted
+        return _told(event)
+
+
+def _told(event: Event) -> str:
     layer, name = event["layer"], event["event"]
     if name in _ROUTINE:
         return ""
-    if name == "output":
+    if name == "output" and "text" in event:
         return str(event["text"])
     if layer == "completion":
         status = f"IBV_WC_{event['name']} ({event['status']})"
@@ -82,8 +97,9 @@ def _stories(run: Run) -> dict[str, list[str]]:
     """Each node's lines, with repeats folded and the middle of a long story left out."""
     stories: dict[str, list[tuple[Event, str, int]]] = defaultdict(list)
     omitted: dict[str, int] = defaultdict(int)
+    narrator = Narrator()
     for event in run.trace.recording.events():
-        if text := told(event):
+        if text := narrator.tell(event):
             story = stories[event["node"]]
             if story and story[-1][1] == text:
                 story[-1] = story[-1][0], text, story[-1][2] + 1
@@ -105,6 +121,9 @@ def _node(name: str, report: NodeReport, story: list[str], as_expected: bool) ->
     yield from story
     if lost := report.counters.get("kernel_drops"):
         yield f"{'':15}the kernel dropped {lost} datagrams here, for want of buffer"
+    if report.outcome == "ok" and report.leaks:
+        more = f" and {len(report.leaks) - 4} more" * (len(report.leaks) > 4)
+        yield f"{'':15}never destroyed: {', '.join(report.leaks[:4])}{more}"
     if not as_expected:
         yield from (f"    {line}" for line in report.traceback.splitlines())
 
@@ -113,7 +132,8 @@ def _verdict(result: Result) -> Iterator[str]:
     for fault in result.faults:
         yield f"fault   {fault.rule}: fired {fault.fired} time{'s' * (fault.fired != 1)}"
     for expectation in result.expectations:
-        yield f"expect  {expectation.expect}: {'yes' if expectation.ok else 'NO'}"
+        met = "yes" if expectation.ok else f"NO, found {expectation.found}"
+        yield f"expect  {expectation.expect}: {met}"
     if result.directory:
         captures = [name for name in result.files if name.endswith(".pcapng")]
         listed = (

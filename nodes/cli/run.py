@@ -27,7 +27,12 @@ def run(
     no_batch: options.NoBatch = False,
     no_capture: options.NoCapture = False,
 ) -> None:
-    """Run a scenario, check its expectations and keep its captures."""
+    """Run a scenario, check its expectations and keep its captures.
+
+    \b
+    rdmalab run lost-req --virtual
+    rdmalab run rping --fault 'drop rc.ack nth=2' --set nodes.client.args.count=100
+    """
     from nodes.cli.staging import Presentation, flag_options, loss_rules, stage
     from nodes.lab.scenario import load_scenario
 

@@ -20,4 +20,4 @@ def scenarios(
     for title, path in bundled.items():
         document = read_document(path)
         notes = [document.get("fabric", "roce"), *["virtual time"] * document.get("virtual", False)]
-        print(f"{title:{width}}  {document['description']} ({', '.join(notes)})")
+        print(f"{title:{width}}  {document.get('description', '')} ({', '.join(notes)})")

@@ -3,7 +3,7 @@
 import os
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
@@ -69,17 +69,21 @@ def stage(scenario: Scenario, how: Presentation, directory: Directory | None = N
         raise InputError("--json and --live - both want standard output")
     if (how.live or how.wireshark or how.html) and not scenario.options.capture:
         raise InputError("--live, --wireshark and --html need the capture")
+    if how.live == "-" and sys.stdout.isatty():
+        raise InputError("--live - writes a capture; pipe it, as in: | wireshark -k -i -")
+    # Whatever can be refused is refused before the last run's files are replaced.
+    viewer = live.find_wireshark() if how.wireshark else None
+    if how.html:
+        _check_page(how.html, how.out)
     reserved = _reserve_stdout() if how.as_json or how.live == "-" else None
+    pipes = []
+    if how.live:
+        pipes.append(reserved.buffer if reserved and how.live == "-" else live.open_fifo(how.live))
     with ExitStack() as stack:
 
         def began(recording: Recording) -> None:
-            pipes = [live.start_wireshark()] if how.wireshark else []
-            if how.live:
-                pipes.append(
-                    reserved.buffer
-                    if reserved and how.live == "-"
-                    else live.open_fifo(Path(how.live))
-                )
+            if viewer:
+                pipes.append(live.start_wireshark(viewer))
             for pipe in pipes:
                 follower = live.Follower(recording.open_capture(TRACE), pipe)
                 follower.start()
@@ -87,18 +91,18 @@ def stage(scenario: Scenario, how: Presentation, directory: Directory | None = N
             if not how.as_json:
                 _show(report.heading(scenario, directory))
 
-        staging = Staging(
-            True, began, _narrate if directory else lambda node: None, None, directory
-        )
+        staging = Staging(signals=True, began=began)
+        if directory:
+            staging = replace(staging, prepare=_narrate, directory=directory)
         run = _run(scenario, how.out, staging)
-        if how.html:
-            _write_page(run, how.html)
         if reserved and how.as_json:
             print(encode_json(run.result).decode(), file=reserved, flush=True)
-        else:
+        elif not run.result.bad_input:
             _show(*report.summary(scenario, run, narrated=directory is not None))
-    if run.result.exit_status == 2:
-        raise InputError(run.result.problems[0])
+        if how.html:
+            _write_page(run, how.html)
+    if run.result.bad_input:
+        raise InputError(run.result.bad_input)
     raise typer.Exit(run.result.exit_status)
 
 
@@ -117,23 +121,35 @@ def _run(scenario: Scenario, out: Path | None, staging: Staging) -> Run:
 def _show(*lines: str) -> None:
     encoding = sys.stdout.encoding or "ascii"
     text = printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding)
-    print(text, flush=True)
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as under `| head`; the run and its verdict still stand
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _narrate(node: Node) -> None:
     """A lone node may run for long, so it shows its events as they come."""
     record = node.env.sink
-    flushed = False
+    narrator, flushed = report.Narrator(), False
 
     def sink(event: Event) -> None:
         nonlocal flushed
         record(event)
         flush = event.get("name") == "WR_FLUSH_ERR"
-        if (text := report.told(event)) and not (flush and flushed):
+        if (text := narrator.tell(event)) and not (flush and flushed):
             _show(report.timed(event, text))
             flushed = flush
 
     node.env.sink = sink
+
+
+def _check_page(page: Path, out: Path | None) -> None:
+    if page.suffix in (".pcapng", ".json", ".jsonl", ".toml", ".py"):
+        raise InputError(f"--html: {page} would be overwritten; name the page FILE.html")
+    if page.is_dir():
+        raise InputError(f"--html: cannot write {page}: it is a directory")
+    if page.parent != out and not page.parent.is_dir():
+        raise InputError(f"--html: cannot write {page}: there is no directory {page.parent}")
 
 
 def _write_page(run: Run, page: Path) -> None:

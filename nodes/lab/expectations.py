@@ -1,12 +1,13 @@
 """What a scenario expects, and whether a run gave it."""
 
+import errno
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from nodes.base.config import at, choose, fold, join, within
+from nodes.base.config import at, choose, convert, fold, join, within
 from nodes.base.env import Event
 from nodes.base.errors import InputError, unknown
 from nodes.base.timers import NEVER
@@ -16,6 +17,7 @@ from nodes.link.rules import Pattern
 from nodes.verbs.cm import CmEventType
 from nodes.verbs.types import AsyncEventType, WcStatus
 from wire.kinds import matches
+from wire.layers.cm import RejectReason
 
 Count = Annotated[int, Meta(ge=0)]
 Outcome = Literal["ok", "failed", "killed", "stopped", "stalled"]
@@ -54,6 +56,8 @@ class Expectation(Struct, frozen=True, kw_only=True):
             raise InputError("name exactly one of event, status, packet, counter and outcome")
         if self.count is not None and (self.at_least, self.at_most) != (None, None):
             raise InputError("give count, or at_least and at_most")
+        if self.at_most is not None and self.at_most < (self.at_least or 0):
+            raise InputError("at_most is less than at_least")
         if self.at_least == 0 and self.at_most is None:
             raise InputError("at_least = 0 alone can never fail")
         if self.packet is None and (self.from_ or self.to):
@@ -62,6 +66,8 @@ class Expectation(Struct, frozen=True, kw_only=True):
             raise InputError("where goes with event or status")
         if (self.counter or self.outcome) and self.timed:
             raise InputError("a counter or an outcome has no time")
+        if self.before is not None and self.before < (self.after or 0):
+            raise InputError("before is earlier than after")
         if self.outcome and self.node is None:
             raise InputError("outcome needs a node")
 
@@ -137,7 +143,11 @@ def _status_of(event: str | None, status: Any) -> Any:
         return parse_status(status).value
     if not isinstance(status, str) or event not in CmEventType.__members__:
         return status
-    return int(status) if status.removeprefix("-").isdecimal() else -parse_errno(status)
+    if status.removeprefix("-").isdecimal():
+        return int(status)
+    if event == "REJECTED" and fold(status).upper().removeprefix("-") not in dir(errno):
+        return convert(status, RejectReason).value
+    return -parse_errno(status)
 
 
 def count_in_reports(expectation: Expectation, reports: Mapping[str, Any]) -> int | None:

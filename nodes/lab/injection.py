@@ -56,10 +56,17 @@ class Injector:
             self._enlist(fault, score)
         self._watch()
         # Only now, since a kill that is due at once needs to find its restart.
-        for armed in self._armed[old:]:
-            due = armed.fault.at if isinstance(armed.fault, NodeFault) else None
-            if due is not None and (_timed_link(armed.fault) or not armed.fired):
-                self._at(due, partial(self._act, armed))
+        timed = [
+            (fault.at, armed)
+            for armed in self._armed[old:]
+            if isinstance(fault := armed.fault, NodeFault) and fault.at is not None
+            if not armed.fired or (_timed_link(fault) and not self._is_over(fault))
+        ]
+        for due, armed in sorted(timed, key=lambda pair: pair[0]):
+            self._at(due, partial(self._act, armed))
+
+    def _is_over(self, fault: NodeFault) -> bool:
+        return fault.for_ is not None and (fault.at or 0) + fault.for_ <= self._node.env.now()
 
     def _enlist(self, fault: Fault, score: Score) -> None:
         node = self._node

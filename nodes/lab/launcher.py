@@ -1,5 +1,6 @@
 """Runs each node as a process of its own. None outlives the launcher."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ import trio
 
 import nodes
 from nodes.base.errors import InputError
+from nodes.base.timers import SECOND
 from nodes.base.waiting import Mailbox
 from nodes.lab.control import Channel
 from nodes.lab.injection import Score
@@ -22,9 +24,9 @@ from nodes.lab.results import NodeReport
 from nodes.lab.scenario import Scenario
 from nodes.link.directory import Host
 
-HANG = 10.0
-"""Seconds for which a node may give no answer, as when its program never awaits."""
-_LOADING = 120.0
+_LOADING, _LOADING_PER_NODE = 60.0, 5.0  # seconds; the processes start side by side
+_EXITING = 5.0
+_STEP = 0.25
 
 # -P keeps a nodes.py in the user's directory from hiding this package.
 _BOOTSTRAP = (
@@ -37,7 +39,7 @@ class Launcher:
         self, scenario: Scenario, hosts: list[Host], out: Path, nursery: trio.Nursery
     ) -> None:
         self.epoch: tuple[int, int] = 0, 0  # the clock's start: monotonic, and by the wall
-        self.patience = HANG
+        self.patience = scenario.options.hang_limit / SECOND
         self._hosts = {host.name: host for host in hosts}
         self._nursery = nursery
         self._members: list[ProcessMember] = []
@@ -55,9 +57,8 @@ class Launcher:
         member = ProcessMember(self, self._hosts[name], notify, list(scores))
         self._members.append(member)
         self._nursery.start_soon(member.listen)
-        await member.call(
-            "load", self._order | {"node": name, "life": life, "scores": scores}, _LOADING
-        )
+        order = self._order | {"node": name, "life": life, "scores": scores}
+        await member.call("load", order, _LOADING + _LOADING_PER_NODE * len(self._hosts))
         return member
 
     def close(self) -> None:
@@ -83,18 +84,10 @@ class ProcessMember:
         ours, theirs = socket.socketpair()
         with theirs:
             root = str(Path(nodes.__path__[0]).parent)
-            command = [
-                sys.executable,
-                "-P",
-                "-c",
-                _BOOTSTRAP,
-                str(theirs.fileno()),
-                root,
-                host.name,
-            ]
+            arguments = str(theirs.fileno()), root, host.name  # the name is for ps to show
             # In a session of its own, so that Ctrl-C reaches only the launcher.
             self._process = subprocess.Popen(
-                command,
+                [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
@@ -114,7 +107,7 @@ class ProcessMember:
                 else:
                     self._lost(kind, body)
         if self._last is None:
-            with trio.move_on_after(HANG):
+            with trio.move_on_after(_EXITING):
                 while self._process.poll() is None:
                     await trio.sleep(0.01)
             self._lost("crashed", f"its process {_describe_exit(self._process.returncode)}")
@@ -135,19 +128,21 @@ class ProcessMember:
                 self._channel.send(name, body)
             self._unanswered += 1
             with suppress(trio.ClosedResourceError):
-                return await self._reply(patience or self._launcher.patience)
+                return await self._reply(patience)
         return None
 
-    async def _reply(self, patience: float) -> Any:
+    async def _reply(self, patience: float | None) -> Any:
         # In steps, so that a time in which the launcher itself was suspended counts for little.
-        for _ in range(round(patience * 4)):
-            with trio.move_on_after(0.25):
+        waited = 0.0
+        while waited < (patience or self._launcher.patience):
+            waited += _STEP
+            with trio.move_on_after(_STEP):
                 while True:
                     reply = await self._replies.get()
                     self._unanswered -= 1
                     if not self._unanswered:  # the earlier ones were for cancelled calls
                         return reply
-        why = f"it gave no answer for {patience:g} s; a program must await, or its node cannot run"
+        why = f"it gave no answer for {waited:g} s (hang_limit); a program must await"
         self._lost("hung", why)
         self._process.send_signal(signal.SIGUSR1)
         await trio.sleep(0.1)
@@ -175,7 +170,9 @@ class ProcessMember:
         return self._last
 
     def end(self) -> None:
-        self._process.kill()
+        if self._process.returncode is None:  # so the number is still this node's
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with whatever its program started
 
     def reap(self) -> None:
         self._process.wait()

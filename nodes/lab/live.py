@@ -1,6 +1,7 @@
 """Streams a trace to a pipe while it is being written."""
 
 import os
+import shlex
 import shutil
 import stat
 import subprocess
@@ -10,30 +11,39 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, printable
 
 _POLL = 0.05
 
 
-def open_fifo(path: Path) -> IO[bytes]:
+def open_fifo(name: str) -> IO[bytes]:
     """Makes the FIFO if there is none, and waits for a reader."""
+    path = Path(name)
     try:
         if not path.exists():
             os.mkfifo(path)
         if not stat.S_ISFIFO(path.stat().st_mode):
             raise InputError(f"--live: {path} is not a FIFO; the trace is a file in --out anyway")
-        print(f"waiting for a reader, such as: wireshark -k -i {path}", file=sys.stderr, flush=True)
+        reader = printable(f"wireshark -k -i {shlex.quote(str(path))}")
+        print(f"waiting for a reader, such as: {reader}", file=sys.stderr, flush=True)
         return path.open("wb")
     except OSError as error:
         raise InputError(f"--live: cannot open {path}: {error.strerror}") from None
 
 
-def start_wireshark() -> IO[bytes]:
-    program = shutil.which("wireshark")
-    if program is None:
-        raise InputError("--wireshark: no program called wireshark is on PATH")
+def find_wireshark() -> str:
+    if program := shutil.which("wireshark"):
+        return program
+    raise InputError("--wireshark: no program called wireshark is on PATH")
+
+
+def start_wireshark(program: str) -> IO[bytes]:
+    """It stays open after the run."""
     viewer = subprocess.Popen(
-        [program, "-k", "-i", "-"], stdin=subprocess.PIPE, start_new_session=True
+        [program, "-k", "-i", "-"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
     )
     assert viewer.stdin
     return viewer.stdin
@@ -49,7 +59,7 @@ class Follower(threading.Thread):
         self._finished = threading.Event()
 
     def run(self) -> None:
-        with suppress(BrokenPipeError), self._source, self._pipe:
+        with suppress(OSError), self._source, self._pipe:
             last = False
             while not last:
                 last = self._finished.wait(_POLL)

@@ -24,6 +24,10 @@ from nodes.verbs.types import WcStatus
 _HEAD_START = 1.0  # seconds that a busy program is given before the next one starts
 
 
+class Hung(BaseException):
+    """Raised inside a program that keeps virtual time from passing, past its `except Exception`."""
+
+
 class Notice(NamedTuple):
     node: str
     outcome: str  # a NodeReport's, or "serving"
@@ -52,6 +56,10 @@ def leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in leaves(inner)]
     return [error]
+
+
+def _only_cancelled(error: BaseException) -> bool:
+    return all(isinstance(leaf, trio.Cancelled) for leaf in leaves(error))
 
 
 class LocalMember:
@@ -119,9 +127,10 @@ class LocalMember:
     async def _drive(self) -> None:
         try:
             await self.node.driver.run()
-        except Exception as error:  # from a hook, a callback or the link
-            self._failed(error)
-            self._shut_down()
+        except (Exception, Hung, BaseExceptionGroup) as error:  # from a hook or the link
+            if not _only_cancelled(error):
+                self._failed(error)
+                self._shut_down()
         finally:
             self.node.port.medium.close()
             self._up.set()
@@ -146,10 +155,12 @@ class LocalMember:
                 node.env.log("program", "started", program=program.name)
                 if spec.daemon:
                     node.serving()
-                returned = await program.main(node, **spec.args)
+                written = spec.written_args
+                args = spec.args if written is None else program.arguments(written, "args")
+                returned = await program.main(node, **args)
                 self._ended("ok", result=msgspec.json.decode(encode_json(returned)))
-        except (Exception, SystemExit, BaseExceptionGroup) as error:
-            if self._sealed or all(isinstance(leaf, trio.Cancelled) for leaf in leaves(error)):
+        except (Exception, SystemExit, Hung, BaseExceptionGroup) as error:
+            if self._sealed or _only_cancelled(error):
                 return  # whatever a dying program raises, nobody hears
             self._failed(error)
         finally:
@@ -169,9 +180,13 @@ class LocalMember:
 
     def _failed(self, group: BaseException) -> None:
         error = next(leaf for leaf in leaves(group) if not isinstance(leaf, trio.Cancelled))
+        if isinstance(error, KeyboardInterrupt):
+            raise error
         self.error = error
         if isinstance(error, SystemExit) and not error.code:
             self._ended("ok")
+        elif isinstance(error, Hung):
+            self._ended("hung", error=str(error))
         elif isinstance(error, InputError):
             self._ended("bad-input", error=str(error))
         elif isinstance(error, CmError):
@@ -181,13 +196,16 @@ class LocalMember:
             cause = {"event": "completion", "status": error.status.value}
             self._ended("failed", error=str(error), cause=cause)
         else:
-            trace = "".join(traceback.format_exception(error))
+            # The first frame is this class's own.
+            frames = error.__traceback__ and (error.__traceback__.tb_next or error.__traceback__)
+            trace = "".join(traceback.format_exception(type(error), error, frames))
             self._ended("failed", error=f"{type(error).__name__}: {error}", traceback=trace)
 
     def kill(self, restart_after: int | None = None) -> None:
         """The node sends nothing as it dies."""
         if not self._sealed:
-            self._report.outcome = "killed"
+            if self._report.outcome not in ("failed", "bad-input"):  # a kill must not hide these
+                self._report.outcome = "killed"
             self._shut_down()
             self._notify(Notice(self._spec.name, "killed", restart_after))
 
@@ -201,7 +219,7 @@ class LocalMember:
         report.completions = {status.name: counts[status] for status in WcStatus if counts[status]}
         report.qps = node.device.qp_reports()
         report.faults = self.injector.scores()
-        if report.outcome in ("ok", "failed"):
+        if self._program_over.is_set():  # until then, whatever exists may be in use
             report.leaks = node.device.leaks() + node.device.stack.cm.leaks()
         power_off(node)
         for scope in self._scopes:

@@ -17,6 +17,8 @@ from typing import Any
 import nodes.programs
 from nodes.base.config import Parameter, choose, convert_arguments, within
 from nodes.base.errors import InputError, unknown
+from nodes.link.hook import Hook
+from nodes.programs._hooks import HOOKS
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,11 @@ def load_program(name: str, base: Path) -> Program:
     return Program(name, function, module)
 
 
-def load_hook(name: str, base: Path) -> Callable[..., Any]:
+def load_hook(name: str, base: Path) -> Hook:
+    """A bundled hook, or `file.py:function` with the file relative to `base`."""
+    if ".py" not in name:
+        bundled: Hook = choose("hook", name, HOOKS)
+        return bundled
     _, function = load_function(name, base, "hook")
     try:
         inspect.signature(function).bind(None, None)
@@ -98,7 +104,7 @@ def load_function(name: str, base: Path, default: str) -> tuple[ModuleType, Call
     function = getattr(module, wanted, None)
     if not callable(function):
         defined = (key for key, value in vars(module).items() if inspect.isfunction(value))
-        raise unknown(f"function in {file},", wanted, defined)
+        raise unknown(f"function of {file}", wanted, defined)
     return module, function
 
 

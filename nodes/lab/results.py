@@ -32,6 +32,9 @@ class NodeReport(Struct, kw_only=True):
         self.counters = dict(Counter(earlier.counters) + Counter(self.counters))
         self.completions = dict(Counter(earlier.completions) + Counter(self.completions))
         self.qps = earlier.qps + self.qps
+        if earlier.outcome == "failed" and not self.error:
+            self.outcome, self.error = earlier.outcome, earlier.error
+            self.cause, self.traceback = earlier.cause, earlier.traceback
 
 
 class FaultReport(Struct):
@@ -65,7 +68,11 @@ class Result(Struct, kw_only=True):
     files: list[str] = []
 
     @property
+    def bad_input(self) -> str:
+        """What a node found wrong with the user's input or machine, if anything."""
+        refused = (item for item in self.nodes.items() if item[1].outcome == "bad-input")
+        return next((f"{name}: {node.error}" for name, node in refused), "")
+
+    @property
     def exit_status(self) -> int:
-        if any(node.outcome == "bad-input" for node in self.nodes.values()):
-            return 2
-        return 0 if self.ok else 1
+        return 2 if self.bad_input else 0 if self.ok else 1

@@ -1,12 +1,22 @@
 """Fault rules as users write them: one line, or a table with the same keys."""
 
 import errno
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
 from msgspec import Struct
 
-from nodes.base.config import at, choose, convert, fold, join
+from nodes.base.config import (
+    at,
+    choose,
+    convert,
+    convert_arguments,
+    fold,
+    join,
+    struct_fields,
+    within,
+)
 from nodes.base.errors import InputError, unknown
 from nodes.base.units import Duration
 from nodes.link.rules import Number24, PacketFault, Pattern, Positive
@@ -92,7 +102,7 @@ _PACKET_SPELLINGS = {"sender": "from", "receiver": "to", "p": "probability", "af
 
 
 def _table_of(line: str) -> dict[str, Any]:
-    action, *words = line.split() or [""]
+    action, *words = re.sub(r"\s*([=,])\s*", r"\1", line).split() or [""]
     table = {"action": action}
     for word in words:
         name, equals, value = word.partition("=")
@@ -100,7 +110,7 @@ def _table_of(line: str) -> dict[str, Any]:
             subject = "packet" if choose("action", action, _KINDS) is PacketFault else "node"
             name, value = "probability" if word.endswith("%") else subject, word
         if name in table:
-            raise InputError(f"{name} is given twice; write options as key=value, without spaces")
+            raise InputError(f"{name} is given twice; write options as key=value")
         table[name] = value
     return table
 
@@ -116,25 +126,28 @@ def _line_of(table: Mapping[str, Any]) -> str:
 
 def parse_fault(rule: object, key: str = "", names: Collection[str] | None = None) -> Fault:
     """`names`, if given, are the only nodes that the rule may mention."""
-    if isinstance(rule, str):
-        key, text = key or repr(rule), " ".join(rule.split())
-        try:
-            table = _table_of(rule)
-        except InputError as error:
-            raise at(key, error) from None
-    elif isinstance(rule, Mapping):
-        table, text = {fold(name): value for name, value in rule.items()}, _line_of(rule)
-    else:
+    if isinstance(rule, Mapping):
+        return _build(rule, _line_of(rule), key, names)
+    if not isinstance(rule, str):
         raise at(key, f"expected a rule such as 'drop cm.req nth=1', not {rule!r}")
-    if "action" not in table:
-        raise at(key, f"'action' is missing (choices: {', '.join(_KINDS)})")
     try:
-        kind = choose("action", table["action"], _KINDS)
+        return _build(_table_of(rule), " ".join(rule.split()), "", names)
     except InputError as error:
-        raise at(join(key, "action"), error) from None
-    if kind is PacketFault:
-        table = {_PACKET_SPELLINGS.get(fold(name), name): value for name, value in table.items()}
-    fault: Fault = convert({**table, "text": text}, kind, key)
+        raise at(f"fault {rule!r}", error) from None
+
+
+def _build(given: Mapping[str, Any], text: str, key: str, names: Collection[str] | None) -> Fault:
+    action = next((value for name, value in given.items() if fold(name) == "action"), None)
+    if action is None:
+        raise at(key, f"'action' is missing (choices: {', '.join(_KINDS)})")
+    kind = within(key, lambda: choose("action", action, _KINDS))
+    spellings = _PACKET_SPELLINGS if kind is PacketFault else {}
+    table = {spellings.get(fold(name), name): value for name, value in given.items()}
+    if len(table) < len(given):
+        raise at(key, "one key is given twice, in two spellings")
+    keys = {name: parameter for name, parameter in struct_fields(kind).items() if name != "text"}
+    fields = convert_arguments(table, keys, key)
+    fault: Fault = within(key, lambda: kind(**fields, text=text))
     for field in ("from_", "to", "node"):
         name = getattr(fault, field, None)
         if names is not None and name is not None and name not in names:

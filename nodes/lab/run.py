@@ -13,6 +13,7 @@ import trio
 
 from nodes.base.env import Event
 from nodes.base.errors import InputError
+from nodes.base.timers import SECOND
 from nodes.host.clock import Clock, real_clock, virtual_clock
 from nodes.host.node import Node
 from nodes.lab.conductor import Conductor, Ending
@@ -132,14 +133,16 @@ async def _in_this_process(
 ) -> tuple[Ending, Clock]:
     clock = virtual_clock() if scenario.options.virtual else real_clock()
     network = Network(scenario.fabric, scenario.options, directory, recording, clock)
-    logged = 0
+    progress = 0
+
+    def counted(event: Event) -> None:
+        nonlocal progress
+        progress += 1
+        recording.event(event)
 
     def prepare(node: Node) -> None:
-        def counted(event: Event) -> None:
-            nonlocal logged
-            logged += 1
-            recording.event(event)
-
+        nonlocal progress
+        progress += 1
         if staging.signals:
             node.env.sink = counted
         staging.prepare(node)
@@ -155,7 +158,8 @@ async def _in_this_process(
         if staging.signals:
             stack.enter_context(interruptible(conductor.interrupt))
         if staging.signals and clock.virtual:
-            stack.enter_context(watchdog(lambda: (clock.now(), logged)))
+            patience = scenario.options.hang_limit / SECOND
+            stack.enter_context(watchdog(lambda: (clock.now(), progress), patience))
         async with trio.open_nursery() as nursery:
             await conductor.assemble()
             ending = await conductor.conduct(clock)
@@ -166,7 +170,7 @@ async def _as_processes(
     scenario: Scenario, hosts: list[Host], out: Path, staging: Staging
 ) -> tuple[Ending, Clock]:
     def interrupt(why: str) -> None:
-        launcher.patience = 1
+        launcher.patience = min(launcher.patience, 1)
         conductor.interrupt(why)
 
     with ExitStack() as stack:

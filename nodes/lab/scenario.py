@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from nodes.base.config import at, convert, fold, join, merge, within
 from nodes.base.errors import InputError, unknown
-from nodes.base.timers import SECOND
+from nodes.base.timers import MS, SECOND
 from nodes.base.units import Duration
 from nodes.host.fabrics import Fabric, FabricName, load_fabric
 from nodes.host.settings import Settings
@@ -22,6 +22,7 @@ from nodes.lab.rules import Fault, NodeFault, parse_fault
 
 FORMAT = 1
 MAX_NODES = 4096
+MAX_FAULTS = MAX_EXPECTATIONS = 1000
 _NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
 
@@ -45,6 +46,7 @@ class Options(Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = 1
     time_limit: Duration = 3600 * SECOND
     grace: Duration = 2 * SECOND  # for the other programs, once one has failed
+    hang_limit: Annotated[Duration, Meta(ge=250 * MS)] = 10 * SECOND  # by the wall, in both clocks
     ipv6: bool = False
     capture: bool = True
     batch: bool = True
@@ -68,6 +70,8 @@ class NodeSpec:
     daemon: bool = False
     load_hook: Callable[[], Callable[..., Any]] | None = None
     service: bool = False  # started for the user, by the fabric
+    written_args: Mapping[str, Any] | None = None
+    """For a user's file: each load defines its types anew, so `args` has to be converted again."""
 
 
 @dataclass(frozen=True)
@@ -128,17 +132,29 @@ def override(
 ) -> dict[str, Any]:
     changed = merge(document, {name: value for name, value in options.items() if value is not None})
     for assignment in sets:
-        change = parse_assignment(assignment)
-        nodes, chosen = changed.get("nodes"), change.get("nodes")
+        change = _settings_placed(parse_assignment(assignment))
+        nodes, chosen = _lookup(changed, "nodes"), _lookup(change, "nodes")
         if isinstance(nodes, dict) and isinstance(chosen, dict):
             for name, table in chosen.items():
                 if name not in nodes and not (isinstance(table, dict) and "program" in table):
                     raise at(f"--set {assignment}", unknown("node", name, nodes))
+                if isinstance(table, dict):
+                    chosen[name] = _settings_placed(table)
         changed = merge(changed, change)
     if added := list(faults):
-        present: Any = next((value for key, value in changed.items() if fold(key) == "faults"), [])
-        changed = merge(changed, {"faults": [*_rules(present), *added]})
+        changed = merge(changed, {"faults": [*_rules(_lookup(changed, "faults") or []), *added]})
     return changed
+
+
+def _lookup(table: Mapping[str, Any], name: str) -> Any:
+    return next((value for key, value in table.items() if fold(key) == name), None)
+
+
+def _settings_placed(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting may stand beside the `settings` table too, as in cm.response_timeout = 14."""
+    loose = {key: value for key, value in table.items() if fold(key) in Settings.__struct_fields__}
+    rest = {key: value for key, value in table.items() if key not in loose}
+    return merge({"settings": loose}, rest) if loose else rest
 
 
 def _rules(value: Any) -> list[Any]:
@@ -151,7 +167,10 @@ def build_scenario(
     """Checks a whole document. One that is not `closed` may name peers by IP address."""
     if isinstance(written := document.get("format"), int) and written > FORMAT:
         raise InputError(f"format: {written} needs a newer rdmalab; this one reads up to {FORMAT}")
-    parsed: _Document = convert(document, _Document)
+    for key, limit in (("faults", MAX_FAULTS), ("expect", MAX_EXPECTATIONS)):
+        if len(_rules(_lookup(document, key))) > limit:
+            raise at(key, f"the limit is {limit}")
+    parsed: _Document = convert(_settings_placed(document), _Document)
     fabric = load_fabric(parsed.fabric)
     if parsed.ipv6 and not fabric.ipv6:
         raise at("ipv6", f"the {fabric.name} fabric has IPv4 addresses only")
@@ -166,9 +185,7 @@ def build_scenario(
         _add_services(nodes, fabric, parsed)
     _check_names(nodes)
     faults = [
-        parse_fault(
-            rule, "" if isinstance(rule, str) else f"faults[{index}]", nodes if closed else None
-        )
+        parse_fault(rule, f"faults[{index}]", nodes if closed else None)
         for index, rule in enumerate(_rules(parsed.faults), 1)
     ]
     _check_restarts(faults)
@@ -188,11 +205,8 @@ def _add_nodes(
     nodes: dict[str, NodeSpec], name: str, raw: dict[str, Any], document: _Document, base: Path
 ) -> Program:
     key = join("nodes", name)
-    # A setting may stand in the node's own table too: cm.response_timeout = 14.
-    loose = {given: raw[given] for given in raw if fold(given) in Settings.__struct_fields__}
-    table: _NodeTable = convert({k: v for k, v in raw.items() if k not in loose}, _NodeTable, key)
-    chosen = merge(merge(document.settings, loose), table.settings)
-    settings = convert(chosen, Settings, join(key, "settings"))
+    table: _NodeTable = convert(_settings_placed(raw), _NodeTable, key)
+    settings = convert(merge(document.settings, table.settings), Settings, join(key, "settings"))
     program: Program = within(join(key, "program"), lambda: load_program(table.program, base))
     args = program.arguments(table.args, join(key, "args"))
     hook = table.hook
@@ -211,6 +225,7 @@ def _add_nodes(
             table.start,
             table.daemon,
             None if hook is None else lambda: load_hook(hook, base),
+            written_args=None if program.bundled else table.args,
         )
     return program
 
@@ -261,4 +276,5 @@ def _check_restarts(faults: list[Fault]) -> None:
     killed = {fault.node for fault in node_faults if fault.action == "kill"}
     for fault in node_faults:
         if not fault.triggered and fault.node not in killed:
-            raise at(repr(fault.text), f"no rule kills {fault.node}; add one, or give at= or on=")
+            why = f"no rule kills {fault.node}; add one, or give at= or on="
+            raise at(f"fault {fault.text!r}", why)

@@ -8,13 +8,9 @@ from types import FrameType
 
 import trio
 
-from nodes.lab.launcher import HANG
+from nodes.lab.member import Hung
 
-_TICK = 0.5
-
-
-class Hung(RuntimeError):
-    """Raised inside a program that keeps virtual time from passing."""
+_TICK = 0.25
 
 
 @contextmanager
@@ -37,7 +33,7 @@ def interruptible(interrupt: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def watchdog(progress: Callable[[], object]) -> Iterator[None]:
+def watchdog(progress: Callable[[], object], patience: float) -> Iterator[None]:
     """Only looks on: waking a task would change the order that the seed has fixed."""
     seen, ticks = progress(), 0
 
@@ -45,10 +41,13 @@ def watchdog(progress: Callable[[], object]) -> Iterator[None]:
         nonlocal seen, ticks
         now = progress()
         seen, ticks = now, ticks + 1 if now == seen else 0
-        if ticks * _TICK >= HANG and frame and not trio.lowlevel.currently_ki_protected():
+        if ticks * _TICK >= patience and frame and not trio.lowlevel.currently_ki_protected():
             ticks = 0
             where = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-            raise Hung(f"virtual time stood still for {HANG:g} s at {where}; a program must await")
+            raise Hung(
+                f"virtual time stood still for {patience:g} s (hang_limit) at {where}; "
+                "a program must await"
+            )
 
     with ExitStack() as restore:
         if hasattr(signal, "setitimer"):

@@ -40,8 +40,14 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace, clock: Clock) -> Res
         problems += [
             f"{name}: {wait}" for name in unforeseen[:8] for wait in reports[name].waits[:8]
         ]
-    problems += [f"the rule '{fault.rule}' never fired" for fault in faults if not fault.ok]
-    problems += [f"expected {e.expect}, but found {e.found}" for e in expectations if not e.ok]
+    if not fatal:  # which says all there is to say, and loses the node's counts
+        problems += [_unfired(fault) for fault in faults if not fault.ok]
+        problems += [f"expected {e.expect}, but found {e.found}" for e in expectations if not e.ok]
+    duration = ending.duration_ns
+    if clock.virtual and any(report.outcome == "stalled" for report in reports.values()):
+        # The clock has leapt to the time limit since.
+        times = (event["time_ns"] for event in trace.recording.events())
+        duration = max((time for time in times if time < duration), default=0)
     return Result(
         version=version(),
         scenario=scenario.name,
@@ -51,11 +57,16 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace, clock: Clock) -> Res
         virtual=clock.virtual,
         seed=scenario.options.seed,
         epoch_ns=clock.epoch_ns,
-        duration_ns=ending.duration_ns,
+        duration_ns=duration,
         nodes=reports,
         faults=faults,
         expectations=expectations,
     )
+
+
+def _unfired(fault: FaultReport) -> str:
+    why = f"only {fault.candidates} matched it" if fault.candidates else "nothing matched it"
+    return f"the rule '{fault.rule}' never fired: {why} before the run ended"
 
 
 def _program_problem(name: str, report: NodeReport, expectations: list[Expectation]) -> str:
