@@ -64,13 +64,13 @@ def _explain(
     client, server = connection.client, connection.server
     two_way = (client.host, server.host) in paths and (server.host, client.host) in paths
     findings: list[Finding] = []
+    closing = session and session.seen("cm.dreq")
+    ending = Ending(closing.first_ns if closing else end_ns, bool(closing), two_way)
     if session:
         has_data = any(stream.packets for stream in streams)
         session.add_to(connection, True)
         connection.outcome = cm_findings.outcome(session, has_data)
         findings += cm_findings.SessionWriter(session, has_data, two_way).findings()
-        if closing := session.seen("cm.dreq"):
-            end_ns = closing.first_ns
     for stream in streams:
         from_client = stream.src == client.host and (
             stream.src != stream.dst or stream.dst_qp != client.qp
@@ -81,7 +81,7 @@ def _explain(
             continue
         if session:
             stream.limits = session.limits(CLIENT if from_client else SERVER)
-        findings += flow_findings(stream, Ending(end_ns, two_way))
+        findings += flow_findings(stream, ending)
     if any(f.severity == "error" and f.code.startswith("rc-") for f in findings):
         connection.outcome = "failed"
     elif any(f.severity == "error" and f.code == "cm-unanswered" for f in findings):

@@ -140,8 +140,8 @@ class _Writer:
                 end = min(ends, key=lambda tally: tally.frames[0])
                 verdict = (
                     "it closed instead, which gives RDMA_CM_EVENT_REJECTED with status -104 "
-                    "(ECONNRESET). Likely it is not iWARP, lacks this MPA revision, or had a full "
-                    "backlog."
+                    "(ECONNRESET). Likely the Request never reached it, or it is not iWARP, lacks "
+                    "this MPA revision or had a full backlog."
                     if end is server.reset or end is server.fin
                     else "the client gave up; a timeout gives RDMA_CM_EVENT_UNREACHABLE with "
                     "status -110 (ETIMEDOUT). Likely the server's program never accepted."

@@ -28,6 +28,7 @@ from wire.opcodes import GSI_QPN
 _MAX_ROWS = 4000
 _MAX_FINDINGS = _MAX_CONNECTIONS = 200
 _MAX_EVENT_KINDS = 200
+_MAX_NAMED = 8  # connections whose hosts' addresses are spelled out
 _FIRST_EVENTS, _LAST_EVENTS = 50, 5  # of each kind
 
 Event = Mapping[str, Any]
@@ -64,15 +65,18 @@ def render_page(
     hosts = host_columns((row for row in rows if isinstance(row, Packet)), names)
     nodes = dict.fromkeys(words.plain(str(event.get("node", ""))) for event in kept)
     hosts += [node for node in nodes if node not in hosts and node in names.values()]
-    notes = list(report.notes)
+    ends = (end.host for c in report.connections[:_MAX_NAMED] for end in (c.client, c.server))
+    named = dict.fromkeys(f"{names[host]} is {host}" for host in ends if host in names)
+    notes = [", ".join(named) + "."] * bool(named) + report.notes
     for left, noun in (
         (omitted, "repeated node event"),
         (len(report.findings) - _MAX_FINDINGS, "more finding"),
         (len(report.connections) - _MAX_CONNECTIONS, "more connection"),
     ):
         notes += [f"This page leaves out {words.count(left, noun)}."] * (left > 0)
+    title = PurePath(report.files[0].name).name
     data = {
-        "headline": words.plain(text.headline(report)),
+        "headline": words.plain(text.headline(report, title)),
         "verdict": text.verdict(report),
         "notes": list(map(words.plain, notes)),
         "hosts": hosts,
@@ -90,7 +94,7 @@ def render_page(
         "events": [_event(event, epoch_ns - report.start_ns) for event in kept],
         "series": plot.series(report.start_ns, names),
     }
-    return _fill(PurePath(report.files[0].name).name, data)
+    return _fill(title, data)
 
 
 def _relevant(packets: Iterable[Packet], report: Report, selection: Selection) -> Iterator[Packet]:
@@ -143,6 +147,8 @@ def _sample_events(events: Iterable[Event]) -> tuple[list[Event], int]:
     last: defaultdict[str, deque[tuple[int, Event]]]
     last = defaultdict(lambda: deque(maxlen=_LAST_EVENTS))
     for index, event in enumerate(events):
+        if event.get("layer") == "fault" and "packet" in event:
+            continue  # the packet's own row tells its fate
         kind = repr([event.get(key) for key in ("node", "layer", "event", "status")])
         if kind not in seen and len(seen) >= _MAX_EVENT_KINDS:
             kind = "the rest"
@@ -156,11 +162,15 @@ def _sample_events(events: Iterable[Event]) -> tuple[list[Event], int]:
 def _event(event: Event, offset_ns: int) -> dict[str, Any]:
     fields = [(words.plain(str(k)), words.plain(str(v)[:500])) for k, v in event.items()]
     said = dict(fields)
-    label = " ".join(said[key] for key in ("layer", "event", "opcode", "status") if key in said)
+    name, status = said.get("event", ""), event.get("status")
+    label = " ".join(said[key] for key in ("opcode", "event", "name") if key in said)
+    if "new" in said:
+        label = f"{name.removesuffix('-state').upper()} \N{RIGHTWARDS ARROW} {said['new']}"
     return {
         "time": (event.get("time_ns", 0) + offset_ns) / 1e9,
         "node": said.get("node", ""),
-        "label": label,
+        "label": label + f" ({said.get('status')})" * bool(status),
+        "failed": bool(status),
         "remark": said.get("why", ""),
         "sections": [("Event", fields)],
     }

@@ -236,7 +236,8 @@ class Flow(Traffic):
         if hole:
             self.unseen.fill(psn, psn + self._first_sighting(packet, psn))
         if not continues:
-            if hole and not refusal and (psn < self.acked or now - hole.time_ns < REORDER_NS):
+            soon = hole and now - hole.time_ns < REORDER_NS and not self._recovering(packet)
+            if hole and not refusal and (soon or psn < self.acked):
                 if psn >= self.acked:  # else only the file has them out of order
                     self.tallies["reordered"].add(packet, psn=psn)
                     packet.note = "out of order"
@@ -261,7 +262,12 @@ class Flow(Traffic):
             if refusal.wait_ns:
                 return packet.time_ns - refusal.time_ns >= refusal.wait_ns * 0.9
             return psn <= refusal.psn or not self._mirrored
-        return packet.opcode in _FETCHES and self.acked > psn + 1 and not self._mirrored
+        # A mirror doubles packets from the start, not only once a recovery is under way.
+        overtaken = packet.opcode in _FETCHES and self.acked > psn + 1
+        return (overtaken or self._recovering(packet)) and not self._mirrored
+
+    def _recovering(self, packet: Packet) -> bool:
+        return self.attempt is not None and packet.time_ns - self.attempt.last_ns < REORDER_NS
 
     def _go_back(self, packet: Packet, psn: int, missed_ns: int | None) -> None:
         now, original = packet.time_ns, self.original(psn)

@@ -50,6 +50,7 @@ class Ending:
     """When the connection or the capture ended, and whether it shows the return path."""
 
     time_ns: int
+    disconnected: bool
     two_way: bool
 
 
@@ -218,7 +219,11 @@ class _Writer:
                 if flow.answered or not attempt.moved_on:
                     yield from self._never_answered(attempt)
                 return
-            if retries and attempt.tally.count >= retries > 1 and not attempt.moved_on:
+            unheard = attempt.cause in (rc.ACK_LOST, rc.RESPONSE_LOST) and not attempt.moved_on
+            # A sender that failed would have waited one more timeout before it disconnected.
+            waited = self._ending.time_ns - attempt.last_ns > attempt.interval_ns // 2
+            unheard &= waited or not self._ending.disconnected
+            if unheard and retries and attempt.tally.count >= retries > 1:
                 text = (
                     f"{self._repeats(attempt)}, although the capture shows it answered. That "
                     f"spent its retry_cnt of {retries}, so unless the last answer arrived, it got "

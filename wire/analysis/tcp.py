@@ -40,7 +40,7 @@ class Direction(Traffic):
         self._doubtful: dict[int, Packet] = {}  # bad checksums, until the peer's verdict is seen
         self._checks_sums: bool | None = None
         self._waiting_ns = 0  # since when the oldest unacknowledged byte has waited
-        self._duplicate_acks = self._recover = 0
+        self._duplicate_acks = 0
         self._closed_window_ns: int | None = None
         self._mirrored = False
 
@@ -54,7 +54,8 @@ class Direction(Traffic):
         if self.first is None:
             self.first = self.high = self.acked = self._delivered = segment.seq + bool(flags & SYN)
         seq = unwrap(segment.seq, self.high)
-        if repeat and (flags & (SYN | FIN | RST) or packet.length) and not self._provoked(seq):
+        once_only = flags & (SYN | FIN | RST) or packet.length
+        if repeat and once_only and not self._provoked(seq, packet.time_ns):
             self._mirrored = self.peer._mirrored = True
             return False
         self.count(packet)
@@ -75,12 +76,16 @@ class Direction(Traffic):
             self.fin.add(packet, seq=seq + packet.length)
         return True
 
-    def _provoked(self, seq: int) -> bool:
-        """Whether duplicate ACKs gave the sender reason to repeat a segment so soon."""
-        if self._mirrored and self.attempt.facts.get("seq") == seq:
-            return False
-        in_recovery = self._duplicate_acks or self.acked < self._recover
-        return bool(in_recovery) and (seq == self.acked or not self._mirrored)
+    def _provoked(self, seq: int, now: int) -> bool:
+        """Whether the sender had reason to repeat a segment so soon."""
+        if self._mirrored:
+            asked_for = self._duplicate_acks and seq == self.acked
+            return bool(asked_for) and self.attempt.facts.get("seq") != seq
+        # A mirror doubles packets from the start, not only once a recovery is under way.
+        recent = (
+            d.attempt.count and now - d.attempt.last_ns < REORDER_NS for d in (self, self.peer)
+        )
+        return bool(self._duplicate_acks) or any(recent)
 
     def _checksum_holds(self, packet: Packet) -> bool:
         """Offload leaves checksums unset, so they count only if the sender's first was right."""
@@ -138,7 +143,7 @@ class Direction(Traffic):
 
     def _resent(self, packet: Packet, seq: int, since_ns: int, original: int | None) -> None:
         stall = max(packet.time_ns - since_ns, 0)
-        self._waiting_ns, self._recover = packet.time_ns, self.high
+        self._waiting_ns = packet.time_ns
         if self.attempt.facts.get("seq") != seq:
             self.attempt = Tally()
         self.attempt.add(packet, seq=seq)

@@ -29,7 +29,7 @@ def report_lines(report: Report, width: int = 100, everything: bool = False) -> 
 
 
 def _lines(report: Report, everything: bool) -> Iterator[Line]:
-    yield headline(report), "heading"
+    yield headline(report, report.files[0].name), "heading"
     yield from ((note, "aside") for note in report.notes)
     troubled = {finding.connection for finding in report.problems}
     shown = report.connections
@@ -83,8 +83,8 @@ def _masked_lines(details: dict[str, Any], everything: bool) -> Iterator[Line]:
         yield f"{_INDENT}{at:04x}  {shown[at : at + 16].hex(' ')}", "filter"
 
 
-def headline(report: Report) -> str:
-    name = report.files[0].name if len(report.files) == 1 else f"{len(report.files)} files"
+def headline(report: Report, first_file: str) -> str:
+    name = first_file if len(report.files) == 1 else f"{len(report.files)} files"
     return (
         f"{name}: {words.count(report.frames, 'frame')} over {words.duration(report.duration_ns)}, "
         f"{words.count(report.packets, 'RDMA packet')}, "

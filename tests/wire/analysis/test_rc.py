@@ -366,7 +366,7 @@ def test_memory_does_not_follow_the_number_of_frames(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(2400) - peak(800) < 16 * 10 * 1600  # under 16 bytes for each further frame
+    assert peak(1400) - peak(600) < 16 * 10 * 800  # under 16 bytes for each further frame
 
 
 @pytest.mark.parametrize("hosts", [(CLIENT, SERVER), ("fd00::1", "fd00::2")])

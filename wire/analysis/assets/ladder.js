@@ -35,7 +35,7 @@ function drawItem(item) {
   const time = item.time.toFixed(6);
   const row = item.frame
     ? ladderRow(item.mark + (item.control ? " control" : ""), item.frame, time, [arrow(item)], item.remark)
-    : ladderRow("event", "", time, [tag(item.node, item.label)], item.remark);
+    : ladderRow(item.failed ? "event error" : "event", "", time, [tag(item.node, item.label)], item.remark);
   row.item = item;
   row.onclick = () => choose(row);
   if (item.frame) {
@@ -49,7 +49,7 @@ function withEvents(rows, events) {
   const merged = [];
   let next = 0;
   for (const row of rows) {
-    while (next < events.length && events[next].time < row.time) merged.push(events[next++]);
+    while (next < events.length && events[next].time <= row.time) merged.push(events[next++]);
     merged.push(row);
   }
   return merged.concat(events.slice(next));
@@ -81,7 +81,7 @@ function drawLadder() {
   ladder.append(ladderRow("heading", "frame", "time (s)", names, ""), ...rows);
 
   const cited = new Set(data.findings.flatMap((finding) => finding.frames));
-  const isQuiet = ({ item }) => item && !item.remark && !item.control && item.mark !== "nak" && !cited.has(item.frame);
+  const isQuiet = ({ item }) => item && !item.remark && !item.control && !item.failed && item.mark !== "nak" && !cited.has(item.frame);
   let run = [];
   for (const row of [...rows, {}]) {
     if (isQuiet(row)) {
