@@ -4,6 +4,7 @@ For each ping the client advertises a source buffer, which the server READs, and
 into which the server WRITEs the text back. The server answers each advertisement with a SEND.
 """
 
+import math
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,22 +16,27 @@ from msgspec import Meta
 
 from nodes import api
 from nodes.api import Access, CmError, CompletionError, Connection, Node, Seconds, Size, WcStatus
-from nodes.programs._common import Connect, Count, DataMismatch, Listen, Port, check_role
+from nodes.programs._common import (
+    MAX_SIZE,
+    Connect,
+    Count,
+    DataMismatch,
+    Listen,
+    Port,
+    check_role,
+    numbered,
+)
 
 check = check_role
 
-MAX_SIZE = 1 << 28
 _BUFFER = struct.Struct(">QII")  # address, rkey, size
 _GO_AHEAD = bytes(_BUFFER.size)
-_LETTERS = bytes(range(65, 123))
+_PATIENCE = 5
 _DEPTHS: dict[str, Any] = {"responder_resources": 1, "initiator_depth": 1}
 
 
 def ping_text(number: int, size: int) -> bytes:
-    """A C string that fills `size` bytes and says which ping it is."""
-    shift = number % len(_LETTERS)
-    letters = (_LETTERS[shift:] + _LETTERS[:shift]) * (size // len(_LETTERS) + 1)
-    return (b"rdma-ping-%d: " % number + letters)[: size - 1] + b"\0"
+    return numbered(b"rdma-ping", number, size)
 
 
 async def main(
@@ -47,9 +53,15 @@ async def main(
     interval: Annotated[Seconds, "the client's pause between pings"] = 0,
     attempts: Annotated[int, Meta(ge=1), "how often the client tries to connect"] = 1,
     clients: Annotated[Count, "connections that the server takes, 0 for no end"] = 1,
+    backlog: Annotated[Count, "requests that may wait for the server; 0 for the most"] = 0,
+    busy: Annotated[Seconds, "how long the server listens before it takes a request"] = 0,
 ) -> dict[str, int]:
     if connect is None:
-        return await _listen(node, port, count, clients)
+        with api.listen(node, port, backlog) as listener:
+            if not clients:
+                node.serving()
+            await trio.sleep(busy)
+            return await _serve(node, listener, count, clients)
     async with await _connect(node, connect, port, attempts) as connection:
         pings = await _ping(connection, 3 if count is None else count, size or [64], interval)
     node.print(f"{pings} pings came back intact")
@@ -81,7 +93,9 @@ async def _ping(connection: Connection, count: int, sizes: Sequence[int], interv
     return count
 
 
-async def _listen(node: Node, port: int, count: int | None, clients: int) -> dict[str, int]:
+async def _serve(
+    node: Node, listener: api.Listener, count: int | None, clients: int
+) -> dict[str, int]:
     served: list[int] = []
 
     async def serve(connection: Connection) -> None:
@@ -92,19 +106,16 @@ async def _listen(node: Node, port: int, count: int | None, clients: int) -> dic
             except CmError as error:
                 node.print(f"{connection.peer.address} did not connect: {error}")
                 return
-            served.append(await _echo(connection))
+            served.append(await _echo(connection, count))
         node.print(f"served {served[-1]} pings")
         if count and served[-1] != count:
             raise DataMismatch(f"the client left after {served[-1]} of {count} pings")
         if len(served) == clients:
             nursery.cancel_scope.cancel()
 
-    with api.listen(node, port) as listener:
-        if not clients:
-            node.serving()
-        async with trio.open_nursery() as nursery:
-            while True:
-                nursery.start_soon(serve, await listener.get_request())
+    async with trio.open_nursery() as nursery:
+        while True:
+            nursery.start_soon(serve, await listener.get_request())
     return {"pings": sum(served)}
 
 
@@ -116,11 +127,15 @@ async def _next_buffer(connection: Connection) -> tuple[int, int, int]:
     return address, rkey, size
 
 
-async def _echo(connection: Connection) -> int:
+async def _echo(connection: Connection, count: int | None) -> int:
     pings, between_pings = 0, True
     try:
         while True:
-            address, rkey, size = await _next_buffer(connection)
+            # rdma-core's client sends one DREQ and leaves, so do not wait for ever for that one.
+            with trio.move_on_after(_PATIENCE if count and pings == count else math.inf) as idle:
+                address, rkey, size = await _next_buffer(connection)
+            if idle.cancelled_caught:
+                break
             between_pings = False
             text = await connection.read(size, address, rkey)
             if text != ping_text(pings, size):
