@@ -1,12 +1,14 @@
 """A node's port: seals and checks packets, applies faults, and records what passes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from scapy.packet import Packet
 
 from nodes.base.env import Env
+from nodes.base.errors import InputError
 from nodes.base.timers import Callback, Timer
 from nodes.link import hook as hooks
 from nodes.link.directory import Directory, Host
@@ -19,6 +21,7 @@ from wire.codec.compiler import Buffer
 from wire.codec.inet import DONT_FRAGMENT
 from wire.kinds import Summary
 
+_BULK = 4096  # bytes of capture; anything smaller is written, and sent, at once
 _FATES = {
     "drop": "dropped",
     "corrupt": "corrupted",
@@ -58,7 +61,8 @@ class Port:
         self.hook: hooks.Hook | None = None
         self.watchers: list[Callable[[Summary], None]] = []
         """Told of each packet just after it has left, or just before the stack gets it."""
-        self.powered = True
+        self._powered = True
+        self._flush_timer = env.timer("writing the capture", self._flush)
         self._recorder = recorder
         self._counters = env.counters
         self._windows: dict[str, Window] = {}
@@ -66,6 +70,16 @@ class Port:
         self._paused: list[Callback] | None = None
         self._rng = env.stream("corruption")
         medium.attach(self._arrive, self._end_of_burst)
+
+    @property
+    def powered(self) -> bool:
+        return self._powered
+
+    @powered.setter
+    def powered(self, powered: bool) -> None:
+        with suppress(InputError):  # a full disk has been reported, and may be why it stops
+            self._flush()
+        self._powered = powered
 
     def window(self, path: Path) -> Window:
         if path.address not in self._windows:
@@ -80,6 +94,7 @@ class Port:
         return self.medium.reaches(underlay)
 
     def pause(self) -> None:
+        self._flush()
         if self._paused is None:
             self._paused = []
 
@@ -102,7 +117,7 @@ class Port:
             self._send_run(path, headers, payloads)
 
     def _send_run(self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]) -> None:
-        if not self.powered:
+        if not self._powered:
             return
         if self._paused is not None:
             self._paused.append(partial(self._send_run, path, headers, list(map(bytes, payloads))))
@@ -120,12 +135,21 @@ class Port:
                     self._send_run(path, headers[at : at + most], payloads[at : at + most])
                 return
             batch = self.framing.seal(path, headers, payloads)
-        # Recorded first, so that the answer cannot reach the shared trace before it.
-        if self._recorder:
-            self._recorder.record(self._outgoing(path, batch, stride), traced=True)
         self._counters["tx_packets"] += count
         self._counters["tx_bytes"] += len(batch)
-        self._transmit(path.address, batch, stride)
+        if (recorder := self._recorder) is None:
+            self._transmit(path.address, batch, stride)
+            return
+        transmit = partial(self._transmit, path.address, batch, stride)
+        recorder.record(self._outgoing(path, batch, stride), traced=True, then=transmit)
+        if recorder.waiting < _BULK or not self.medium.overflows:
+            recorder.flush()
+        elif not self._flush_timer.armed:
+            self._flush_timer.start(0)
+
+    def _flush(self) -> None:
+        if self._recorder and self._recorder.waiting:
+            self._recorder.flush()
 
     def _outgoing(self, path: Path, batch: bytes, stride: int) -> Datagrams:
         source, sport = self.host.underlay, self.framing.udp_port
@@ -134,7 +158,7 @@ class Port:
     def _transmit(self, address: str, batch: bytes, stride: int) -> None:
         if self.directory.closed and address not in self.directory.own:
             self.env.drop("link", "no_route", f"{address} is not a node of this lab")
-        elif self.powered:
+        elif self._powered:
             self.medium.transmit(address, batch, stride)
 
     def _send_each(self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]) -> None:
@@ -142,7 +166,7 @@ class Port:
         name, peer = self.host.name, self.directory.name(path.address)
         start = 0
         for index, (header, payload) in enumerate(zip(headers, payloads, strict=True)):
-            if not self.powered:
+            if not self._powered:
                 return
             if not self._watched() and self.faults.spare(name, 1):
                 continue
@@ -172,7 +196,7 @@ class Port:
         self._counters["tx_packets"] += 1
         self._counters["tx_bytes"] += len(datagram)
         if self._recorder:
-            self._recorder.own(self._recorder.blocks(sent))
+            self._recorder.record(sent, traced=False)
         self._cross(sent, summary, fate, rules, lambda d: self._transmit(path.address, d, len(d)))
 
     # What happens on the way, in either direction
@@ -204,7 +228,9 @@ class Port:
             bit = self._rng.getrandbits(32)
             datagram = self.framing.corrupt(datagram, hit["corrupt"].packet, bit)
         if self._recorder:
-            self._recorder.trace(self._recorder.blocks(packet._replace(data=datagram), comment))
+            crossed = packet._replace(data=datagram)
+            self._recorder.record(crossed, traced=True, own=False, comment=comment)
+            self._recorder.flush()
         if comment:
             self._log_fate(packet, summary, comment)
         if comment.startswith("dropped"):
@@ -289,7 +315,7 @@ class Port:
     def _arrive(self, source: str, sport: int, batch: memoryview, stride: int) -> None:
         foreign = source not in self.directory.own
         careful = self._watched() or (foreign and bool(self.faults.rules))
-        if not self.powered:
+        if not self._powered:
             return
         try:
             if careful and len(batch) > stride:
@@ -322,7 +348,8 @@ class Port:
         self._counters["rx_packets"] += 1
         self._counters["rx_bytes"] += len(packet.data)
         if self._recorder:
-            self._recorder.record(packet, traced)
+            self._recorder.record(packet, traced=traced)
+            self._recorder.flush()
 
     def _refuse(self, packet: Datagrams, refusal: Refused, traced: bool) -> None:
         self._saw(packet, traced)
@@ -366,7 +393,7 @@ class Port:
                 partial(self._hand_over, packet, path, body, summary),
                 self._end_of_burst,
             ]
-        elif self.powered:
+        elif self._powered:
             body, fate = self._hooked(path, body, summary, outgoing=False)
             if fate:
                 self._log_fate(packet, summary, fate)
@@ -375,3 +402,4 @@ class Port:
 
     def _end_of_burst(self) -> None:
         self.stack.end_of_burst()
+        self._flush()
