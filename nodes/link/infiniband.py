@@ -131,7 +131,7 @@ class InfinibandFraming(TransportBodies):
         sport: int,
         ident: int,
         datagrams: Sequence[Buffer],
-        time_ns: int = 0,
+        time_ns: int,
     ) -> Sequence[bytes]:
         stamp = (((time_ns << 32) + 500_000_000) // 1_000_000_000).to_bytes(8, "little")
         return [
