@@ -1,0 +1,1 @@
+"""Runs a scenario under many faults in virtual time, and shrinks what fails."""
