@@ -1,8 +1,9 @@
 """A lab that a test drives by hand: nodes in this process, with no scenario."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import trio
@@ -13,15 +14,18 @@ from nodes.host.clock import real_clock, virtual_clock
 from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
 from nodes.host.settings import Settings
+from nodes.lab.explore.audit import Audit
+from nodes.lab.injection import Score
 from nodes.lab.member import LocalMember, Notice
 from nodes.lab.network import Network, loopback_block, plan_host
 from nodes.lab.programs import Program
-from nodes.lab.recording import TRACE, MemoryRecording, capture_name
+from nodes.lab.recording import EVENTS, TRACE, MemoryRecording, capture_name, encode_json
 from nodes.lab.rules import Fault, parse_fault
 from nodes.lab.scenario import NodeSpec, Options, check_node_name, service_spec
 from nodes.lab.trace import Trace
 from nodes.link.directory import Directory
 from nodes.link.hook import Hook
+from nodes.link.rules import PacketFault
 
 
 async def _no_program(node: Node) -> None:
@@ -29,7 +33,16 @@ async def _no_program(node: Node) -> None:
 
 
 class Lab:
-    def __init__(self, nursery: trio.Nursery, options: Options, block: str | None) -> None:
+    """`imposed` rules stay in force whatever the test heals."""
+
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        options: Options,
+        block: str | None,
+        imposed: Iterable[str] = (),
+        audit: Audit | None = None,
+    ) -> None:
         self.options = options
         self._nursery = nursery
         self._block = block
@@ -41,6 +54,9 @@ class Lab:
         self._members: dict[str, LocalMember] = {}
         self._lives: dict[str, int] = {}
         self._faults: list[Fault] = []
+        self._optional: list[Fault] = []
+        self._imposed = [parse_fault(rule) for rule in imposed]
+        self._audit = audit
         self.trace = Trace(self._recording, self._network.directory.hosts)
         self._recording.begin(TRACE, fabric.linktype)
         for name, main in fabric.services.items():
@@ -71,9 +87,10 @@ class Lab:
     def _power_on(self, name: str) -> Node:
         life = self._lives[name] = self._lives.get(name, -1) + 1
         scores = self._members[name].injector.scores() if life else ()
-        faults = list(self._faults)
+        faults, spec = [*self._imposed, *self._faults], self._specs[name]
+        prepare = self._audit.attach if self._audit else lambda node: None
         member = LocalMember(
-            self._network, self._nursery, self._specs[name], faults, self._on_notice, life, scores
+            self._network, self._nursery, spec, faults, self._on_notice, life, scores, prepare
         )
         self._members[name] = member
         member.power_on()
@@ -105,10 +122,11 @@ class Lab:
         """Runs `program(node, **args)` until the node is killed or the test ends."""
         self._member(node).spawn(partial(program, node, **args), f"program of {node.name}")
 
-    def fault(self, rule: str) -> Fault:
-        """Its counts start now. Times are from the start of the test."""
+    def fault(self, rule: str, optional: bool = False) -> Fault:
+        """Its counts start now, and its times with the test. Unless `optional`, it must fire."""
         fault = parse_fault(rule, names=self._members or None)
         self._faults.append(fault)
+        self._optional += [fault] * optional
         for member in self._members.values():
             member.injector.add([fault])
         return fault
@@ -117,18 +135,38 @@ class Lab:
         """Takes one rule out of force, or all."""
         healed = list(self._faults) if fault is None else [fault]
         for rule in healed:
-            if not any(rule is known for known in self._faults):
-                raise InputError(f"the rule '{rule.text}' is not in force")
-            self._faults = [known for known in self._faults if known is not rule]
+            del self._faults[self._index(rule)]
             for member in self._members.values():
                 member.injector.remove(rule)
 
     def fired(self, fault: Fault) -> int:
         """How often a rule in force has fired."""
-        index = next(i for i, known in enumerate(self._faults) if known is fault)
-        return sum(member.injector.scores()[index][1] for member in self._members.values())
+        return self._score(fault)[1]
+
+    def unfired(self) -> list[Fault]:
+        """The rules in force that should have fired by now. Chance only needs its chance."""
+        idle = []
+        for fault in self._faults:
+            candidates, fired = self._score(fault)
+            by_chance = isinstance(fault, PacketFault) and fault.probability is not None
+            if not (fired or (by_chance and candidates) or fault in self._optional):
+                idle.append(fault)
+        return idle
+
+    def _index(self, fault: Fault) -> int:
+        for index, known in enumerate(self._faults):
+            if known is fault:
+                return index
+        raise InputError(f"the rule '{fault.text}' is not in force")
+
+    def _score(self, fault: Fault) -> Score:
+        index = len(self._imposed) + self._index(fault)
+        scores = [member.injector.scores()[index] for member in self._members.values()]
+        return sum(score[0] for score in scores), sum(score[1] for score in scores)
 
     def hook(self, node: Node | str, hook: Hook | None) -> None:
+        if self._audit:
+            self._audit.data = False
         self._member(node).node.port.hook = hook
 
     def kill(self, node: Node | str) -> None:
@@ -143,6 +181,15 @@ class Lab:
         await member.stop()
         return self._power_on(member.node.name)
 
+    def save(self, folder: Path) -> Path:
+        """Writes the captures and the events so far, under the names that a run gives them."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, capture in self._recording.captures.items():
+            (folder / name).write_bytes(capture)
+        lines = (encode_json(event) + b"\n" for event in self._recording.events())
+        (folder / EVENTS).write_bytes(b"".join(lines))
+        return folder
+
     def close(self) -> None:
         for member in self._members.values():
             member.kill()
@@ -150,13 +197,15 @@ class Lab:
 
 
 @asynccontextmanager
-async def open_lab(virtual: bool = True, **options: Any) -> AsyncIterator[Lab]:
+async def open_lab(
+    virtual: bool = True, imposed: Iterable[str] = (), audit: Audit | None = None, **options: Any
+) -> AsyncIterator[Lab]:
     """Takes a scenario's top-level keys. Virtual time needs trio to run on a jumping MockClock."""
     chosen = convert({"virtual": virtual, **options}, Options)
     with ExitStack() as stack:
         block = None if virtual else stack.enter_context(loopback_block())
         async with trio.open_nursery() as nursery:
-            lab = Lab(nursery, chosen, block)
+            lab = Lab(nursery, chosen, block, imposed, audit)
             try:
                 yield lab
             finally:

@@ -1,6 +1,6 @@
 """Virtual time, in which a seed fixes the order of everything."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -24,6 +24,9 @@ def seeded_scheduler(seed: object) -> Iterator[None]:
         _run._r.setstate(saved[1])
 
 
-def run_virtually(main: Callable[[], Awaitable[T]], seed: object) -> T:
+def run_virtually(
+    main: Callable[[], Awaitable[T]], seed: object, instruments: Sequence[trio.abc.Instrument] = ()
+) -> T:
+    clock = trio.testing.MockClock(autojump_threshold=0)
     with seeded_scheduler(seed):
-        return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+        return trio.run(main, clock=clock, instruments=instruments)
