@@ -11,6 +11,7 @@ from nodes.host.fabrics import Fabric
 from nodes.host.settings import Settings
 from nodes.link.framing import Path
 from nodes.link.port import Port
+from nodes.verbs.adapters import receive_queues
 from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.device import Device
 from nodes.verbs.pd import ProtectionDomain
@@ -31,6 +32,7 @@ class Node:
         self.rng = self.env.stream("program")
         self.port = port
         self.device = Device(self.env, settings.mtu, clock.virtual)
+        self.device.receive_queue = receive_queues(settings.adapter, self.env)
         self.device.stack = port.stack = fabric.stack(self.env, port, self.device, settings)
         self.driver = Driver(port, clock)
         self.on_serving: Callable[[], object] = lambda: None

@@ -9,6 +9,7 @@ from nodes.base.units import Size
 from nodes.host.wsd_settings import WsdSettings
 from nodes.ib.sa.settings import IbSettings
 from nodes.iwarp.settings import IwarpSettings
+from nodes.verbs.adapters import AdapterSettings
 from nodes.verbs.cm import CmSettings
 from nodes.verbs.types import MTUS
 
@@ -17,6 +18,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     mtu: Size = 4096
     socket_buffer: Annotated[Size, Meta(ge=1, le=1 << 30)] = 4 << 20  # SO_RCVBUF, as requested
     peer_ip_id: Annotated[int, Meta(ge=0, le=0xFFFF)] | None = None
+    adapter: AdapterSettings = field(default_factory=AdapterSettings)
     cm: CmSettings = field(default_factory=CmSettings)
     ib: IbSettings = field(default_factory=IbSettings)
     wsd: WsdSettings = field(default_factory=WsdSettings)

@@ -29,6 +29,8 @@ class CompletionQueue(Resource):
         self.overrun = self.destroyed = False
         self.handler: Callable[[], object] | None = None
         """If set, takes the place of `get_event`: it is called for each armed notification."""
+        self.when_polled: dict[int, Callable[[], None]] = {}
+        """By a completion's id(): a library's own work on it, where a model needs that."""
         self._entries: deque[WorkCompletion] = deque()
         self._waiters = Waiters(f"a completion on {self}")
         self._armed: bool | None = None  # whether only a solicited completion notifies
@@ -51,6 +53,7 @@ class CompletionQueue(Resource):
                 why = f"{self} is full at {self.cqe} entries; poll it sooner or make it larger"
                 self.device.raise_event(AsyncEventType.CQ_ERR, self, why)
                 self._waiters.wake()
+            self.when_polled.pop(id(wc), None)
             return False
         self._entries.append(wc)
         self.device.count_completion(wc)
@@ -69,8 +72,8 @@ class CompletionQueue(Resource):
         entries = self._entries
         if not entries:
             self._check_usable()
-        if len(entries) > most:
-            return [entries.popleft() for _ in range(most)]
+        if len(entries) > most or self.when_polled:
+            return [self._pop() for _ in range(min(most, len(entries)))]
         polled = list(entries)
         entries.clear()
         return polled
@@ -87,7 +90,13 @@ class CompletionQueue(Resource):
     async def wait(self) -> WorkCompletion:
         """The next completion, whatever its status."""
         await self._filled()
-        return self._entries.popleft()
+        return self._pop()
+
+    def _pop(self) -> WorkCompletion:
+        wc = self._entries.popleft()
+        if self.when_polled and (work := self.when_polled.pop(id(wc), None)):
+            work()
+        return wc
 
     async def drain(self, most: int = MAX_CQE) -> list[WorkCompletion]:
         """Waits for one completion, and gives all that there are."""
