@@ -20,16 +20,17 @@ WINDOW = 12
 BUFFER_SIZE = 16384
 SEND_BUFFER = 65536
 
-HEADER = struct.Struct(">4sHHQ")  # magic, kind, credits returned, bytes sent before this message
+# Wireshark takes a SEND for RPC-over-RDMA if its fourth word is small, so no kind is 0.
+HEADER = struct.Struct(">4sQHH")  # magic, bytes sent before this message, kind, credits returned
 MAGIC = b"WSD1"
 MAX_PAYLOAD = BUFFER_SIZE - HEADER.size
 _CREDIT_BATCH = 4
 
 
 class Kind(IntEnum):
-    DATA = 0
-    CREDIT = 1
-    FIN = 2
+    DATA = 1
+    CREDIT = 2
+    FIN = 3
 
 
 class Stream:
@@ -119,7 +120,7 @@ class Stream:
     def _post(self, kind: Kind, size: int = 0) -> None:
         slot = self._free.pop()
         start, length = slot * BUFFER_SIZE, HEADER.size + size
-        HEADER.pack_into(self._memory.view, start, MAGIC, kind, self._owed, self._sent)
+        HEADER.pack_into(self._memory.view, start, MAGIC, self._sent, kind, self._owed)
         self._memory.view[start + HEADER.size : start + length] = self._outgoing[:size]
         del self._outgoing[:size]
         self._sent, self._owed = self._sent + size, 0
@@ -164,10 +165,10 @@ class Stream:
     def _arrived(self, wc: WorkCompletion) -> None:
         self.heard = True
         start = wc.wr_id * BUFFER_SIZE
-        magic, kind, returned, offset = HEADER.unpack_from(self._memory.view, start)
+        magic, offset, kind, returned = HEADER.unpack_from(self._memory.view, start)
         payload = bytes(self._memory.view[start + HEADER.size : start + wc.byte_len])
         sound = wc.byte_len >= HEADER.size and (magic, offset) == (MAGIC, self._received)
-        if not sound or kind > Kind.FIN or bool(payload) != (kind == Kind.DATA):
+        if not sound or not Kind.DATA <= kind <= Kind.FIN or bool(payload) != (kind == Kind.DATA):
             self.fail(Wsa.WSAECONNABORTED, "the peer does not speak this stream protocol")
         elif self._credits + returned > WINDOW or (payload and not self._may_take_data()):
             self.fail(Wsa.WSAECONNABORTED, "the peer broke the flow control")

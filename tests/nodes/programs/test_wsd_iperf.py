@@ -50,6 +50,12 @@ def test_the_server_counts_every_stream():
     assert not any(report.leaks for report in result.nodes.values())
 
 
+def test_tshark_takes_the_stream_for_no_other_protocol(tmp_path):
+    run("wsd-iperf", out=tmp_path)
+    rows = tshark(tmp_path / "trace.pcapng", "frame.protocols")
+    assert set(rows) == {("erf:infiniband",), ("erf:infiniband:data",)}
+
+
 def test_the_server_notices_wrong_data(monkeypatch):
     async def send_zeros(socket, size, length):
         await socket.send(bytes(size))

@@ -312,9 +312,9 @@ async def test_a_dead_peer_aborts_after_six_retries(rdma_lab):
     [
         [b"short"],
         [b"not this protocol at all"],
-        [HEADER.pack(MAGIC, Kind.DATA, 0, 5) + b"gap"],
-        [HEADER.pack(MAGIC, Kind.CREDIT, 1, 0)],
-        [HEADER.pack(MAGIC, Kind.DATA, 0, n) + b"x" for n in range(WINDOW + 1)],
+        [HEADER.pack(MAGIC, 5, Kind.DATA, 0) + b"gap"],
+        [HEADER.pack(MAGIC, 0, Kind.CREDIT, 1)],
+        [HEADER.pack(MAGIC, n, Kind.DATA, 0) + b"x" for n in range(WINDOW + 1)],
     ],
 )
 async def test_a_peer_that_breaks_the_protocol_is_cut_off(rdma_lab, messages):
