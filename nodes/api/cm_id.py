@@ -34,7 +34,10 @@ class CmEvent(Struct, frozen=True):
 
 
 Handler = Callable[[CmEvent], object]
-"""Runs for one event at a time, as in the kernel. A true result destroys the event's id."""
+"""Runs for one event at a time, as in the kernel. A true result destroys the event's id.
+
+For a CONNECT_REQUEST, -ENOMEM does so without a REJ, so that the peer tries again.
+"""
 
 
 class Deadlock(RuntimeError):
@@ -85,6 +88,7 @@ class CmId(Resource):
         self.remote: Endpoint | None = None
         self.route: Route | None = None
         self.state = "IDLE"
+        self.starved = False
         self._target = target
         self._events: list[CmEvent] = []
         self._cm = node.device.stack.cm
@@ -261,6 +265,7 @@ class CmId(Resource):
             self._cm.unlisten(self.port_space, self.local.port)
             for request in list(self._unfetched):
                 request.destroy()
+            self._unfetched.clear()
         if self._connection:
             self._connection.destroy()
         if self._bound:
@@ -274,6 +279,15 @@ class CmId(Resource):
         self._target = target
         for _ in self._events:
             self._announce()
+        for request in self._unfetched:
+            request.migrate(target)
+
+    def deliver(self) -> None:
+        """Runs the callback now for the events that are waiting, unless it is running already."""
+        running = self._registry.running
+        if not (running and running.id is self):
+            while self._events and not isinstance(self._target, EventChannel):
+                self._call_back(self._target)
 
     def report(
         self,
@@ -310,12 +324,13 @@ class CmId(Resource):
 
     def _call_back(self, handler: Handler) -> None:
         if event := self._take(handler):
-            self._registry.running = event
+            outer, self._registry.running = self._registry.running, event
             try:
                 unwanted = handler(event)
             finally:
-                self._registry.running = None
+                self._registry.running = outer
             if unwanted:
+                self.starved = event.listen_id is not None and unwanted == -errno.ENOMEM
                 self.destroy()
 
     def has_room(self) -> bool:

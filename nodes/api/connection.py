@@ -17,9 +17,10 @@ from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.resource import Resource
-from nodes.verbs.types import QpType, VerbsError
+from nodes.verbs.types import QpType, VerbsError, invalid
 from wire.layers.cm import PortSpace, RejectReason
 
+_DEFAULT_RECEIVES = 128  # what `pd.create_qp` makes room for
 _FAILURES = (
     CmEventType.ADDR_ERROR,
     CmEventType.ROUTE_ERROR,
@@ -75,7 +76,7 @@ class Connection(Messaging):
 
     @property
     def connected(self) -> bool:
-        return CmEventType.ESTABLISHED in self._events and not self._ending()
+        return not self._ending() and CmEventType.ESTABLISHED in self._events
 
     @property
     def qp(self) -> QueuePair:
@@ -97,8 +98,15 @@ class Connection(Messaging):
         if send_cq is None:
             self._owned.append(send_cq := node.create_cq(max(options.get("max_send_wr", 0), 256)))
         if recv_cq is None:
-            self._owned.append(recv_cq := node.create_cq(max(options.get("max_recv_wr", 0), 256)))
+            srq = options.get("srq")
+            receives = srq.max_wr if srq else options.get("max_recv_wr", 0)
+            self._owned.append(recv_cq := node.create_cq(max(receives, 256)))
         return self.id.create_qp(pd, send_cq, recv_cq, **options)
+
+    def post_receives(self, number: int = 8, size: int = 4096) -> None:
+        if self.id.qp is None and number > _DEFAULT_RECEIVES:
+            self.create_qp(max_recv_wr=number)
+        super().post_receives(number, size)
 
     async def connect(self, private_data: bytes = b"", **param: Any) -> None:
         """Takes ConnParam's fields. Raises CmError."""
@@ -108,12 +116,7 @@ class Connection(Messaging):
     async def accept(self, private_data: bytes = b"", **param: Any) -> None:
         """Takes ConnParam's fields. Raises CmError."""
         self._raise_failure()
-        try:
-            self.id.accept(self._own_param(private_data, param))
-        except VerbsError:
-            await trio.sleep(0)  # the peer may just have given up, with the event on its way
-            self._raise_failure()
-            raise
+        self.id.accept(self._own_param(private_data, param))
         if self.id.qp_type != QpType.UD:
             # If the RTU is lost, a brief client may be gone before it is repeated.
             await self._until(CmEventType.ESTABLISHED, CmEventType.DISCONNECTED)
@@ -129,6 +132,8 @@ class Connection(Messaging):
 
     async def disconnect(self) -> int:
         """Returns the status of DISCONNECTED: 0, or -ETIMEDOUT if the peer never answered."""
+        if not self._ending() and (self.id.qp_type == QpType.UD or not self.connected):
+            raise invalid(f"cannot disconnect {self.id}, which has no connection; close it")
         self.id.disconnect()
         return await self.wait_disconnected()
 
@@ -159,10 +164,12 @@ class Connection(Messaging):
     def _on_event(self, event: CmEvent) -> None:
         self._events[event.type] = event
         if event.type == CmEventType.DISCONNECTED:
-            self.id.disconnect()  # answers the peer, and flushes what is still posted
+            with suppress(VerbsError):  # a fault rule's, which the program cannot catch here
+                self.id.disconnect()  # answers the peer, and flushes what is still posted
         self._changed.wake()
 
     def _ending(self) -> bool:
+        self.id.deliver()
         return any(event in self._events for event in (*_FAILURES, CmEventType.DISCONNECTED))
 
     def _check_open(self) -> None:
@@ -170,6 +177,7 @@ class Connection(Messaging):
             raise trio.ClosedResourceError("the connection has been closed")
 
     def _raise_failure(self) -> None:
+        self.id.deliver()  # the peer may have given up, with the event still on its way
         for failure in _FAILURES:
             if event := self._events.get(failure):
                 raise CmError(failure, event.status, event.param.private_data)
@@ -177,6 +185,7 @@ class Connection(Messaging):
     async def _until(self, *wanted: CmEventType) -> CmEvent:
         await trio.lowlevel.checkpoint_if_cancelled()
         while True:
+            self.id.deliver()
             for kind in wanted:
                 if kind in self._events:
                     return self._events[kind]

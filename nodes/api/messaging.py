@@ -8,6 +8,7 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
+from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.memory import MemoryRegion
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import (
@@ -17,6 +18,7 @@ from nodes.verbs.types import (
     RecvWR,
     SendFlags,
     SendWR,
+    VerbsError,
     WcStatus,
     WorkCompletion,
     invalid,
@@ -37,6 +39,17 @@ class Messaging(ABC):
     @property
     @abstractmethod
     def qp(self) -> QueuePair: ...
+
+    @abstractmethod
+    def _check_open(self) -> None:
+        """Raises trio.ClosedResourceError."""
+
+    async def _completion(self, cq: CompletionQueue) -> WorkCompletion:
+        try:
+            return await cq.wait()
+        except VerbsError:
+            self._check_open()  # another task may have closed it
+            raise
 
     def register(
         self, buffer: Any, access: int = Access.LOCAL_WRITE, **options: Any
@@ -59,7 +72,7 @@ class Messaging(ABC):
         """The next message. After a disconnect it raises CompletionError with WR_FLUSH_ERR."""
         if not self._receives:
             raise invalid("no receive is posted; call post_receives before connect or accept")
-        wc = await self.qp.recv_cq.wait()
+        wc = await self._completion(self.qp.recv_cq)
         message = bytes(self._receives[wc.wr_id].view[: wc.byte_len])
         self._post_receive(wc.wr_id)  # in the error state it flushes again, for the next call
         wc.check()
@@ -88,14 +101,21 @@ class Messaging(ABC):
                 access = Access.NONE if isinstance(buffer, bytes) else Access.LOCAL_WRITE
                 region = self._lent[wr.wr_id] = self.register(buffer, access)
                 wr.sg_list = [region.sge()]
-            self.qp.post_send(wr)
+            try:
+                self.qp.post_send(wr)
+            except VerbsError:
+                self._take_back(wr.wr_id)
+                raise
             while True:
-                wc = await self.qp.send_cq.wait()
-                if lent := self._lent.pop(wc.wr_id, None):
-                    lent.destroy()
-                    del self._regions[lent]
+                wc = await self._completion(self.qp.send_cq)
+                self._take_back(wc.wr_id)
                 if wc.check().wr_id == wr.wr_id:
                     return wc
+
+    def _take_back(self, wr_id: int) -> None:
+        if lent := self._lent.pop(wr_id, None):
+            lent.destroy()
+            del self._regions[lent]
 
     async def send(self, data: Buffer) -> None:
         await self._execute(SendWR(0, Opcode.SEND), bytes(data))
@@ -114,3 +134,4 @@ class Messaging(ABC):
         for region in self._regions:
             region.destroy()
         self._regions.clear()
+        self._lent.clear()

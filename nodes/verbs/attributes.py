@@ -99,8 +99,9 @@ def check_change(
             raise invalid(f"{name} cannot be set as {qp} goes from {step}")
         if name in _HIGHEST:
             check_range(name, value, 0, _HIGHEST[name])
-    if changes.get("path_mtu", MTUS[0]) not in MTUS:
-        raise invalid(f"path_mtu must be one of {MTUS}, not {changes['path_mtu']!r}")
+    mtu = changes.get("path_mtu", MTUS[0])
+    if not isinstance(mtu, int) or mtu not in MTUS:
+        raise invalid(f"path_mtu must be one of {MTUS}, not {mtu!r}")
     connecting = new == QpState.RTR and qp_type != QpType.UD
     if connecting and not (isinstance(changes.get("ah"), Path) and "dest_qp_num" in changes):
         raise invalid(f"{qp} needs ah (from node.create_ah) and dest_qp_num to go from {step}")

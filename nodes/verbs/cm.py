@@ -91,6 +91,7 @@ class Consumer(Protocol):
     qp_type: QpType
     port_space: PortSpace
     settings: CmSettings
+    starved: bool  # its request's callback returned -ENOMEM
 
     def report(self, event: CmEventType, status: int = 0, param: ConnParam | None = None) -> None:
         """Queues an event. It never calls back into the connection manager."""

@@ -124,7 +124,8 @@ class Exchange:
         self.step(Input.ESTABLISH)
 
     def destroy(self) -> None:
-        self.step(Input.DESTROY)
+        silent = self.consumer.starved and (self.state, Input.DISCARD) in TABLE
+        self.step(Input.DISCARD if silent else Input.DESTROY)
         self._timer.stop()
         self._manager.forget(self)
 

@@ -12,7 +12,7 @@ from nodes.link.directory import Host
 from nodes.link.framing import Path
 from nodes.verbs.cm import CmListener, ConnParam, Consumer, Endpoint, Resolver, Route
 from nodes.verbs.types import MTUS, QpType
-from wire.codec.inet import gid_of
+from wire.codec.inet import gid_of, packed
 from wire.layers.cm import (
     DREP,
     DREQ,
@@ -137,13 +137,14 @@ class IbConnectionManager:
     def _find(self, path: Path, message: CmMessage) -> Exchange | None:
         if isinstance(message, SIDR_REP):
             found = self._by_local_id.get(message.request_id)
-        elif isinstance(message, REJ) and message.reason == RejectReason.TIMEOUT:
-            found = self._by_remote_id.get(
-                (int.from_bytes(message.info[:8]), message.local_comm_id)
-            )
+        elif isinstance(message, REJ) and not message.remote_comm_id:  # it never learnt our ID
+            guid = int.from_bytes(message.info[:8])
+            found = self._by_remote_id.get((guid, message.local_comm_id))
         else:
             found = self._by_local_id.get(message.remote_comm_id)
-            if found and found.remote_id not in (0, message.local_comm_id):
+            # Only an answer to our REQ may come from an ID that we do not know yet.
+            known = found and (found.remote_id or not isinstance(message, REP | MRA | REJ))
+            if found and known and found.remote_id != message.local_comm_id:
                 return None
         return found if found and found.path.address == path.address else None
 
@@ -227,17 +228,16 @@ class IbConnectionManager:
         remote = self._requester(request)
         if known := self._by_remote_id.get((path.address, request.request_id)):
             known.step(Input.SIDR_REQ, request)
-        elif listener is None or remote is None or listener.qp_type != QpType.UD:
-            status = SidrStatus.REJECT if listener else SidrStatus.UNSUPPORTED
-            self.env.log(
-                "cm", "reject", reason=status.value, why="no UD listener fits the SIDR_REQ"
-            )
-            ids = {"request_id": request.request_id, "service_id": request.service_id}
-            self.send(path, tid, SIDR_REP(**ids, status=status))
-        elif self._has_room(listener):
+        elif listener and remote and listener.qp_type == QpType.UD and listener.has_room():
             resolution = Resolution(self, path, self._local(request), remote)
             resolution.tid = tid
             resolution.step(Input.SIDR_REQ, request, listener)
+        else:  # Linux answers even when the backlog is full, unlike for a REQ
+            status = SidrStatus.REJECT if listener else SidrStatus.UNSUPPORTED
+            why = "no UD listener with room in its backlog fits the SIDR_REQ"
+            self.env.log("cm", "reject", reason=status.value, why=why)
+            ids = {"request_id": request.request_id, "service_id": request.service_id}
+            self.send(path, tid, SIDR_REP(**ids, status=status))
 
     def _has_room(self, listener: CmListener) -> bool:
         if not (room := listener.has_room()):
@@ -253,7 +253,7 @@ class IbConnectionManager:
         if header.version != 0 or header.ip_version not in (4, 6):
             return None
         start = 12 if header.ip_version == 4 else 0
-        if str(ip_address(header.destination[start:])) != self.host.address:
+        if header.destination[start:] != packed(self.host.address):
             return None
         return Endpoint(str(ip_address(header.source[start:])), header.source_port)
 

@@ -55,6 +55,7 @@ class Input(Enum):
     NOTIFY = "notify"
     DISCONNECT = "disconnect"
     DESTROY = "destroy"
+    DISCARD = "the callback is out of memory"
 
 
 class Row(NamedTuple):
@@ -109,6 +110,7 @@ _ROWS: list[tuple[tuple[State, ...], Input, State | None, str]] = [
     (_ASKED + _REPLIED_TO,         In.REJECT,        S.IDLE,          "send_rej"),
     (_REPLYING,                    In.REJECT,        S.TIMEWAIT,      "send_rej"),
     (_ASKED + _REPLYING + _REPLIED_TO, In.DESTROY,   S.IDLE,          "send_rej"),
+    (_ASKED,                       In.DISCARD,       S.IDLE,          "nothing"),
     (_REQUESTING + _ASKED + _REPLYING, In.REJ,       S.IDLE,          "tell_rejected"),
     (_REQUESTING + _ASKED + _REPLYING, In.REJ_STALE, S.TIMEWAIT,      "tell_rejected"),
     *(
