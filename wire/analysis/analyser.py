@@ -43,7 +43,7 @@ class Analyser:
         self._twins = Twins()
         self._queue_pairs = QueuePairs(self._congestion, self._twins)
         self._managers = ConnectionManagers(self._queue_pairs)
-        self._conversations = Conversations(self._congestion)
+        self._conversations = Conversations(self._congestion, self._twins)
         self._paths: set[tuple[str, str]] = set()
         self._end_ns = self._from_frame = 0
         self._reset_counts()
@@ -141,9 +141,7 @@ class Analyser:
             self._unreadable += 1
 
     def _tcp(self, packet: Packet, segment: Segment) -> None:
-        self._twins.saw(packet)
-        repeat = self._twins.since(packet) is not None
-        if self._conversations.segment(packet, segment, repeat):
+        if self._conversations.segment(packet, segment):
             self._integrity.unchecked += packet.end > len(packet.data)
             if is_marked(packet):
                 self._congestion.mark(packet)
@@ -196,7 +194,7 @@ class Analyser:
             total.cite(frame)
         if total.count:
             text = (
-                f"{words.count(total.count, 'packet')} showed twice within microseconds, with "
+                f"{words.count(total.count, 'packet')} showed twice in quick succession, with "
                 "nothing to provoke a retransmission, and counted once. Likely the mirror copies "
                 "both ingress and egress, or the capture covers two interfaces of one path."
             )

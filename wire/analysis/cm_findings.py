@@ -161,8 +161,8 @@ class SessionWriter:
             text += " The peer had it, and asked for time with an MRA: its program was slow."
         elif replies:
             text += f" Likely the earlier {name} or its answer was lost"
-            text += ", or the listener's backlog was full." if kind == "cm.req" else "."
-        if replies and not session.rejection:
+            text += ", the backlog was full, or accept was slow." if kind == "cm.req" else "."
+        if replies and not session.rejection and not (early and tally.count > self._retries):
             text += " The program saw only the delay."
         finding = self._finding("cm-retransmit", "warning", tally, text)
         finding.count -= 1
@@ -193,7 +193,7 @@ class SessionWriter:
         text += f", and {self._target} neither accepted nor rejected. "
         advice = (
             " A host with no listener would reject, so check the address, the route, and that "
-            "RDMA is up there; a full backlog is silent too."
+            "RDMA is up there; a full backlog or a slow accept is silent too."
         )
         if session.seen("cm.mra", SERVER):
             advice = " Its MRA shows that the request arrived: its program never accepted."

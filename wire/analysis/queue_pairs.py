@@ -87,7 +87,9 @@ class QueuePairs:
         key = packet.src, packet.dst, qp
         flow = self._responses.get(key)
         if flow is None:
-            flow = self._pair(key, psn) or self._stray(key, packet)
+            flow = self._pair(key, psn, packet.kinds[0] == "rc.nak.sequence") or self._stray(
+                key, packet
+            )
         elif flow.guessed and _fit(flow, psn)[0] != _EXACT:
             flow = self._reconsider(flow, psn)
         return flow.response(packet, psn)
@@ -102,7 +104,7 @@ class QueuePairs:
     def _candidates(self, src: str, dst: str) -> list[Flow]:
         return list(islice(reversed(self._open.get((src, dst), {})), _MAX_CANDIDATES))
 
-    def _pair(self, key: Key, psn: int) -> Flow | None:
+    def _pair(self, key: Key, psn: int, out_of_sequence: bool = False) -> Flow | None:
         """Finds the flow that a response to an unknown QP answers, by its PSN."""
         responder, requester, qp = key
         unpaired = [flow for flow in self._candidates(requester, responder) if flow.src_qp is None]
@@ -111,6 +113,8 @@ class QueuePairs:
         fitting = [flow for flow in unpaired if _fit(flow, psn)[0] <= _NEAR]
         if twin and reverse and not reverse.guessed:
             fitting = [twin]
+        elif not fitting and out_of_sequence and len(unpaired) == 1:
+            fitting = unpaired  # QPs that disagree about the PSN fit nowhere
         if not fitting:
             return None
         flow = min(fitting, key=lambda f: (_fit(f, psn)[0], f is not twin, _fit(f, psn)[1]))

@@ -256,6 +256,8 @@ class Flow(Traffic):
 
     def _provoked(self, packet: Packet, psn: int, repeat_ns: int) -> bool:
         """Whether the requester had reason to send an identical packet again so soon."""
+        if self._twins.certain and (self._mirrored or not self.refusal):
+            return False
         if self.limits.timeout_ns and repeat_ns >= self.limits.timeout_ns:
             return True
         if refusal := self.refusal:
@@ -299,12 +301,14 @@ class Flow(Traffic):
     def _cause(self, packet: Packet, psn: int, stall: int) -> int:
         refusal, timeout = self.refusal, self.limits.timeout_ns
         if refusal and refusal.wait_ns:
-            # Sooner than the NAK asked means that the NAK never arrived.
-            if packet.time_ns - refusal.time_ns >= refusal.wait_ns // 2:
-                return AFTER_RNR
-            return ACK_LOST
+            # After its own timeout, and sooner than the NAK asked: the NAK never arrived.
+            waited = packet.time_ns - refusal.time_ns
+            unheard = timeout and timeout * 0.9 <= waited < refusal.wait_ns * 0.9
+            return ACK_LOST if unheard else AFTER_RNR
         if refusal and packet.time_ns - refusal.time_ns < (timeout or 10**9) * 0.9:
             return AFTER_NAK
+        if refusal and refusal.psn < self.base:
+            return TIMEOUT  # it never sent that PSN, so it ignored the NAK
         if psn < self.acked or refusal:
             return RESPONSE_LOST if packet.opcode in _FETCHES and not refusal else ACK_LOST
         if packet.opcode == _READ and not any(sent[0] == psn for sent in self.sent):
@@ -339,6 +343,8 @@ class Flow(Traffic):
     def _only_seen_twice(self, packet: Packet, is_nak: bool) -> bool:
         if self._twins.since(packet) is None:
             return False
+        if self._twins.certain:
+            return True
         if is_nak:
             return self.failed or self.refusal is not None
         return self._mirrored or not self._has_resent  # a resent request draws the same answer

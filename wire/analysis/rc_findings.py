@@ -144,7 +144,15 @@ class _Writer:
         return self._finding("rc-rnr", severity, tally, text + advice, likely=likely)
 
     def sequence(self, tally: Tally) -> Finding:
-        facts = tally.facts
+        facts, flow = tally.facts, self._flow
+        stuck = flow.attempt and flow.attempt.psn == flow.base == flow.acked
+        if stuck and facts["psn"] < flow.base:
+            text = (
+                f"{self._receiver} expects PSN {facts['psn'] & PSN_MASK}, but {self._sender} "
+                f"starts at {flow.base} and never goes back that far. Likely the QPs were set up "
+                "with different PSNs: make sq_psn equal the peer's rq_psn."
+            )
+            return self._finding("rc-sequence-nak", "warning", tally, text, likely=True)
         text = (
             f"{self._receiver} sent {words.count(tally.count, 'sequence NAK')}"
             f"{', the first' * (tally.count > 1)} because PSN {facts['psn'] & PSN_MASK} from "
@@ -253,6 +261,8 @@ class _Writer:
             verdict, likely = "retry_cnt is 7, which Linux rxe takes as endless: it hangs.", False
         elif allowed is not None and tries >= allowed:
             verdict, likely = f"retry_cnt is {allowed}, so it got {_RETRY_EXCEEDED}.", False
+        elif allowed is None and tries == _ENDLESS:
+            verdict, likely = f"No retry_cnt allows more, so likely it got {_RETRY_EXCEEDED}.", True
         elif stopped and allowed is None and tries > 1:
             verdict, likely = f"It then stopped, so likely it got {_RETRY_EXCEEDED}.", True
         elif tries > 1 or (stopped and not self._flow.answered):

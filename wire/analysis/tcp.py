@@ -8,6 +8,7 @@ from wire.analysis.evidence import REORDER_NS, Holes, Tally, Traffic
 from wire.analysis.mpa import MpaReader
 from wire.analysis.packets import Packet, Segment
 from wire.analysis.report import Endpoint
+from wire.analysis.twins import Twins
 from wire.codec.inet import PROTOCOL_TCP, checksum
 from wire.iwarp.reassembly import unwrap
 from wire.layers.overlay import ACK, FIN, RST, SYN
@@ -24,7 +25,7 @@ _Key = tuple[str, int, str, int]
 class Direction(Traffic):
     """The bytes that one end sends. Sequence numbers are unwrapped."""
 
-    def __init__(self, end: Endpoint, congestion: Congestion) -> None:
+    def __init__(self, end: Endpoint, congestion: Congestion, twins: Twins) -> None:
         super().__init__()
         self.end = end
         self.peer: Direction = self
@@ -34,7 +35,7 @@ class Direction(Traffic):
         self.syn, self.fin, self.reset = Tally(), Tally(), Tally()
         self.attempt = Tally()  # successive retransmissions of one segment
         self.heard = False
-        self._congestion = congestion
+        self._congestion, self._twins = congestion, twins
         self._delivered = 0
         self._early: list[tuple[int, int, Packet]] = []
         self._doubtful: dict[int, Packet] = {}  # bad checksums, until the peer's verdict is seen
@@ -48,20 +49,23 @@ class Direction(Traffic):
         super().forget()
         self.unseen = Holes()
 
-    def segment(self, packet: Packet, segment: Segment, repeat: bool) -> bool:
+    def segment(self, packet: Packet, segment: Segment) -> bool:
         """False if the packet is only a second sighting."""
+        repeat = self._twins.since(packet) is not None
         flags, self.heard = segment.flags, True
         if self.first is None:
             self.first = self.high = self.acked = self._delivered = segment.seq + bool(flags & SYN)
         seq = unwrap(segment.seq, self.high)
         once_only = flags & (SYN | FIN | RST) or packet.length
-        if repeat and once_only and not self._provoked(seq, packet.time_ns):
+        if repeat and (
+            self._twins.certain or (once_only and not self._provoked(seq, packet.time_ns))
+        ):
             self._mirrored = self.peer._mirrored = True
             return False
         self.count(packet)
         sound = self._checksum_holds(packet)
         if not sound and (not packet.length or seq > self.high):
-            self._discarded(packet)
+            self._discarded(packet, seq)
             return True
         if flags & RST:
             self.reset.add(packet)
@@ -100,14 +104,12 @@ class Direction(Traffic):
             return True
         return right
 
-    def _discarded(self, packet: Packet) -> None:
-        if packet.length:
-            self._doubtful[self._seq(packet)] = packet
+    def _discarded(self, packet: Packet, seq: int) -> None:
         packet.note = "bad checksum"
-
-    def _seq(self, packet: Packet) -> int:
-        assert packet.segment
-        return unwrap(packet.segment.seq, self.high)
+        if packet.length:
+            self._doubtful[seq] = packet
+        if len(self._doubtful) > _MAX_DOUBTFUL:
+            self._trust_doubtful()
 
     def _synchronise(self, packet: Packet) -> None:
         if self.syn.count:
@@ -137,9 +139,7 @@ class Direction(Traffic):
         if sound:
             self._deliver(seq, packet)
         else:
-            self._discarded(packet)
-        if len(self._doubtful) > _MAX_DOUBTFUL:
-            self._trust_doubtful()
+            self._discarded(packet, seq)
 
     def _resent(self, packet: Packet, seq: int, since_ns: int, original: int | None) -> None:
         stall = max(packet.time_ns - since_ns, 0)
@@ -193,7 +193,9 @@ class Direction(Traffic):
         held, self._doubtful = self._doubtful, {}
         for seq, packet in sorted(held.items()):
             packet.note = ""
-            if abs(seq - self.high) < _FAR:
+            if self.high <= seq < self.high + _FAR:
+                self._data(packet, seq, True)
+            elif seq < self.high:
                 self.unseen.fill(seq, seq + packet.length)
                 self._deliver(seq, packet)
 
@@ -227,9 +229,11 @@ class Direction(Traffic):
 class Conversation:
     """Both directions. `is_iwarp` is set once MPA shows in either."""
 
-    def __init__(self, packet: Packet, segment: Segment, congestion: Congestion) -> None:
-        sender = Direction(Endpoint(packet.src, port=segment.sport), congestion)
-        receiver = Direction(Endpoint(packet.dst, port=segment.dport), congestion)
+    def __init__(
+        self, packet: Packet, segment: Segment, congestion: Congestion, twins: Twins
+    ) -> None:
+        sender = Direction(Endpoint(packet.src, port=segment.sport), congestion, twins)
+        receiver = Direction(Endpoint(packet.dst, port=segment.dport), congestion, twins)
         sender.peer, receiver.peer = receiver, sender
         sender.reader.peer, receiver.reader.peer = receiver.reader, sender.reader
         answers = packet.kinds[0] in ("tcp.syn-ack", "mpa.reply", "mpa.reject")
@@ -246,10 +250,10 @@ class Conversation:
 
 
 class Conversations:
-    def __init__(self, congestion: Congestion) -> None:
+    def __init__(self, congestion: Congestion, twins: Twins) -> None:
         self.iwarp: list[Conversation] = []
         self.overlay_is_mixed = False  # some TCP in VXLAN is not iWARP
-        self._congestion = congestion
+        self._congestion, self._twins = congestion, twins
         self._by_key: dict[_Key, tuple[Conversation, Direction]] = {}
         self._undecided: dict[Conversation, _Key] = {}
 
@@ -257,7 +261,7 @@ class Conversations:
         yield from self.iwarp
         yield from self._undecided
 
-    def segment(self, packet: Packet, segment: Segment, repeat: bool) -> bool:
+    def segment(self, packet: Packet, segment: Segment) -> bool:
         """Whether the segment is known to be iWARP's."""
         key = packet.src, segment.sport, packet.dst, segment.dport
         found, is_mpa = self._by_key.get(key), packet.kinds[0].startswith(("mpa.", "rdmap."))
@@ -281,7 +285,8 @@ class Conversations:
                 return False
             elif packet.length and not packet.data.startswith(b"M", segment.start):
                 return False  # its start was missed, so wait for a segment that shows MPA
-        if not direction.segment(packet, segment, repeat):
+        self._twins.saw(packet)
+        if not direction.segment(packet, segment):
             conversation.duplicates.add(packet)
             packet.note = "seen twice"
         return conversation.is_iwarp
@@ -289,7 +294,7 @@ class Conversations:
     def _open(self, key: _Key, packet: Packet, segment: Segment) -> tuple[Conversation, Direction]:
         if len(self._undecided) >= _MAX_UNDECIDED:
             self._drop(next(iter(self._undecided)))
-        conversation = Conversation(packet, segment, self._congestion)
+        conversation = Conversation(packet, segment, self._congestion, self._twins)
         self._undecided[conversation] = key
         self._by_key[key[2:] + key[:2]] = conversation, conversation.sender.peer
         self._by_key[key] = conversation, conversation.sender

@@ -1,7 +1,22 @@
 """CM exchanges, and what the analysis must make of each."""
 
-from tests.support.traffic import CLIENT_QP, MS, SECOND, SERVER_QP, Rc, verdicts
+import pytest
+
+from tests.support.traffic import (
+    CLIENT,
+    CLIENT_QP,
+    MS,
+    SECOND,
+    SERVER,
+    SERVER_QP,
+    Rc,
+    Tap,
+    verdicts,
+)
 from wire.layers import cm
+from wire.layers.mad import CLASS_SA, MAD
+from wire.layers.transport import DETH
+from wire.opcodes import UD, Op
 
 RETRY = 4 * SECOND
 RESENT = {("cm-retransmit", "warning")}
@@ -116,3 +131,13 @@ def test_private_data_cannot_drive_the_terminal():
     rc.req()
     rc.mad(1, cm.REJ(remote_comm_id=CLIENT_QP, reason=28, private_data=b"\x1b[2J"))
     assert "Private data: 1b5b324a." in texts(rc)
+
+
+@pytest.mark.parametrize(("status", "codes"), [(0, set()), (0x0300, {"sa-failed"})])
+def test_a_path_query_that_is_repeated_and_then_answered(status, codes):
+    tap = Tap()
+    for method, after in ((1, MS), (1, SECOND), (0x81, MS)):
+        hosts = (CLIENT, SERVER) if method == 1 else (SERVER, CLIENT)
+        mad = MAD(mgmt_class=CLASS_SA, method=method, attr_id=0x35, status=status * (method > 1))
+        tap.roce(*hosts, UD | Op.SEND_ONLY, 1, 0, bytes(DETH() / mad) + bytes(232), after=after)
+    assert tap.report().codes == {"sa-retransmit"} | codes

@@ -14,10 +14,44 @@ from wire.capture.reader import read_frames
 
 # Every finding that each bundled scenario's trace must give, and no other. "!" marks an error.
 FINDINGS = {
+    "backlog-overflow": "cm-retransmit",
+    "bad-rkey": "rc-fatal-nak!",
+    "connect": "",
+    "consumer-reject": "cm-rejected!",
+    "dapl-single-req": "",
+    "false-nak": "rc-fatal-nak!",
+    "ib-rping": "",
+    "iwarp-bad-crc": "mpa-bad-crc! iwarp-terminate!",
+    "iwarp-lost-segment": "tcp-retransmit",
+    "iwarp-rping": "",
+    "lost-drep": "cm-unanswered cm-retransmit",
+    "lost-drep-once": "cm-retransmit",
     "lost-req": "cm-retransmit",
+    "lost-rtu": "cm-retransmit",
+    "lost-write-middle": "rc-sequence-nak rc-retransmit",
+    "mixed-ops": "",
+    "no-listener": "cm-rejected!",
+    "peer": "",
+    "psn-behind": "",
+    "psn-mismatch": "rc-unacknowledged! rc-sequence-nak rc-retransmit",
+    "rc-pingpong": "",
+    "retry-exceeded": "rc-unacknowledged! rc-retransmit",
+    "rnr-no-retry": "rc-rnr!",
+    "rnr-stall": "rc-rnr",
     "rping": "",
+    "stale-connection": "cm-rejected!",
+    "ucmatose": "",
+    "udaddy": "",
+    "unreachable": "cm-unanswered! cm-retransmit",
     "write-bw": "",
+    "wsd-backlog-after": "cm-rejected! cm-retransmit",
+    "wsd-backlog-before": "cm-rejected! cm-retransmit",
+    "wsd-deferred-accept": "cm-retransmit",
+    "wsd-iperf": "",
+    "wsd-no-listener": "cm-rejected!",
+    "wsd-slow-accept": "cm-unanswered! cm-rejected! cm-retransmit",
 }
+SHORTER = {"write-bw": ["nodes.client.args.iterations=20"]}
 # A completion status, and the finding that must name it.
 STATUSES = {9: "rc-fatal-nak", 10: "rc-fatal-nak", 11: "rc-fatal-nak"}
 STATUSES |= {12: "rc-unacknowledged", 13: "rc-rnr"}
@@ -46,10 +80,13 @@ def test_every_bundled_scenario_has_an_entry():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FINDINGS)
 def test_bundled_scenario(name):
-    trace = run(name)
+    trace = run(name, sets=SHORTER.get(name, ()))
     report = report_of(trace)
     found = {finding.code + "!" * (finding.severity == "error") for finding in report.findings}
     assert found == set(FINDINGS[name].split())
+    if trace.count("rc.*"):
+        for status in failed_statuses(trace):
+            assert any(f"({status})" in finding.text for finding in report.find(STATUSES[status]))
 
 
 @pytest.mark.parametrize("fabric", ["roce", "ib", "iwarp"])

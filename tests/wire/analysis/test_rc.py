@@ -399,3 +399,16 @@ def test_the_short_cut_for_bulk_transfers_changes_no_report(hosts, snap):
     assert report == explain(io.BytesIO(data), since=0)  # a selection takes the full path
     assert report.codes >= {"congestion", "capture-duplicate", "capture-gap", "rc-retransmit"}
     assert "bad-icrc" in report.codes or snap == 100
+
+
+@pytest.mark.parametrize("expected", [100, 0xC00000])
+def test_qps_that_were_given_different_psns(expected):
+    rc = Rc()
+    rc.send(105)
+    rc.ack(expected, Nak.SEQUENCE)
+    for _ in range(7):
+        rc.send(105, after=TIMEOUT)
+    report = rc.report()
+    assert verdicts(report) == GO_BACK | {("rc-unacknowledged", "error")}
+    assert "different PSNs" in only(report, "rc-sequence-nak").text
+    assert len(report.connections) == 1

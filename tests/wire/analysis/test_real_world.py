@@ -144,6 +144,14 @@ def test_timestamps_that_step_back(name):
     assert verdicts(explained(jittered)) == verdicts(explained(records))
 
 
+@pytest.mark.parametrize("name", sorted(set(NAMES) - set(CLEAN)))
+def test_a_clock_that_is_set_back_at_any_point(name):
+    records = recording(name)
+    for point in range(1, len(records)):
+        stepped = records[:point] + [(time - SECOND // 2, f) for time, f in records[point:]]
+        assert verdicts(explained(stepped)) == verdicts(explained(records)), point
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_short_snap_length_leaves_the_icrc_unchecked(name):
     records = recording(name)
@@ -215,7 +223,7 @@ def test_neighbours_swapped_by_a_merge_are_no_fault(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("lag", [2 * US, 80 * US])
+@pytest.mark.parametrize("lag", [2 * US, 80 * US, 3 * MS])
 def test_a_mirror_that_copies_everything_twice(name, lag):
     records = recording(name)
     twice = sorted(records + [(time + lag, frame) for time, frame in records])
