@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from scapy.packet import Packet
 
 from nodes.base.env import Env
 from nodes.base.errors import InputError
-from nodes.base.timers import Callback, Timer
+from nodes.base.timers import Callback
 from nodes.link import hook as hooks
 from nodes.link.directory import Directory, Host
+from nodes.link.fates import Fates
 from nodes.link.faults import Faults, Rule
 from nodes.link.framing import Arrival, Framing, Path, Receiver, Refused
 from nodes.link.medium import MAX_DATAGRAM, MAX_SEGMENTS, Medium
@@ -22,22 +22,6 @@ from wire.codec.inet import DONT_FRAGMENT
 from wire.kinds import Summary
 
 _BULK = 4096  # bytes of capture; anything smaller is written, and sent, at once
-_FATES = {
-    "drop": "dropped",
-    "corrupt": "corrupted",
-    "duplicate": "duplicated",
-    "delay": "delayed",
-    "reorder": "reordered",
-}
-
-
-@dataclass
-class _Overtaken:
-    """A reordered packet, held until `behind` later ones have passed or its timer fires."""
-
-    flow: tuple[str, str]
-    behind: int
-    timer: Timer
 
 
 class Port:
@@ -66,9 +50,8 @@ class Port:
         self._recorder = recorder
         self._counters = env.counters
         self._windows: dict[str, Window] = {}
-        self._overtaken: list[_Overtaken] = []
+        self._fates = Fates(env, directory, framing, recorder)
         self._paused: list[Callback] | None = None
-        self._rng = env.stream("corruption")
         medium.attach(self._arrive, self._end_of_burst)
 
     @property
@@ -104,7 +87,7 @@ class Port:
             release()
 
     def _watched(self) -> bool:
-        return bool(self.hook or self.watchers or self.faults.down or self._overtaken)
+        return bool(self.hook or self.watchers or self.faults.down or self._fates.held)
 
     # Sending
 
@@ -197,9 +180,11 @@ class Port:
         self._counters["tx_bytes"] += len(datagram)
         if self._recorder:
             self._recorder.record(sent, traced=False)
-        self._cross(sent, summary, fate, rules, lambda d: self._transmit(path.address, d, len(d)))
+        self._fates.cross(
+            sent, summary, fate, rules, lambda d: self._transmit(path.address, d, len(d))
+        )
 
-    # What happens on the way, in either direction
+    # In either direction
 
     def _judge(
         self, sender: str, receiver: str, summary: Summary, fate: str
@@ -207,76 +192,9 @@ class Port:
         for name in (sender, receiver):
             if name in self.faults.down:
                 return f"dropped: the link of {name} is down", []
-        return fate, [] if fate.startswith("dropped") else self.faults.hits(
-            sender, receiver, summary
-        )
-
-    def _cross(
-        self,
-        packet: Datagrams,
-        summary: Summary,
-        fate: str,
-        rules: list[Rule],
-        forward: Callable[[bytes], None],
-    ) -> None:
-        """Traces one datagram with its fate, and passes on what is left of it."""
-        hit = {rule.fault.action: rule.fault for rule in rules}
-        notes = [f"{word}: {hit[action].text}" for action, word in _FATES.items() if action in hit]
-        comment = "; ".join([*notes, fate] if fate else notes)
-        datagram = bytes(packet.data)
-        if "corrupt" in hit:
-            bit = self._rng.getrandbits(32)
-            datagram = self.framing.corrupt(datagram, hit["corrupt"].packet, bit)
-        if self._recorder:
-            crossed = packet._replace(data=datagram)
-            self._recorder.record(crossed, traced=True, own=False, comment=comment)
-            self._recorder.flush()
-        if comment:
-            self._log_fate(packet, summary, comment)
-        if comment.startswith("dropped"):
-            return
-
-        def go() -> None:
-            for _ in range(2 if "duplicate" in hit else 1):
-                forward(datagram)
-
-        flow = packet.source, packet.destination
-        if "delay" in hit:
-            self.env.later(hit["delay"].wait, "a delayed packet", go)
-        elif "reorder" in hit:
-            self._hold(flow, hit["reorder"].behind, hit["reorder"].wait, go)
-        else:
-            go()
-            self._overtake(flow)
-
-    def _log_fate(self, packet: Datagrams, summary: Summary, comment: str) -> None:
-        fate = comment.partition(":")[0]
-        self._counters[f"fault_{fate}"] += 1
-        self.env.log(
-            "fault",
-            fate,
-            packet=summary.kinds[0],
-            sender=self.directory.name(packet.source),
-            receiver=self.directory.name(packet.destination),
-            qp=summary.qp,
-            psn=summary.psn,
-            why=comment,
-        )
-
-    def _hold(self, flow: tuple[str, str], behind: int, wait: int, go: Callback) -> None:
-        def release() -> None:
-            held.timer.stop()
-            self._overtaken.remove(held)
-            go()
-
-        held = _Overtaken(flow, behind, self.env.later(wait, "a reordered packet", release))
-        self._overtaken.append(held)
-
-    def _overtake(self, flow: tuple[str, str]) -> None:
-        for held in [held for held in self._overtaken if held.flow == flow]:
-            held.behind -= 1
-            if held.behind == 0:
-                held.timer.callback()
+        if fate.startswith("dropped"):
+            return fate, []
+        return fate, self.faults.hits(sender, receiver, summary)
 
     def _hooked(
         self, path: Path, body: bytes, summary: Summary, outgoing: bool
@@ -363,9 +281,9 @@ class Port:
             fate, rules = self._judge(
                 self.directory.name(packet.source), self.host.name, summary, ""
             )
-            self._cross(packet, summary, fate, rules, partial(self._reopen, packet, summary))
+            self._fates.cross(packet, summary, fate, rules, partial(self._reopen, packet, summary))
         elif self.host.name in self.faults.down:
-            self._log_fate(packet, summary, f"dropped: the link of {self.host.name} is down")
+            self._fates.log(packet, summary, f"dropped: the link of {self.host.name} is down")
         else:
             self._accept(packet, arrival, summary)
 
@@ -396,7 +314,7 @@ class Port:
         elif self._powered:
             body, fate = self._hooked(path, body, summary, outgoing=False)
             if fate:
-                self._log_fate(packet, summary, fate)
+                self._fates.log(packet, summary, fate)
             if not fate.startswith("dropped"):
                 self.stack.receive(path, memoryview(body), len(body), len(body) or 1)
 
