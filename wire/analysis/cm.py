@@ -9,6 +9,7 @@ from wire.analysis.packets import MAD_AT, Packet
 from wire.analysis.queue_pairs import QueuePairs
 from wire.analysis.rc import Flow, Limits
 from wire.analysis.report import Endpoint
+from wire.codec.icrc import ICRC_SIZE
 from wire.layers.cm import Answers
 from wire.layers.mad import MAD
 from wire.opcodes import timeout_ns
@@ -19,6 +20,9 @@ CLIENT, SERVER = 0, 1
 _OPENING = ("cm.req", "cm.sidr-req")
 _FROM_SERVER = ("cm.rep", "cm.sidr-rep")
 _RETRIED = (*_OPENING, "cm.rep", "cm.dreq")
+_MAX_QUERIES = 64
+_SLOWEST_ANSWER_NS = 50_000_000
+_AFTER_MAD_HEADER = MAD_AT + MAD.size()
 
 
 class Session(Traffic):
@@ -59,7 +63,7 @@ class Session(Traffic):
 class ConnectionManagers:
     def __init__(self, queue_pairs: QueuePairs) -> None:
         self.sessions: list[Session] = []
-        self.queries: dict[tuple[str, str, int], Tally] = {}  # unanswered, by hosts and TID
+        self._queries: dict[tuple[str, str, int], Packet] = {}  # unanswered, by hosts and TID
         self.query_trouble: defaultdict[tuple[str, str, str], Tally] = defaultdict(Tally)
         self._queue_pairs = queue_pairs
         self._by_id: dict[tuple[str, str, int], tuple[Session, int]] = {}
@@ -153,18 +157,29 @@ class ConnectionManagers:
         """A subnet administration request or response."""
         header = read_header(MAD, packet.data, packet.transport + MAD_AT)
         if packet.kinds[0].endswith(".response"):
-            self.queries.pop((packet.dst, packet.src, header["tid"]), None)
+            self._queries.pop((packet.dst, packet.src, header["tid"]), None)
             if header["status"]:
                 tally = self.query_trouble["sa-failed", packet.dst, packet.src]
                 tally.add(packet, status=header["status"])
             return
-        tally = self.queries.setdefault((packet.src, packet.dst, header["tid"]), Tally())
-        if tally.count:
-            packet.note = "retransmission"
-            trouble = self.query_trouble["sa-retransmit", packet.src, packet.dst]
-            trouble.cite(tally.frames[0])
-            trouble.add(packet)
-            trouble.stalled_ns += max(packet.time_ns - tally.last_ns, 0)
-        tally.add(packet)
-        if len(self.queries) > 4096:
-            del self.queries[next(iter(self.queries))]
+        # A program that asks again, unlike the MAD layer, does so under a new transaction ID.
+        for key, earlier in self._queries.items():
+            wait = packet.time_ns - earlier.time_ns
+            again = key[2] == header["tid"] or (
+                wait > _SLOWEST_ANSWER_NS and _question(earlier) == _question(packet)
+            )
+            if again and key[:2] == (packet.src, packet.dst):
+                packet.note = "retransmission"
+                trouble = self.query_trouble["sa-retransmit", packet.src, packet.dst]
+                trouble.cite(earlier.number)
+                trouble.add(packet)
+                trouble.stalled_ns += max(wait, 0)
+                del self._queries[key]
+                break
+        self._queries[packet.src, packet.dst, header["tid"]] = packet
+        if len(self._queries) > _MAX_QUERIES:
+            del self._queries[next(iter(self._queries))]
+
+
+def _question(packet: Packet) -> bytes:
+    return packet.data[packet.transport + _AFTER_MAD_HEADER : packet.end - ICRC_SIZE]

@@ -251,6 +251,8 @@ _NAMES = {
     "arp.reply": "ARP reply",
     "sa.path.request": "SA path query",
     "sa.path.response": "SA path answer",
+    "sa.service.request": "SA service request",
+    "sa.service.response": "SA service answer",
     "tcp.syn": "SYN",
     "tcp.syn-ack": "SYN ACK",
     "tcp.ack": "TCP ACK",

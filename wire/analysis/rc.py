@@ -305,10 +305,10 @@ class Flow(Traffic):
             waited = packet.time_ns - refusal.time_ns
             unheard = timeout and timeout * 0.9 <= waited < refusal.wait_ns * 0.9
             return ACK_LOST if unheard else AFTER_RNR
+        if refusal and refusal.psn < self.base <= psn:
+            return TIMEOUT  # it never sent that PSN, so it ignored the NAK
         if refusal and packet.time_ns - refusal.time_ns < (timeout or 10**9) * 0.9:
             return AFTER_NAK
-        if refusal and refusal.psn < self.base:
-            return TIMEOUT  # it never sent that PSN, so it ignored the NAK
         if psn < self.acked or refusal:
             return RESPONSE_LOST if packet.opcode in _FETCHES and not refusal else ACK_LOST
         if packet.opcode == _READ and not any(sent[0] == psn for sent in self.sent):
