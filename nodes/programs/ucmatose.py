@@ -3,6 +3,7 @@
 The server sends first, the client returns what it got, and the server disconnects.
 """
 
+import math
 from typing import Annotated, Any
 
 import trio
@@ -23,6 +24,7 @@ from nodes.programs._common import (
 check = check_role
 
 _LABEL = b"ucmatose"
+_PATIENCE = 15  # seconds, in which Linux sends a DREQ four times
 _PARAM: dict[str, Any] = {"responder_resources": 1, "initiator_depth": 1, "retry_count": 5}
 
 
@@ -87,10 +89,14 @@ async def _answer(node: Node, server: str, port: int, texts: list[bytes]) -> Non
         messages = await burst.receive()
         if messages != texts and not _from_rdma_core(messages, len(texts[0])):
             raise DataMismatch("the messages arrived changed, twice or out of turn")
-        for wc in await burst.send(messages):
-            if wc.status != WcStatus.WR_FLUSH_ERR:  # the server's DREQ may overtake a lost ACK
-                wc.check()
-        await connection.wait_disconnected()
+        # A server that has every reply disconnects at once, and so never repeats a lost ACK.
+        failed = [wc for wc in await burst.send(messages) if wc.status]
+        if failed and failed[0].status not in (WcStatus.WR_FLUSH_ERR, WcStatus.RETRY_EXC_ERR):
+            failed[0].check()
+        with trio.move_on_after(_PATIENCE if failed else math.inf):
+            await connection.wait_disconnected()
+            return
+        failed[0].check()
 
 
 def _from_rdma_core(messages: list[bytes], size: int) -> bool:

@@ -4,7 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import time
+import zlib
+from contextlib import closing
+from itertools import count
 from pathlib import Path
+from random import SystemRandom
 
 import pytest
 
@@ -17,6 +22,17 @@ UNPRIVILEGED = [
     *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"),
     *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
 ]
+# The guest outlives a run of these tests, and its closed ports linger for a minute.
+PORTS = count(SystemRandom().randrange(10_000, 30_000))
+
+
+def until(condition, what):
+    """Polls what another machine or process cannot signal, and gives the first true value."""
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"no {what} within a minute"
+        time.sleep(0.05)
+    return value
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -53,36 +69,87 @@ class StartedNode(Started):
         lines = log.read_text().splitlines(keepends=True) if log.exists() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]
 
+    def logged(self, event):
+        return [line for line in self.events() if line["event"] == event]
 
-class Linux:
+    def wait_for(self, event):
+        until(lambda: self.process.poll() is not None or self.logged(event), event)
+        assert self.logged(event), f"our node ended without {event}: {self.finish()}"
+        return self
+
+
+class Rig:
     def __init__(self, folder):
         self.folder = folder
         self.started = []
 
-    def guest(self, command, seconds=60):
-        """Starts a command in the guest: 10.77.0.2 on RoCE, 10.78.0.2 on iWARP."""
-        self.started.append(Started([RIG, "guest", "2", f"timeout {seconds} {command}"]))
-        return self.started[-1]
-
-    def put(self, file):
-        subprocess.run([RIG, "put", "2", str(file)], check=True, timeout=60)
-
-    def node(self, *arguments):
-        """Starts `rdmalab node ARGUMENTS` beside the guest, as an ordinary user."""
+    def node(self, *arguments, namespace="linux-peer"):
+        """Starts `rdmalab node ARGUMENTS` as an ordinary user, by default beside the guest."""
         out = self.folder / f"node{len(self.started)}"
         out.mkdir()
         os.chown(out, NOBODY, NOBODY)
         rdmalab = [sys.executable, "-m", "nodes.cli.main", "node", "--json", "--out", str(out)]
-        command = ["ip", "netns", "exec", "linux-peer", *UNPRIVILEGED, *rdmalab, *arguments]
+        command = ["ip", "netns", "exec", namespace, *UNPRIVILEGED, *rdmalab, *map(str, arguments)]
         self.started.append(StartedNode(command, out))
         return self.started[-1]
 
+    def close(self):
+        for started in self.started:
+            started.process.kill()
+            started.process.wait()
+
+
+class Linux(Rig):
+    def port(self):
+        return next(PORTS)
+
+    def guest(self, command, seconds=100):
+        """Starts a command in the guest: 10.77.0.2 on RoCE, 10.78.0.2 on iWARP."""
+        self.started.append(Started([RIG, "guest", "2", f"timeout {seconds} {command}"]))
+        return self.started[-1]
+
+    def output(self, command):
+        """Runs a command in the guest until it succeeds, and gives what it printed."""
+
+        def attempt():
+            status, output = self.guest(command).finish()
+            return status == 0 and [output]
+
+        return until(attempt, f"success of '{command}'")[0]
+
+    def serves(self, command, port, tcp=False):
+        """Starts a command in the guest, and returns once it listens on the port."""
+        server = self.guest(command)
+        listing = "netstat -ltn" if tcp else "rdma resource show cm_id"
+        self.output(f"{listing} | grep LISTEN | grep -w {port}")
+        return server
+
+    def host(self, *command):
+        subprocess.run([RIG, "host", *command], check=True, timeout=60)
+
+    def put(self, file):
+        subprocess.run([RIG, "put", "2", str(file)], check=True, timeout=60)
+
+    def program(self, name):
+        """The path in the guest of NAME.c from this folder, which is built on first use."""
+        source = Path(__file__).with_name(f"{name}.c")
+        built = self.folder / f"{name}-{zlib.crc32(source.read_bytes()):08x}"
+        if self.guest(f"test -x /tmp/{built.name}").finish()[0]:
+            compiler = [need("gcc"), "-Wall", "-Werror", "-s", "-o", built, source]
+            subprocess.run([*compiler, "-lrdmacm", "-libverbs"], check=True, timeout=120)
+            self.put(built)
+        return f"/tmp/{built.name}"
+
 
 @pytest.fixture(scope="session")
-def guest_is_up():
+def root():
     if os.geteuid() != 0:
-        missing("the Linux peer needs root, for its network namespace")
+        missing("network namespaces need root")
     need("ip")
+
+
+@pytest.fixture(scope="session")
+def guest_is_up(root):
     if subprocess.run([RIG, "guest", "2", "true"], capture_output=True, timeout=60).returncode == 0:
         yield  # somebody else started it, and will stop it
         return
@@ -92,9 +159,12 @@ def guest_is_up():
 
 
 @pytest.fixture
+def rig(root, tmp_path):
+    with closing(Rig(tmp_path)) as rig:
+        yield rig
+
+
+@pytest.fixture
 def linux(guest_is_up, tmp_path):
-    rig = Linux(tmp_path)
-    yield rig
-    for started in rig.started:
-        started.process.kill()
-        started.process.wait()
+    with closing(Linux(tmp_path)) as rig:
+        yield rig

@@ -4,9 +4,11 @@ Among real peers this is ibv_rc_pingpong's TCP exchange. A lab has no TCP, so th
 travels as the private data of a brief rdma_cm connection.
 """
 
+import os
 import re
 from collections.abc import Callable
 from ipaddress import IPv6Address
+from socket import AF_INET, AF_INET6
 from typing import NamedTuple
 
 import trio
@@ -49,11 +51,14 @@ async def ask(node: Node, server: str, port: int, own: Destination) -> Destinati
         async with await api.connect(node, server, port, bytes(own), receives=0) as connection:
             return parse(connection.private_data)
     address = node.address_of(server)
-    try:
-        stream = await trio.open_tcp_stream(address, port, local_address=node.address)
-    except OSError as error:
-        raise ConnectionError(f"TCP port {port} of {address}: {error.__cause__}") from None
-    async with stream:
+    with trio.socket.socket(AF_INET6 if ":" in address else AF_INET) as socket:
+        try:
+            await socket.bind((node.address, 0))
+            await socket.connect((address, port))
+        except OSError as error:
+            why = os.strerror(error.errno or 0)
+            raise ConnectionError(f"TCP port {port} of {address}: {why}") from None
+        stream = trio.SocketStream(socket)
         await stream.send_all(bytes(own))
         remote = parse(await _read(stream, _TEXT_SIZE))
         await stream.send_all(_DONE)

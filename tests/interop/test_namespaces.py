@@ -1,0 +1,60 @@
+"""Two `rdmalab node` processes on two hosts, joined by a link with Ethernet's usual MTU."""
+
+import os
+import subprocess
+
+import pytest
+
+ADDRESSES = {"ipv4": ("10.79.0.1", "10.79.0.2"), "ipv6": ("fd79::1", "fd79::2")}
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True, timeout=60)
+
+
+@pytest.fixture(scope="module")
+def hosts(root):
+    names = [f"rdmalab-{os.getpid()}-{side}" for side in "ab"]
+    try:
+        for name in names:
+            ip(f"netns add {name}")
+        ip(f"link add eth0 netns {names[0]} type veth peer name eth0 netns {names[1]}")
+        for name, ipv4, ipv6 in zip(names, *ADDRESSES.values(), strict=True):
+            ip(f"-n {name} address add {ipv4}/24 dev eth0")
+            ip(f"-n {name} address add {ipv6}/64 dev eth0 nodad")
+            ip(f"-n {name} link set eth0 mtu 1500 up")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False, timeout=60)
+
+
+def meet(rig, hosts, version, *program, ready="started"):
+    here, there = ADDRESSES[version]
+    server = rig.node("--address", here, *program, "--listen", namespace=hosts[0]).wait_for(ready)
+    return server, rig.node("--address", there, *program, "--connect", here, namespace=hosts[1])
+
+
+def results(*nodes):
+    ended = [node.result() for node in nodes]
+    assert [result["problems"] for result in ended] == [[], []]
+    return [result["nodes"]["node"]["result"] for result in ended]
+
+
+@pytest.mark.parametrize("version", ADDRESSES)
+def test_rping(rig, hosts, version):
+    program = ("--set", "mtu=1024", "rping", "--count", 5, "--size", 60_000)
+    assert results(*meet(rig, hosts, version, *program)) == [{"pings": 5}] * 2
+
+
+def test_rc_pingpong_finds_its_peer_over_tcp(rig, hosts):
+    program = ("rc-pingpong", "--count", 20, "--timeout", 18)
+    assert results(*meet(rig, hosts, "ipv6", *program, ready="output")) == [{"exchanges": 20}] * 2
+
+
+@pytest.mark.parametrize("version", ADDRESSES)
+def test_a_path_mtu_that_the_link_cannot_carry_names_one_that_fits(rig, hosts, version):
+    _, client = meet(rig, hosts, version, "rping", "--size", 60_000)
+    (problem, *_) = client.result()["problems"]
+    assert "mtu" in problem.lower()
+    assert "1024" in problem
