@@ -42,6 +42,7 @@ class _Stream:
     message: Message
     psn: int
     packets: int
+    again: bool  # they answer a duplicate
     index: int = 0
 
 
@@ -71,11 +72,13 @@ class Responder:
         self._ack_due = False
         self._fetches: deque[_Fetch] = deque(maxlen=qp.attr.max_dest_rd_atomic)
         self._backlog: list[_Stream | _Answer] = []  # what waits behind a long READ
+        self._refused: tuple[int, Refusal] | None = None  # fatal, once the backlog has left
         self._pace = PACE
         self._pacer = env.timer("the pace of READ responses", self._stream)
 
     def stop(self) -> None:
         self._backlog.clear()
+        self._refused = None
         self._pacer.stop()
         self._send_ack()  # for what completed before the QP failed
         self._inbound.abandon()
@@ -99,7 +102,10 @@ class Responder:
             self._qp.log("nak", "no receive is posted", nak="RNR", psn=packet.psn)
             self._nak(SYNDROME_RNR | self._qp.attr.min_rnr_timer, packet.psn)
         except Refusal as refusal:
-            self._refuse(packet.psn, refusal)
+            if self._backlog:  # a NAK that overtook a READ would fail the wrong request
+                self._refused, self._nak_sent = self._refused or (packet.psn, refusal), True
+            else:
+                self._refuse(packet.psn, refusal)
 
     def on_middles(
         self, operation: str, psn: int, data: memoryview, starts: range, size: int
@@ -158,9 +164,11 @@ class Responder:
         depth = self._qp.attr.max_dest_rd_atomic
         if packet.payload:
             raise Refusal(Nak.INVALID_REQUEST, f"{packet.info.name} carries a payload")
-        acks = sum(isinstance(item, _Answer) and item.opcode == _ACK for item in self._backlog)
-        if len(self._backlog) - acks >= depth:
-            raise Refusal(Nak.INVALID_REQUEST, f"it exceeds max_dest_rd_atomic of {depth}")
+        owed = [item for item in self._backlog if isinstance(item, _Stream) or item.opcode != _ACK]
+        if len(owed) >= depth:
+            if not (owed and isinstance(owed[0], _Stream) and owed[0].again):
+                raise Refusal(Nak.INVALID_REQUEST, f"it exceeds max_dest_rd_atomic of {depth}")
+            self._backlog.remove(owed[0])  # the requester has gone on, so the first answer came
 
     def _on_read(self, packet: Incoming) -> None:
         self._admit_fetch(packet)
@@ -177,7 +185,7 @@ class Responder:
             if old.original is None and fits and (packet.psn - old.psn) & PSN_MASK < old.packets:
                 self._qp.log("duplicate", "a READ came again; reading again", psn=packet.psn)
                 self._forget_from(packet.psn)
-                self._read(packet.psn, rkey, va, length, self._msn)
+                self._read(packet.psn, rkey, va, length, self._msn, again=True)
                 return
         self._qp.drop("forgotten_duplicate", "it fits no remembered READ", psn=packet.psn)
 
@@ -192,12 +200,14 @@ class Responder:
             self._pace = min(2 * self._pace, _SLOWEST_PACE)  # we may have overrun its buffer
         self._backlog[:] = kept
 
-    def _read(self, psn: int, rkey: int, va: int, length: int, msn: int) -> None:
+    def _read(
+        self, psn: int, rkey: int, va: int, length: int, msn: int, again: bool = False
+    ) -> None:
         memory = remote_memory(self._qp, rkey, va, length, _REMOTE_READ)
         aeth = self._out.headers.aeth(ACK_NO_CREDITS, msn)
         message = Message(READ_RESPONSE, memory, aeth, aeth, aeth, 0)
         self._send_ack()
-        self._backlog.append(_Stream(message, psn, self._out.packets(length)))
+        self._backlog.append(_Stream(message, psn, self._out.packets(length), again))
         if not self._pacer.armed:
             self._stream()
 
@@ -222,6 +232,8 @@ class Responder:
                     del backlog[:1]
         if backlog:
             self._pacer.start(burst * self._pace)
+        elif self._refused:
+            self._refuse(*self._refused)
         self._pace = max(self._pace * 31 // 32, PACE)
 
     def _on_atomic(self, packet: Incoming) -> None:
@@ -280,5 +292,7 @@ class Responder:
             self._out.send_empty(opcode, psn, after)
             return
         if isinstance(backlog[-1], _Answer) and backlog[-1].opcode == opcode == _ACK:
+            if psn_difference(psn, backlog[-1].psn) < 0:
+                return  # a NAK is waiting, which acknowledges as much
             backlog.pop()  # the later one says all that it did
         backlog.append(_Answer(opcode, psn, after))
