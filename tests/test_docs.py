@@ -1,0 +1,58 @@
+"""Runs the manual: every sh and python block of a page, in order, in one scratch directory."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.tools import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def runnable(page):
+    blocks = BLOCK.findall(page.read_text())
+    return [b for b in blocks if b[0] in ("sh", "python") or b[1].startswith("# file: ")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", filter(runnable, PAGES), ids=lambda page: page.name)
+def test_the_commands_and_code_work(page, tmp_path):
+    for shared in ("pcaps", "tests"):
+        (tmp_path / shared).mkdir()
+    for capture in [*(ROOT / "pcaps").glob("*.pcapng"), ROOT / "tests" / "captures"]:
+        (tmp_path / capture.relative_to(ROOT)).symlink_to(capture)
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for language, code in runnable(page):
+        if named := re.match(r"# file: (\S+)", code):
+            (tmp_path / named[1]).write_text(code)
+            continue
+        command = ["bash", "-euc", code] if language == "sh" else [sys.executable, "-c", code]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, f"{code}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", BLOCK.sub("", page.read_text())):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)", PAGES[0].read_text()))
+    assert listed == {f"docs/{page.name}" for page in PAGES[1:]}
