@@ -56,7 +56,7 @@ def convert(value: Any, kind: Any, key: str = "") -> Any:
         if isinstance(value, str) and arguments[0] is not str:
             value = value.strip("[] ").split(",")
         items = value if isinstance(value, list | tuple) else [value]
-        if len(items) == 1:
+        if len(items) == 1 and not isinstance(items[0], Mapping):
             return [convert(items[0], arguments[0], key)]
         return [convert(item, arguments[0], f"{key}[{i}]") for i, item in enumerate(items, 1)]
     if origin is dict:
@@ -114,8 +114,11 @@ def _convert_scalar(value: Any, kind: Any) -> Any:
         return value.encode()
     if base is Path and isinstance(value, str):
         return Path(value).expanduser()
-    bounds = [note for note in notes if isinstance(note, msgspec.Meta)]
-    return msgspec.convert(value, Annotated[base, *bounds] if bounds else base, strict=False)
+    value = msgspec.convert(value, base, strict=False)
+    for note in reversed(notes):  # one by one, so that a later bound may narrow an earlier one
+        if isinstance(note, msgspec.Meta):
+            msgspec.convert(value, Annotated[base, note])
+    return value
 
 
 def _table(value: Any, key: str) -> Mapping[str, Any]:

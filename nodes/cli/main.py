@@ -7,6 +7,7 @@ import typer
 
 from nodes.base.errors import InputError, printable
 from nodes.cli.explain import explain
+from nodes.cli.explore import explore
 from nodes.cli.node import node
 from nodes.cli.run import run
 from nodes.cli.scenarios import scenarios
@@ -45,6 +46,7 @@ app.command()(run)
 # What follows the program's name belongs to the program.
 app.command(context_settings={"allow_interspersed_args": False})(node)
 app.command()(explain)
+app.command()(explore)
 
 
 def main() -> None:

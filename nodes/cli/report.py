@@ -18,7 +18,10 @@ from wire.analysis.ladder import ladder
 _LADDER_LINES, _LADDER_FRAMES = 28, 50_000
 _NODES, _LINES_PER_NODE = 6, 16
 _ROUTINE = {"ADDR_RESOLVED", "ROUTE_RESOLVED", "started", "ended"}
-_NODE_FAULTS = {"killed", "paused", "resumed", "link-down", "link-up", "fail-wr", "fail-verb"}
+_NOTABLE = {
+    *("killed", "paused", "resumed", "link-down", "link-up"),
+    *("fail-wr", "fail-verb", "bad-completion"),
+}
 _ENVELOPE = {"time_ns", "node", "layer", "event"}
 
 
@@ -63,7 +66,7 @@ def _told(event: Event) -> str:
         return f"IBV_EVENT_{name} on {event['element']}: {event['why']}"
     if layer == "rdma_cm" and "status" in event:
         return f"{name}, {describe_status(name, event['status'])}" if event["status"] else str(name)
-    if layer in ("program", "rdma_cm") or name in _NODE_FAULTS or "remedy" in event:
+    if layer in ("program", "rdma_cm") or name in _NOTABLE or "remedy" in event:
         fields = [f"{key}={event[key]}" for key in event if key not in _ENVELOPE and key != "why"]
         return " ".join([name, *fields]) + (f": {event['why']}" if event.get("why") else "")
     return ""

@@ -16,6 +16,7 @@ from nodes.lab.rules import parse_errno, parse_status
 from nodes.link.rules import Pattern
 from nodes.verbs.cm import CmEventType
 from nodes.verbs.types import AsyncEventType, WcStatus
+from wire.analysis.packets import FATES
 from wire.kinds import matches
 from wire.layers.cm import RejectReason
 
@@ -26,10 +27,20 @@ COMMON_EVENTS = (
     *CmEventType.__members__,
     *AsyncEventType.__members__,
     *("completion", "qp-state", "cm-state", "retry", "drop", "nak", "duplicate", "reject", "cnp"),
-    *("dropped", "duplicated", "delayed", "reordered", "corrupted", "changed", "injected"),
+    *FATES,
     *("killed", "paused", "resumed", "link-down", "link-up", "fail-wr", "fail-verb"),
-    *("started", "ended", "output", "deadlock"),
+    *("started", "ended", "output", "deadlock", "bad-completion"),
 )
+COUNTERS = (
+    *("tx_packets", "tx_bytes", "rx_packets", "rx_bytes", "rx_cnps", "kernel_drops", "cm_retries"),
+    *("timeouts", "sequence_naks", "sequence_naks_sent", "rnr_naks_received", "rnr_naks_sent"),
+    *("fatal_naks_sent", "retransmitted_psns", "duplicate_requests", "implicit_naks"),
+    *("tcp_retransmits", "tcp_fast_retransmits", "tcp_timeouts", "rx_not_for_us"),
+    *("mpa_startup_rule", "half_open_evicted", "bad_completions"),
+    *("terminate_sent", "terminate_withheld", "terminate_received"),
+    *(f"fault_{fate}" for fate in FATES),
+)
+"""Besides these, `drop_REASON` counts the packets that were discarded for each reason."""
 
 
 class Expectation(Struct, frozen=True, kw_only=True):
@@ -125,6 +136,11 @@ def check_expectation(
     for field in ("node", "from_", "to"):
         if (name := getattr(expectation, field)) is not None and name not in names:
             raise at(join(key, field.rstrip("_")), unknown("node", name, names))
+    if (counter := expectation.counter) is not None:
+        counters = (*COUNTERS, fold(counter)) if fold(counter).startswith("drop_") else COUNTERS
+        spellings = {name: name for name in counters}
+        counter = within(join(key, "counter"), lambda: choose("counter", counter, spellings))
+        return replace(expectation, counter=counter)
     event, status = expectation.event, expectation.status
     if event is None and status is None:
         return expectation

@@ -2,9 +2,6 @@
 
 import os
 import signal
-import socket
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,13 +10,13 @@ from typing import Any
 import msgspec
 import trio
 
-import nodes
 from nodes.base.errors import InputError
 from nodes.base.timers import SECOND
 from nodes.base.waiting import Mailbox
 from nodes.lab.control import Channel
 from nodes.lab.injection import Score
 from nodes.lab.member import Notice, Status
+from nodes.lab.processes import Started, spawn
 from nodes.lab.results import NodeReport
 from nodes.lab.scenario import Scenario
 from nodes.link.directory import Host
@@ -28,16 +25,19 @@ _LOADING, _LOADING_PER_NODE = 60.0, 5.0  # seconds; the processes start side by 
 _EXITING = 5.0
 _STEP = 0.25
 
-# -P keeps a nodes.py in the user's directory from hiding this package.
-_BOOTSTRAP = (
-    "import sys; sys.path.append(sys.argv[2]); from nodes.lab.node_process import main; main()"
-)
-
 
 class Launcher:
+    """Uses the processes in `ready` before it starts any."""
+
     def __init__(
-        self, scenario: Scenario, hosts: list[Host], out: Path, nursery: trio.Nursery
+        self,
+        scenario: Scenario,
+        hosts: list[Host],
+        out: Path,
+        nursery: trio.Nursery,
+        ready: list[Started],
     ) -> None:
+        self._ready = ready
         self.epoch: tuple[int, int] = 0, 0  # the clock's start: monotonic, and by the wall
         self.patience = scenario.options.hang_limit / SECOND
         self._hosts = {host.name: host for host in hosts}
@@ -54,7 +54,8 @@ class Launcher:
     async def recruit(
         self, name: str, notify: Callable[[Notice], None], life: int, scores: Sequence[Score]
     ) -> "ProcessMember":
-        member = ProcessMember(self, self._hosts[name], notify, list(scores))
+        started = self._ready.pop() if self._ready else spawn()
+        member = ProcessMember(self, started, self._hosts[name], notify, list(scores))
         self._members.append(member)
         self._nursery.start_soon(member.listen)
         order = self._order | {"node": name, "life": life, "scores": scores}
@@ -70,7 +71,12 @@ class Launcher:
 
 class ProcessMember:
     def __init__(
-        self, launcher: Launcher, host: Host, notify: Callable[[Notice], None], scores: list[Score]
+        self,
+        launcher: Launcher,
+        started: Started,
+        host: Host,
+        notify: Callable[[Notice], None],
+        scores: list[Score],
     ) -> None:
         self._launcher = launcher
         self._name = host.name
@@ -81,18 +87,7 @@ class ProcessMember:
         self._booted = trio.Event()
         self._blank = NodeReport(address=host.address, faults=scores)
         self._last: NodeReport | None = None  # set once there is no more to hear
-        ours, theirs = socket.socketpair()
-        with theirs:
-            root = str(Path(nodes.__path__[0]).parent)
-            arguments = str(theirs.fileno()), root, host.name  # the name is for ps to show
-            # In a session of its own, so that Ctrl-C reaches only the launcher.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        self._channel = Channel(ours)
+        self._process, self._channel = started.process, Channel(started.connection)
 
     async def listen(self) -> None:
         with suppress(EOFError):
@@ -144,7 +139,8 @@ class ProcessMember:
                         return reply
         why = f"it gave no answer for {waited:g} s (hang_limit); a program must await"
         self._lost("hung", why)
-        self._process.send_signal(signal.SIGUSR1)
+        if self._process.returncode is None:
+            os.kill(self._process.pid, signal.SIGUSR1)
         await trio.sleep(0.1)
         self.end()
         return None
@@ -171,8 +167,9 @@ class ProcessMember:
 
     def end(self) -> None:
         if self._process.returncode is None:  # so the number is still this node's
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # with whatever its program started
+            os.kill(self._process.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):  # whatever its program started, if it got so far
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def reap(self) -> None:
         self._process.wait()

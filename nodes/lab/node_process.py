@@ -62,10 +62,10 @@ async def _serve(channel: Channel) -> None:
             channel.send("reply", reply)
 
 
-def main() -> None:
+def main(descriptor: int) -> None:
     _die_with_launcher()
     faulthandler.register(signal.SIGUSR1)  # the launcher asks a node that hangs where it is
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    channel = Channel(socket.socket(fileno=descriptor))
     try:
         trio.run(_serve, channel)
     except Exception as group:
@@ -76,7 +76,3 @@ def main() -> None:
             raise
     sys.stdout.flush()
     os._exit(0)  # a thread that a program left behind must not keep the process
-
-
-if __name__ == "__main__":
-    main()

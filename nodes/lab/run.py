@@ -1,6 +1,7 @@
 """Runs a scenario from start to verdict."""
 
 import tempfile
+import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from nodes.lab.launcher import Launcher
 from nodes.lab.member import LocalMember, Member, Notice, leaves
 from nodes.lab.network import MAX_REAL_NODES, Network, loopback_block, plan_host
 from nodes.lab.output import claim
+from nodes.lab.processes import Started, fork
 from nodes.lab.recording import (
     EVENTS,
     RESULT,
@@ -120,7 +122,9 @@ def _perform(
         if staging.directory:
             return trio.run(here)
         assert isinstance(recording, FileRecording)
-        return trio.run(_as_processes, scenario, hosts, recording.directory, staging)
+        alone = staging.signals and threading.active_count() == 1
+        ready = fork(len(hosts)) if alone else []
+        return trio.run(_as_processes, scenario, hosts, recording.directory, staging, ready)
     except BaseExceptionGroup as group:
         for error in leaves(group):
             if isinstance(error, InputError | KeyboardInterrupt):
@@ -167,7 +171,7 @@ async def _in_this_process(
 
 
 async def _as_processes(
-    scenario: Scenario, hosts: list[Host], out: Path, staging: Staging
+    scenario: Scenario, hosts: list[Host], out: Path, staging: Staging, ready: list[Started]
 ) -> tuple[Ending, Clock]:
     def interrupt(why: str) -> None:
         launcher.patience = min(launcher.patience, 1)
@@ -175,7 +179,7 @@ async def _as_processes(
 
     with ExitStack() as stack:
         async with trio.open_nursery() as nursery:
-            launcher = Launcher(scenario, hosts, out, nursery)
+            launcher = Launcher(scenario, hosts, out, nursery, ready)
             stack.callback(launcher.close)
             conductor = Conductor(scenario, launcher.recruit)
             if staging.signals:

@@ -29,6 +29,7 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace, clock: Clock) -> Res
         for name, report in reports.items()
         if (problem := _program_problem(name, report, scenario.expectations))
     ]
+    problems += _bad_completions(scenario.expectations, reports, trace)
     unfinished = [
         name for name, report in reports.items() if report.outcome in ("stopped", "stalled")
     ]
@@ -62,6 +63,23 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace, clock: Clock) -> Res
         faults=faults,
         expectations=expectations,
     )
+
+
+def _bad_completions(
+    expectations: list[Expectation], reports: dict[str, NodeReport], trace: Trace
+) -> list[str]:
+    """What the completion checker found fails the run, unless the scenario is about it."""
+    wanted = {
+        expectation.node
+        for expectation in expectations
+        if expectation.event == "bad-completion" or expectation.counter == "bad_completions"
+        if not expectation.accepts(0)
+    }
+    return [
+        f"{name} got a bad completion: {trace.events('bad-completion', name)[0]['why']}"
+        for name, report in reports.items()
+        if report.counters.get("bad_completions") and not wanted & {None, name}
+    ]
 
 
 def _unfired(fault: FaultReport) -> str:

@@ -1,12 +1,16 @@
 """Lets a user's function see, change, drop and inject packets."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from scapy.packet import Packet
 
 from nodes.base.errors import InputError
 from nodes.base.units import parse_duration
+from nodes.link.rules import parse_pattern
 from wire.kinds import Summary, matches
+
+_checked = lru_cache(maxsize=256)(parse_pattern)
 
 
 class Crossing:
@@ -29,7 +33,7 @@ class Crossing:
 
     def matches(self, pattern: str) -> bool:
         """Whether the packet is of a kind, written as in a fault rule."""
-        return matches(pattern, self.kinds)
+        return matches(_checked(pattern), self.kinds)
 
     def drop(self) -> None:
         self.dropped = True
