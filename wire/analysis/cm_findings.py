@@ -234,7 +234,8 @@ class SessionWriter:
 
     def _unanswered_disconnect(self, side: int, tally: Tally) -> Iterator[Finding]:
         session, spent = self._session, tally.count > self._retries
-        if spent or (self._two_way and not session.seen("cm.drep", 1 - side)):
+        answered = session.seen("cm.drep", 1 - side) or session.seen("cm.dreq", 1 - side)
+        if spent or (self._two_way and not answered):
             text = (
                 f"{session.hosts[side]} sent {self._repeats('DREQ', tally)}, and no DREP stopped "
                 f"it, so likely {session.hosts[1 - side]} is gone or cut off. When the retries run "

@@ -229,8 +229,8 @@ class _Writer:
                 return
             unheard = attempt.cause in (rc.ACK_LOST, rc.RESPONSE_LOST) and not attempt.moved_on
             # A sender that failed would have waited one more timeout before it disconnected.
-            waited = self._ending.time_ns - attempt.last_ns > attempt.interval_ns // 2
-            unheard &= waited or not self._ending.disconnected
+            at_once = 0 <= self._ending.time_ns - attempt.last_ns <= attempt.interval_ns // 2
+            unheard &= not (at_once and self._ending.disconnected)
             if unheard and retries and attempt.tally.count >= retries > 1:
                 text = (
                     f"{self._repeats(attempt)}, although the capture shows it answered. That "

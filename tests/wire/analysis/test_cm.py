@@ -118,6 +118,13 @@ def test_a_dreq_to_a_dead_peer():
     assert "DISCONNECTED with status -110" in texts(rc)
 
 
+def test_dreqs_that_cross_answer_each_other():
+    rc = Rc().connect()
+    for side in (0, 0, 1):
+        rc.mad(side, cm.DREQ(**rc.ids(side)), after=RETRY)
+    assert verdicts(rc.report()) == RESENT
+
+
 def test_a_refused_sidr_is_unreachable_to_the_program():
     rc = Rc()
     rc.mad(0, cm.SIDR_REQ(request_id=5))

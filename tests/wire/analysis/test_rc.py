@@ -22,6 +22,7 @@ from tests.support.traffic import (
 )
 from wire.analysis import NoRdmaError, explain
 from wire.analysis.text import report_lines
+from wire.layers.cm import DREQ
 from wire.opcodes import CNP, SYNDROME_RNR, UC, Nak, Op
 
 TIMEOUT = 68 * MS
@@ -72,6 +73,18 @@ def test_every_ack_lost_is_likely_retry_exceeded():
         rc.send(0, after=TIMEOUT)
         rc.ack(0)
     assert only(rc.report(), "rc-unacknowledged").likely
+    rc.disconnect()  # too soon for a sender that had failed: the last ACK got through
+    assert verdicts(rc.report()) == RESENT
+
+
+def test_a_peer_that_leaves_while_the_sender_retries_does_not_hide_the_failure():
+    rc = Rc().connect()
+    rc.send(0)
+    rc.ack(0)
+    rc.mad(1, DREQ(**rc.ids(1)))
+    for _ in range(3):
+        rc.send(0, after=TIMEOUT)
+    assert "RETRY_EXC_ERR (12)" in only(rc.report(), "rc-unacknowledged").text
 
 
 def test_progress_refills_the_retry_count():
