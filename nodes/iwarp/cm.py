@@ -90,6 +90,9 @@ class IwarpCm:
             raise invalid(f"{qp} has been used for a connection; reset it, or create another")
         return qp
 
+    def is_foreign(self, address: str) -> bool:
+        return self._overlay.underlay(address) not in self._overlay.port.directory.own
+
     def offer(self, connection: Connection, param: ConnParam) -> None:
         listener = self._listeners[connection.local.port]
         if not listener.has_room():

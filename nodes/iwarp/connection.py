@@ -225,6 +225,10 @@ class Connection:
     def _open(self, agreement: negotiation.Agreement, startup_bytes: int) -> RdmapStream:
         qp = self._qp
         assert qp is not None and isinstance(qp.transport, IwarpTransport)
+        if self._settings.foreign_pause and self._cm.is_foreign(self.remote.address):
+            # Linux's siw starts to read FPDUs only some time after it has sent or read the Reply.
+            # It overlooks one that comes sooner, and can crash its kernel when that is an RTR.
+            self._tcp.sender.wait(self._settings.foreign_pause)
         mpa = MpaStream(self._env, self._settings, self._tcp, agreement, startup_bytes)
         self._stream = qp.transport.stream = RdmapStream(qp, mpa, agreement, self)
         qp.attr.max_dest_rd_atomic, qp.attr.max_rd_atomic = agreement.ird, agreement.ord

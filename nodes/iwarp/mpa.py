@@ -72,6 +72,7 @@ class MpaStream:
         for ulpdu in self._deframer.feed(data):
             if not self._heard and not isinstance(ulpdu, StreamError):
                 self._heard = self.may_send = True
+                self.tcp.sender.go_on()
                 strict = self._settings.startup_rule == "strict"
                 if self._peer_was_early() and (
                     error := self._broken("failed" if strict else "accepted")

@@ -33,6 +33,7 @@ class IwarpSettings(Struct, frozen=True, kw_only=True):
     startup_rule: Literal["hold", "send", "strict"] = "hold"
     request_timeout: _Timeout = 5 * SECOND
     reply_timeout: _Timeout = 10 * SECOND
+    foreign_pause: Annotated[int, parse_duration] = 250 * MS
     max_half_open: Annotated[int, Meta(ge=1)] = 1024
     max_ulpdu: Annotated[int, parse_size, Meta(ge=128, le=64768)] | None = None
     align: bool = True

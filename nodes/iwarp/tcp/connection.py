@@ -88,7 +88,7 @@ class Connection:
         self._port_window, self._output, self._forget = window, output, forget
         fixed = settings.initial_sequence
         self._iss = env.rng.getrandbits(32) if fixed is None else fixed
-        self._sender = Sender(env, settings, name, self._iss + 1, window, self._emit, self._give_up)
+        self.sender = Sender(env, settings, name, self._iss + 1, window, self._emit, self._give_up)
         self._state_timer = env.timer("a TCP handshake or timewait", self._state_expired)
         self._ack_timer = env.timer("a delayed TCP ACK", self._acknowledge)
         self._syns = 0
@@ -108,22 +108,22 @@ class Connection:
 
     @property
     def mss(self) -> int:
-        return self._sender.mss
+        return self.sender.mss
 
     @property
     def room(self) -> int:
         """How many more segments the send buffer wants."""
-        return _SEND_BUFFER_SEGMENTS - len(self._sender.unsent)
+        return _SEND_BUFFER_SEGMENTS - len(self.sender.unsent)
 
     @property
     def busy(self) -> bool:
         """Whether the peer would miss something if this node stopped now."""
-        return not self._sender.idle or self._ack_timer.armed
+        return not self.sender.idle or self._ack_timer.armed
 
     @property
     def acknowledged(self) -> int:
         """How many of our bytes the peer has acknowledged."""
-        return self._sender.una - self._iss - 1
+        return self.sender.una - self._iss - 1
 
     def connect(self) -> None:
         self.state = State.SYN_SENT
@@ -136,8 +136,8 @@ class Connection:
 
     def write(self, pieces: Sequence[bytes], align: bool = True) -> None:
         """With `align`, each piece starts a segment. Bulk writers keep within `room`."""
-        self._sender.write(pieces, align)
-        self._sender.transmit()
+        self.sender.write(pieces, align)
+        self.sender.transmit()
 
     def pause(self) -> None:
         """Keeps what arrives from now on, which closes the window as it fills."""
@@ -158,15 +158,15 @@ class Connection:
         self.user = self._held = None
         if self.state in ON_CLOSE:
             self._enter(ON_CLOSE[self.state])
-            self._sender.finish()
-            self._sender.transmit()
+            self.sender.finish()
+            self.sender.transmit()
         elif self.state in (State.SYN_SENT, State.SYN_RECEIVED):
             self.abort()
 
     def abort(self) -> None:
         self.user = None
         if self.state not in (State.SYN_SENT, State.TIME_WAIT, State.CLOSED):
-            self._emit(self._sender.high, RST | ACK)
+            self._emit(self.sender.high, RST | ACK)
         self.discard()
 
     def discard(self) -> None:
@@ -213,7 +213,7 @@ class Connection:
         if self.state is State.CLOSED:
             return
         self._port_window.serve()
-        self._sender.transmit()
+        self.sender.transmit()
         if self.user and self.room > 0:
             self.user.writable()
         if self._unacknowledged > 1:
@@ -223,7 +223,7 @@ class Connection:
 
     def _receive_in_syn_sent(self, segment: Segment) -> None:
         flags = segment.flags
-        if flags & ACK and segment.ack != self._sender.una & SEQ_MASK:
+        if flags & ACK and segment.ack != self.sender.una & SEQ_MASK:
             if not flags & RST:
                 self._output(segment.ack, 0, RST, 0, (b"",), b"")
         elif flags & RST:
@@ -253,7 +253,7 @@ class Connection:
 
     def _receive_ack(self, segment: Segment, seq: int) -> bool:
         """Whether the rest of the segment is to be processed."""
-        sender = self._sender
+        sender = self.sender
         ack = unwrap(segment.ack, sender.una)
         if self.state is State.SYN_RECEIVED:
             if ack != sender.una:
@@ -306,7 +306,7 @@ class Connection:
             self._own_scale = 0
         self._peer_scale = min(scale or 0, _MAX_SCALE)
         self._stream.next = self._window_seq = syn.seq + 1
-        self._sender.open(min(max(mss or _DEFAULT_MSS, _MIN_MSS), self._own_mss), syn.window)
+        self.sender.open(min(max(mss or _DEFAULT_MSS, _MIN_MSS), self._own_mss), syn.window)
 
     def _send_syn(self) -> None:
         interval = self._settings.initial_rto << self._syns
@@ -322,7 +322,7 @@ class Connection:
 
     def _establish(self) -> None:
         if self._syns == 1:
-            self._sender.measure(self._env.now() - self._born)
+            self.sender.measure(self._env.now() - self._born)
         self._enter(State.ESTABLISHED)
         if self.user:
             self.user.connected()
@@ -338,7 +338,7 @@ class Connection:
         self._output(seq, self._stream.next + self._finished, flags, window, payloads, b"")
 
     def _acknowledge(self) -> None:
-        self._emit(self._sender.high, ACK)
+        self._emit(self.sender.high, ACK)
 
     def _enter(self, state: State) -> None:
         self.state = state
@@ -348,7 +348,7 @@ class Connection:
         elif state is State.CLOSED:
             self._unacknowledged = 0
             self._ack_timer.stop()
-            self._sender.stop()
+            self.sender.stop()
             self._forget()
             self._port_window.serve()
 

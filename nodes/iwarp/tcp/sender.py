@@ -44,6 +44,9 @@ class Sender:
         self._share = Share(window, self.transmit)
         self._weight = 1
         self._timer = env.timer("TCP retransmission", self._expired)
+        self._barrier: int | None = None
+        self._pause = 0
+        self._pause_timer = env.timer("a pause in a TCP stream", self.go_on)
         self._cwnd: float = _INITIAL_CWND
         self._ssthresh: float = window.ceiling
         self._duplicates = 0
@@ -80,7 +83,19 @@ class Sender:
     def finish(self) -> None:
         self._fin = self._written
 
+    def wait(self, pause: int) -> None:
+        """Sends nothing more until `pause` after all that is written has been acknowledged."""
+        self._barrier, self._pause = self._written, pause
+        self.transmit()
+
+    def go_on(self) -> None:
+        self._barrier = None
+        self._pause_timer.stop()
+        self.transmit()
+
     def stop(self) -> None:
+        self._barrier = None
+        self._pause_timer.stop()
         self._timer.stop()
         self._rewind()
         self.unsent.clear()
@@ -88,9 +103,13 @@ class Sender:
 
     def transmit(self) -> None:
         """Sends all that the peer's window, the congestion window and the port's allow."""
+        if self.una == self._barrier:
+            if not self._pause_timer.armed:
+                self._pause_timer.start(self._pause)
+            return
         if self.unsent:
             self._transmit_data()
-        if self._nxt == self._fin:
+        if self._nxt == self._fin and self._barrier is None:
             self._emit(self._nxt, FIN | ACK)
             self._nxt = self.high = self._nxt + 1
         waits_for_peer = self._nxt > self.una or (self.unsent and self._edge <= self._nxt)
@@ -101,7 +120,7 @@ class Sender:
         unsent, weight = self.unsent, self._weight
         # Each duplicate ACK means that a segment has left the network (RFC 3042, RFC 5681).
         count = min(int(self._cwnd) + self._duplicates - len(self._flight), len(unsent))
-        room = self._edge - self._nxt
+        room = min(self._edge, self._barrier or self._edge) - self._nxt
         if not self._flight and 0 < room < len(unsent[0]):
             head = unsent.popleft()
             unsent.extendleft((head[room:], head[:room]))

@@ -61,9 +61,10 @@ class Side:
         self.log, self.requests, self.backlog = [], [], 256
         self.env = Env(host.name, lambda: bench.now, seed, self.log.append, codec)
         framing = IwarpFraming()
+        directory = Directory([host], closed=False) if bench.foreign else Directory(HOSTS)
         self.medium = MemoryMedium(bench.network, self.env, host.address, framing.udp_port, True)
         recorder = Recorder(framing, self.env.now, bench.trace.extend, lambda blocks: None)
-        self.port = Port(self.env, host, Directory(HOSTS), framing, self.medium, recorder)
+        self.port = Port(self.env, host, directory, framing, self.medium, recorder)
         self.device = Device(self.env, 4096, True)
         self.stack = IwarpStack(self.device, self.port, convert(settings, IwarpSettings))
         self.device.stack = self.port.stack = self.stack
@@ -89,8 +90,10 @@ class Side:
 class Bench:
     """`settings` go to both nodes, and `client` and `server` to one."""
 
-    def __init__(self, client=(), server=(), seed=0, codec=FAST, size=4096, **settings):
-        self.now, self.network, self.size = 0, {}, size
+    def __init__(
+        self, client=(), server=(), seed=0, codec=FAST, size=4096, foreign=False, **settings
+    ):
+        self.now, self.network, self.size, self.foreign = 0, {}, size, foreign
         self.trace = bytearray(file_header(LINKTYPE_ETHERNET, "bench"))
         self.client = Side(self, HOSTS[0], {**settings, **dict(client)}, seed, codec)
         self.server = Side(self, HOSTS[1], {**settings, **dict(server)}, seed, codec)

@@ -4,6 +4,7 @@ import errno
 
 import pytest
 
+from nodes.base.timers import MS, SECOND
 from nodes.verbs.cm import ConnParam
 from tests.nodes.iwarp.bench import Bench
 
@@ -66,6 +67,31 @@ def test_an_early_fpdu_is_noticed_even_if_it_crosses_the_clients_first():
     client.receive(), client.post(), server.post()
     bench.run()
     assert actions(bench.client) == ["accepted"]
+
+
+def test_a_foreign_server_is_given_time_before_the_rtr_even_by_a_client_that_leaves_at_once():
+    bench = Bench(foreign=True)
+    client, server = bench.dial(), bench.request()
+    server.connection.accept(ConnParam())
+    bench.run(MS)
+    client.connection.disconnect()
+    bench.run(SECOND, until=lambda: server.events)
+    assert (server.events[0], bench.now // MS) == (("ESTABLISHED", 0), 250)
+    bench.settle(client, server)
+
+
+def test_an_early_send_to_a_foreign_client_waits_from_when_the_reply_got_through():
+    bench = Bench(foreign=True, startup_rule="send", rtr="off")
+    bench.server.fault("drop", "mpa.reply", nth=1, **{"from": "server"})
+    client, _ = server_sends_first(bench)
+    bench.run(SECOND, until=lambda: len(client.cq))
+    assert (client.completions(), bench.now // MS) == ([RECEIVED], 200 + 1 + 250)
+
+
+def test_a_foreign_client_that_has_sent_is_answered_with_no_pause():
+    bench = Bench(client={"foreign_pause": 0}, foreign=True)
+    client, _ = server_sends_first(bench)
+    assert client.completions() == [RECEIVED]
 
 
 def test_a_strict_server_fails_the_connection_and_sends_no_fpdu():
