@@ -66,11 +66,11 @@ def give_qp(cm_id):
     return cm_id.create_qp(cm_id.node.alloc_pd(), cm_id.node.create_cq())
 
 
-def listening_id(node, target=None, backlog=0, **options):
+def listening_id(node, target=None, backlog=0, port=PORT, **options):
     """A listening id, and its channel or callback."""
     target = target or api.EventChannel()
     cm_id = api.CmId(node, target, **options)
-    cm_id.bind(PORT)
+    cm_id.bind(port)
     cm_id.listen(backlog)
     return cm_id, target
 
