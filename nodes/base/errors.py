@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -19,6 +20,12 @@ def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
     if len(valid) <= 16:
         message += f" (choices: {', '.join(valid) or 'none'})"
     return InputError(message)
+
+
+def missing_file(path: Path) -> InputError:
+    nearest = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")])
+    hint = f"; did you mean {nearest[0]}?" if nearest else ""
+    return InputError(f"there is no file {path}{hint}")
 
 
 def printable(text: str) -> str:

@@ -27,7 +27,11 @@ def lone_scenario(
         print(program_help(program))
         raise typer.Exit
     args = parse_options(program, command[1:])
-    program.arguments(args, program.name)
+    if (
+        isinstance(peer := program.arguments(args, program.name).get("connect"), str)
+        and peer != NAME
+    ):
+        _address("--connect", peer)
     table = {"program": command[0], "args": args} | ({"hook": hook} if hook else {})
     # A real peer remembers IDs and PSNs from our last run, so by default each run has new ones.
     document = {

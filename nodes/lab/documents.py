@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from nodes.base.errors import InputError, unknown
+from nodes.base.errors import InputError, missing_file, unknown
 
 BUNDLED = Path(__file__).parent / "scenarios"
 MAX_FILE_SIZE = 4 << 20
@@ -36,7 +36,7 @@ def find_scenario(name: str | Path) -> Path:
     if path.is_dir():
         raise InputError(f"{name} is a directory, not a scenario")
     if path.suffix or len(path.parts) > 1:
-        raise unknown("scenario file", str(name), map(str, sorted(path.parent.glob("*.toml"))))
+        raise missing_file(path)
     raise unknown("scenario", str(name), bundled)
 
 

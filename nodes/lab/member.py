@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import trio
-import trio.testing
 
 from nodes.api import CmError, CompletionError, Node
 from nodes.base.errors import InputError
@@ -19,6 +18,7 @@ from nodes.lab.results import NodeReport
 from nodes.lab.rules import Fault
 from nodes.lab.scenario import NodeSpec
 from nodes.lab.stalls import describe_waits, waits_outside
+from nodes.lab.virtual import wait_all_tasks_blocked
 from nodes.verbs.types import WcStatus
 
 _HEAD_START = 1.0  # seconds that a busy program is given before the next one starts
@@ -138,11 +138,8 @@ class LocalMember:
 
     async def start(self) -> None:
         self.spawn(self._run, f"program of {self._spec.name}")
-        if self._network.clock.virtual:
-            await trio.testing.wait_all_tasks_blocked()
-        else:
-            with trio.move_on_after(_HEAD_START):
-                await trio.testing.wait_all_tasks_blocked()
+        with trio.move_on_after(math.inf if self._network.clock.virtual else _HEAD_START):
+            await wait_all_tasks_blocked()
 
     async def _run(self) -> None:
         node, spec = self.node, self._spec

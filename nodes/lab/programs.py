@@ -16,7 +16,7 @@ from typing import Any
 
 import nodes.programs
 from nodes.base.config import Parameter, choose, convert_arguments, within
-from nodes.base.errors import InputError, unknown
+from nodes.base.errors import InputError, missing_file, unknown
 from nodes.link.hook import Hook
 from nodes.programs._hooks import HOOKS
 
@@ -111,7 +111,7 @@ def load_function(name: str, base: Path, default: str) -> tuple[ModuleType, Call
 def _load_file(path: Path) -> ModuleType:
     """Runs the file afresh, so that no two nodes share its globals, in either clock."""
     if not path.is_file():
-        raise unknown("file", str(path), map(str, sorted(path.parent.glob("*.py"))))
+        raise missing_file(path)
     spec = importlib.util.spec_from_file_location(f"rdmalab_program_{path.stem}", path)
     if spec is None or spec.loader is None:
         raise InputError(f"{path} is not a Python file")

@@ -44,7 +44,7 @@ class Options(Struct, frozen=True, kw_only=True):
     fabric: FabricName = "roce"
     virtual: bool = False
     seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = 1
-    time_limit: Duration = 3600 * SECOND
+    time_limit: Annotated[Duration, Meta(ge=1)] = 3600 * SECOND
     grace: Duration = 2 * SECOND  # for the other programs, once one has failed
     hang_limit: Annotated[Duration, Meta(ge=250 * MS)] = 10 * SECOND  # by the wall, in both clocks
     ipv6: bool = False
@@ -132,18 +132,31 @@ def override(
 ) -> dict[str, Any]:
     changed = merge(document, {name: value for name, value in options.items() if value is not None})
     for assignment in sets:
-        change = _settings_placed(parse_assignment(assignment))
-        nodes, chosen = _lookup(changed, "nodes"), _lookup(change, "nodes")
-        if isinstance(nodes, dict) and isinstance(chosen, dict):
-            for name, table in chosen.items():
-                if name not in nodes and not (isinstance(table, dict) and "program" in table):
-                    raise at(f"--set {assignment}", unknown("node", name, nodes))
-                if isinstance(table, dict):
-                    chosen[name] = _settings_placed(table)
-        changed = merge(changed, change)
+        changed = merge(changed, _change(assignment, _lookup(changed, "nodes")))
     if added := list(faults):
         changed = merge(changed, {"faults": [*_rules(_lookup(changed, "faults") or []), *added]})
     return changed
+
+
+def _change(assignment: str, nodes: Any) -> dict[str, Any]:
+    """What one --set lays over a document with these nodes."""
+    change = _settings_placed(parse_assignment(assignment))
+    ((key, value),) = change.items()
+    if fold(key) not in _Document.__struct_fields__:
+        why = unknown("key", key, (*_Document.__struct_fields__, *Settings.__struct_fields__))
+        raise at(f"--set {assignment}", f"{why} A program's arguments are under nodes.NAME.args")
+    if fold(key) == "nodes" and isinstance(nodes, dict) and isinstance(value, dict):
+        for name, table in value.items():
+            if name not in nodes and not (isinstance(table, dict) and "program" in table):
+                raise at(f"--set {assignment}", unknown("node", name, nodes))
+            if isinstance(table, dict):
+                # On a command line, a file's name is relative to the working directory.
+                files = {
+                    k: v for k, v in table.items() if k in ("program", "hook") and ".py" in str(v)
+                }
+                found = {k: str(Path(str(v)).expanduser().absolute()) for k, v in files.items()}
+                value[name] = _settings_placed(table | found)
+    return change
 
 
 def _lookup(table: Mapping[str, Any], name: str) -> Any:

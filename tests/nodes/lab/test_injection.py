@@ -1,0 +1,140 @@
+"""Faults of nodes, links and verbs."""
+
+import errno
+
+import pytest
+
+from nodes.base.timers import MS, SECOND
+from tests.support.runs import CLOCKS, passing, pings, run, write
+
+both_clocks = pytest.mark.parametrize("clock", CLOCKS)
+PATIENT = {"ack_timeout": 16}  # 268 ms a try
+
+
+def times(done, event, node=None):
+    return [one["time_ns"] for one in done.trace.events(event, node)]
+
+
+@both_clocks
+@pytest.mark.parametrize(
+    "rules",
+    [
+        ["link-down server at=0 for=150ms"],
+        ["link-up server at=150ms", "link-down server at=0"],
+        ["link-down server on=rc.read.request for=150ms"],
+    ],
+)
+def test_a_link_goes_down_and_comes_back(clock, rules):
+    done = passing(pings(*rules, cm=PATIENT), clock)
+    (down,), (up,) = times(done, "PORT_ERR", "server"), times(done, "PORT_ACTIVE", "server")
+    assert up - down == 150 * MS if clock == "virtual" else up >= 150 * MS
+    assert {event["why"] for event in done.trace.events("dropped")} == {
+        "dropped: the link of server is down"
+    }
+
+
+@both_clocks
+def test_a_paused_node_loses_nothing_and_answers_late(clock):
+    done = passing(pings("pause server on=cm.req for=100ms"), clock)
+    (paused,), (asked,) = times(done, "paused"), times(done, "CONNECT_REQUEST")
+    assert asked - paused >= 100 * MS
+    assert done.trace.count("cm.req") > 1 and times(done, "dropped") == []
+
+
+@both_clocks
+def test_a_killed_node_sends_nothing_more(clock):
+    done = run(pings("kill server on=rc.send nth=3", cm={"ack_timeout": 13}), clock)
+    server, client = done.result.nodes.values()
+    assert server.outcome == "killed"
+    assert client.cause == {"event": "completion", "status": 12}
+    last = max(packet.time_ns for packet in done.trace.packets(sender="server"))
+    assert last - done.result.epoch_ns <= times(done, "killed")[0]
+
+
+@pytest.mark.parametrize("clock", [*CLOCKS, "processes"])
+def test_a_restart_keeps_the_address_and_continues_the_capture(clock):
+    rules = "kill server on=cm.req", "restart server after=100ms", "duplicate cm.rep nth=1"
+    done = passing(
+        pings(*rules, cm={"response_timeout": 18 if clock == "processes" else 15}), clock
+    )
+    server = done.result.nodes["server"]
+    assert (server.outcome, server.restarts, server.result) == ("ok", 1, {"pings": 3})
+    assert times(done, "started", "server")[1] - times(done, "killed")[0] >= 100 * MS
+    assert {packet.dst for packet in done.trace.packets("cm.req")} == {server.address}
+    assert [fault.fired for fault in done.result.faults] == [1, 1, 1]
+
+
+def test_a_restart_by_itself_kills_first_and_past_link_faults_stay_past():
+    rules = "link-down server at=1s for=1s", "restart server at=3s after=2s"
+    done = passing(pings(*rules, client={"start": 6}))
+    assert times(done, "started", "server") == [0, 5 * SECOND]
+    assert (times(done, "link-down"), times(done, "link-up")) == ([SECOND], [2 * SECOND])
+
+
+@pytest.mark.parametrize("rule", ["kill server at=1s", "restart server at=1s"])
+def test_a_kill_does_not_hide_an_earlier_failure(rule):
+    document = pings("fail-verb server verb=listen", rule, client={"start": 1.5})
+    assert run(document).result.problems[0].startswith("server failed: ")
+
+
+@both_clocks
+@pytest.mark.parametrize(
+    ("rule", "status", "opcode"),
+    [
+        ("fail-wr server nth=3 status=REM_ACCESS_ERR", 10, "RDMA_WRITE"),
+        ("fail-wr server qp=0x11 status=IBV_WC_LOC_PROT_ERR", 4, "RDMA_READ"),
+        ("fail-wr server queue=recv nth=2 status=1", 1, "RECV"),
+    ],
+)
+def test_a_chosen_work_request_fails(clock, rule, status, opcode):
+    done = run(pings(rule, grace=0.1), clock)
+    first = next(event for event in done.trace.events("completion", "server") if event["status"])
+    assert (first["status"], first["opcode"]) == (status, opcode)
+    assert done.result.nodes["server"].cause == {"event": "completion", "status": status}
+
+
+@both_clocks
+def test_a_chosen_call_of_a_verb_fails(tmp_path, clock):
+    program = """
+        async def main(node):
+            answers = []
+            for _ in range(3):
+                try:
+                    with node.alloc_pd():
+                        answers.append(0)
+                except OSError as error:
+                    answers.append(error.errno)
+            return answers
+    """
+    nodes = {"a": {"program": str(write(tmp_path / "a.py", program))}}
+    faults = ["fail-verb a verb=alloc_pd nth=2 errno=EPERM"]
+    done = passing({"nodes": nodes, "faults": faults}, clock)
+    assert done.result.nodes["a"].result == [0, errno.EPERM, 0]
+
+
+@pytest.mark.parametrize("fabric", ["roce", "ib", "iwarp"])
+@pytest.mark.parametrize(
+    ("node", "verb"),
+    [
+        *(("server", verb) for verb in ("bind_addr", "listen", "accept", "post_recv")),
+        *(("client", verb) for verb in ("resolve_addr", "resolve_route", "connect", "disconnect")),
+        *(("client", verb) for verb in ("alloc_pd", "create_cq", "create_qp", "reg_mr")),
+        ("client", "post_send"),
+    ],
+)
+def test_each_verb_can_fail_and_rping_cleans_up(fabric, node, verb):
+    result = run(pings(f"fail-verb {node} verb={verb}", fabric=fabric)).result
+    assert f"{verb}: Cannot allocate memory" in result.nodes[node].error
+    assert result.nodes[node].leaks == []
+
+
+def test_node_faults_work_in_processes():
+    rules = (
+        "link-down server on=cm.req for=50ms",
+        "pause client on=cm.rep for=50ms",
+        "fail-wr server nth=3 status=REM_OP_ERR",
+    )
+    document = pings(*rules, grace=0.2, cm=PATIENT | {"response_timeout": 16})
+    result = run(document, "processes").result
+    assert [fault.fired for fault in result.faults] == [1, 1, 1]
+    assert result.nodes["server"].cause == {"event": "completion", "status": 11}

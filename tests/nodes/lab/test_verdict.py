@@ -1,0 +1,60 @@
+"""Each kind of expectation can hold, and can fail."""
+
+import pytest
+
+from nodes.lab.documents import bundled_scenarios, read_document
+from tests.support.runs import pings, run
+
+REFUSED = {"args": {"port": 1}}
+
+
+@pytest.mark.parametrize(
+    ("expectation", "found", "ok"),
+    [
+        ({"packet": "cm.req", "count": 2}, 2, True),
+        ({"packet": "cm.req", "count": 1}, 2, False),
+        ({"packet": "cm.req", "after": "1ms"}, 1, True),
+        ({"packet": "cm.rep", "before": "1ms"}, 0, False),
+        ({"packet": "rc.send", "from": "server", "at_most": 6}, 6, True),
+        ({"packet": "rc.write", "to": "server"}, 0, False),
+        ({"packet": "rc.nak", "count": 0}, 0, True),
+        ({"event": "ESTABLISHED", "at_least": 3}, 2, False),
+        ({"event": "ESTABLISHED", "node": "client", "status": 0}, 1, True),
+        ({"event": "DISCONNECTED", "status": "-ETIMEDOUT"}, 0, False),
+        ({"event": "qp-state", "node": "server", "where": {"new": "RTS"}}, 1, True),
+        ({"status": "SUCCESS", "node": "server", "count": 18}, 18, True),
+        ({"status": 0, "where": {"opcode": "RDMA_READ"}}, 3, True),
+        ({"status": "retry_exc_err"}, 0, False),
+        ({"counter": "cm_retries", "node": "client", "count": 1}, 1, True),
+        ({"counter": "Fault-Dropped", "node": "server"}, 0, False),
+        ({"outcome": "ok", "node": "server"}, 1, True),
+        ({"outcome": "failed", "node": "server"}, 0, False),
+    ],
+)
+def test_what_is_found(expectation, found, ok):
+    result = run(pings("drop cm.req nth=1", expect=[expectation])).result
+    assert (result.expectations[0].found, result.ok) == (found, ok)
+
+
+@pytest.mark.parametrize(
+    ("expectation", "excused"),
+    [
+        ({"event": "REJECTED", "status": 8}, True),
+        ({"event": "REJECTED", "status": "invalid_service_id", "node": "client"}, True),
+        ({"outcome": "failed", "node": "client"}, True),
+        ({"event": "REJECTED", "at_most": 1}, False),
+        ({"packet": "cm.rej"}, False),
+    ],
+)
+def test_a_program_may_fail_only_in_the_expected_way(expectation, excused):
+    result = run(pings(client=REFUSED, expect=[expectation])).result
+    assert result.expectations[0].ok
+    failure = "client failed: RDMA_CM_EVENT_REJECTED, status 8 (INVALID_SERVICE_ID)"
+    assert result.problems == ([] if excused else [failure])
+
+
+def test_a_bad_completion_fails_a_run_that_does_not_expect_it():
+    document = read_document(bundled_scenarios()["bogus-completions-before"]) | {"expect": []}
+    done = run(document)
+    (event,) = done.trace.events("bad-completion")
+    assert f"{event['node']} got a bad completion: {event['why']}" in done.result.problems
