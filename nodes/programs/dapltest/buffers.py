@@ -6,7 +6,7 @@ from nodes.programs.dapltest.protocol import Op, Transfer
 
 _TARGET = {
     Transfer.RR: MemPriv.LOCAL | MemPriv.REMOTE_READ,
-    Transfer.RW: MemPriv.LOCAL | MemPriv.REMOTE_WRITE,
+    Transfer.RW: MemPriv.ALL,  # the performance test reads a byte back
 }
 
 

@@ -6,6 +6,7 @@ from nodes.programs.dapltest.protocol import (
     DESCRIPTOR,
     Command,
     Order,
+    Transfer,
     read_descriptors,
     write_descriptors,
 )
@@ -42,6 +43,10 @@ async def measure(channel: Channel, command: Command) -> dict[str, float]:
         await channel.completed()
         if done + depth < count:
             buffer.post()
+    if buffer.op.transfer == Transfer.RW and channel.ep.ia.node.fabric == "iwarp":
+        # There a WRITE completes once TCP has it. Only a READ's answer shows that it arrived.
+        channel.ep.post_rdma_read(channel.buffer(1), buffer.remote)
+        await channel.completed()
     seconds = clock() - start
 
     latencies = []
