@@ -98,6 +98,7 @@ class Connection:
         self._answered = True
         if self.state is State.REQUESTED:
             self._tcp.write([bytes(frame)])
+            self._pause_for_foreign_peer()
             self.close("rdma_reject")
 
     def defer(self, timeout: int) -> None:
@@ -225,16 +226,21 @@ class Connection:
     def _open(self, agreement: negotiation.Agreement, startup_bytes: int) -> RdmapStream:
         qp = self._qp
         assert qp is not None and isinstance(qp.transport, IwarpTransport)
-        if self._settings.foreign_pause and self._cm.is_foreign(self.remote.address):
-            # Linux's siw starts to read FPDUs only some time after it has sent or read the Reply.
-            # It overlooks one that comes sooner, and can crash its kernel when that is an RTR.
-            self._tcp.sender.wait(self._settings.foreign_pause)
+        self._pause_for_foreign_peer()
         mpa = MpaStream(self._env, self._settings, self._tcp, agreement, startup_bytes)
         self._stream = qp.transport.stream = RdmapStream(qp, mpa, agreement, self)
         qp.attr.max_dest_rd_atomic, qp.attr.max_rd_atomic = agreement.ird, agreement.ord
         self._env.log("mpa", "mpa-negotiated", connection=self._tcp.name, **asdict(agreement))
         qp.enter(QpState.RTS, "MPA start-up")
         return self._stream
+
+    def _pause_for_foreign_peer(self) -> None:
+        """Linux's siw mishandles what closely follows the Reply, in either direction.
+
+        It overlooks an FPDU, which for an RTR can crash its kernel; a FIN makes it lose a reject.
+        """
+        if self._settings.foreign_pause and self._cm.is_foreign(self.remote.address):
+            self._tcp.sender.wait(self._settings.foreign_pause)
 
     def _establish(self, why: str, private_data: bytes) -> None:
         assert self.consumer is not None and self._qp is not None

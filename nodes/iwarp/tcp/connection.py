@@ -296,6 +296,7 @@ class Connection:
         self._finished = True
         self._enter(ON_FIN[self.state])
         self._unacknowledged = 2
+        self.sender.go_on()
         if self.user and not self._held:
             self.user.ended(0)
 

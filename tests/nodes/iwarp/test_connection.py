@@ -85,6 +85,18 @@ def test_a_reject_carries_private_data_and_flushes_the_clients_receives():
     bench.settle(client, server)
 
 
+def test_a_foreign_client_gets_to_close_first_after_a_reject():
+    bench = Bench(foreign=True)
+    peer = bench.raw_client()
+    peer.write(bytes(StartupFrame(False)))
+    bench.request().connection.reject(b"", 28)
+    bench.run()
+    assert (parse_startup(bytes(peer.data))[0].reject, peer.end) == (True, None)
+    peer.tcp.close()
+    bench.run(MS)
+    assert not bench.server.stack.busy()
+
+
 def test_destroying_a_request_rejects_it_and_a_full_backlog_refuses():
     bench = Bench()
     bench.server.backlog = 1
