@@ -56,7 +56,7 @@ class IwarpCm:
     def unlisten(self, port_space: PortSpace, port: int) -> None:
         del self._listeners[port], self._tcp.listeners[port]
         for connection in [c for c in self._half_open if c.local.port == port]:
-            connection.close("the listener has gone", reset=True)
+            connection.close("the listener has gone")
 
     def connect(
         self, consumer: Consumer, route: Route, local: Endpoint, remote: Endpoint, param: ConnParam
@@ -112,7 +112,7 @@ class IwarpCm:
         if len(self._half_open) >= self.settings.max_half_open:
             self.env.counters["half_open_evicted"] += 1
             oldest = next(iter(self._half_open))
-            oldest.close("too many half-open connections (iwarp.max_half_open)", reset=True)
+            oldest.close("too many half-open connections (iwarp.max_half_open)")
         ends = Endpoint(syn.destination, syn.dport), Endpoint(syn.source, syn.sport)
         self._half_open[Connection(self, tcp, *ends)] = None
 

@@ -132,7 +132,8 @@ class Connection:
             return
         self._enter(State.CLOSED, why)
         self._stream, self._unread = None, b""
-        if reset:
+        # A half-open connection must not linger in a close that its peer need never finish.
+        if reset or state is State.AWAIT_REQUEST:
             self._tcp.abort()
         else:
             self._tcp.close()

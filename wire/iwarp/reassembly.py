@@ -21,7 +21,7 @@ class Reassembly:
     def __init__(self, first: int = 0, max_pieces: int = 4096) -> None:
         self.next = first
         self.early: list[tuple[int, bytes]] = []
-        self._max_pieces = max_pieces
+        self.max_pieces = max_pieces
 
     def add(self, offset: int, data: memoryview) -> list[memoryview]:
         """The bytes that this segment makes available, in order. Early bytes are copied."""
@@ -32,7 +32,7 @@ class Reassembly:
         if offset == self.next and not self.early:
             self.next += len(data)
             return [data]
-        if offset == self.next or len(self.early) < self._max_pieces:
+        if offset == self.next or len(self.early) < self.max_pieces:
             self._hold(offset, data)
         ready = []
         for start, piece in self.early:

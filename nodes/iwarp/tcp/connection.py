@@ -18,6 +18,7 @@ _MAX_SCALE = 14
 _DEFAULT_MSS = 536
 _MIN_MSS = 64
 _SEND_BUFFER_SEGMENTS = 64
+_HALF_OPEN_PIECES, _OPEN_PIECES = 64, 4096  # segments held out of order
 _MAX_SYN_INTERVAL_NS = 120_000_000_000
 # Long enough for a prompt answer to carry the ACK, too short to hold a sender up.
 _ACK_DELAY_NS = 1_000_000
@@ -97,8 +98,8 @@ class Connection:
         self._scaling = True
         self._own_scale = min((settings.receive_buffer >> 16).bit_length(), _MAX_SCALE)
         self._peer_scale = 0
-        self._stream = Reassembly()
         # Small until the user shows interest, so that a half-open connection can hold little.
+        self._stream = Reassembly(max_pieces=_HALF_OPEN_PIECES)
         self._buffer = min(settings.receive_buffer, _MAX_WINDOW)
         self._held: bytearray | None = None
         self._peer_fin: int | None = None
@@ -146,7 +147,7 @@ class Connection:
     def resume(self) -> None:
         """Delivers what was kept, and opens the window to the whole receive buffer."""
         held, self._held = self._held, None
-        self._buffer = self._settings.receive_buffer
+        self._buffer, self._stream.max_pieces = self._settings.receive_buffer, _OPEN_PIECES
         if held:
             self._acknowledge()
             self._deliver(memoryview(held))

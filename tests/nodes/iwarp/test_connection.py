@@ -147,6 +147,15 @@ def test_a_client_that_never_finishes_its_request_is_closed_after_five_seconds()
     peer.write(b"MPA ID Req")
     bench.run(60 * SECOND, until=lambda: peer.end is not None)
     assert (bench.now // SECOND, peer.data, bench.server.requests) == (5, b"", [])
+    assert bench.server.stack.tcp.connections == {}
+
+
+def test_a_client_that_closes_before_its_request_leaves_nothing_even_if_it_then_falls_silent():
+    bench = Bench()
+    bench.raw_client().tcp.close()
+    bench.client.port.powered = False
+    bench.run(MS)
+    assert bench.server.stack.tcp.connections == {}
 
 
 def test_an_rtr_that_never_comes_fails_the_accept():
