@@ -13,9 +13,9 @@ from nodes.lab.lab import open_lab
 from nodes.lab.virtual import run_virtually
 from tests.support.cm_states import WAYS, reach
 from tests.support.pairs import completions, leaks, listening_id
-from tests.support.scripted import FIRST_PSN, MTU, QPN, Rig, drops, mad, pattern, psn
+from tests.support.scripted import FIRST_PSN, MTU, PEER_QPN, QPN, Rig, drops, mad, pattern, psn
 from wire.layers.transport import HEADER_SIZES
-from wire.opcodes import OPCODES
+from wire.opcodes import OPCODES, RC, SERVICE_MASK, UC, UD
 
 
 def search(examples):
@@ -37,56 +37,64 @@ def in_lab(exchange):
 
 
 ADDRESS, RKEY, SIZE, GUARD = 0x10000, 0x4242, 4 * MTU, b"\xa5" * MTU
-lengths = st.sampled_from([0, 4, 8, MTU - 4, MTU, MTU + 4, 2 * MTU, SIZE, SIZE + 4])
+LENGTHS = [0, 4, 8, MTU - 4, MTU, MTU + 4, 2 * MTU, SIZE]
+WORK = [Opcode.SEND, Opcode.RDMA_WRITE, Opcode.RDMA_READ]
 
 
-@st.composite
-def plausible_packets(draw):
-    """Near enough to valid to get past the first checks."""
-    opcode = draw(st.sampled_from([op for op in OPCODES if op < 0x20] * 3 + list(OPCODES)))
-    place = (ADDRESS + draw(st.sampled_from([0, 0, 4, -8, SIZE - 8, SIZE]))).to_bytes(8)
-    place += RKEY.to_bytes(4)
+def plausible_packet(rng, service, index):
+    """Near enough to valid to get past the first checks, most of the time."""
+    fitting = [opcode for opcode in OPCODES if opcode & SERVICE_MASK == service]
+    opcode = rng.choice(fitting if rng.random() < 0.9 else list(OPCODES))
+    info, length, pad = OPCODES[opcode], rng.choice(LENGTHS), rng.choice([0] * 7 + [3])
+    offset = rng.choice([0, 0, 4, -8, SIZE - length, SIZE - length + 4, SIZE])
+    place = (ADDRESS + offset).to_bytes(8) + RKEY.to_bytes(4)
     headers = {
-        "RETH": place + draw(lengths).to_bytes(4),
+        "RETH": place + length.to_bytes(4),
         "AtomicETH": place + (1).to_bytes(8) + bytes(8),
-        "AETH": bytes([draw(st.sampled_from([0x1F, 0x1F, 0x21, 0x60, 0x60, 0x62, 0xFF])), 0, 0, 0]),
+        "AETH": bytes([rng.choice([0x1F, 0x1F, 0x21, 0x60, 0x62, 0xFF]), 0, 0, 0]),
         "IETH": RKEY.to_bytes(4),
     }
-    info, pad = OPCODES[opcode], draw(st.sampled_from([0, 0, 0, 3]))
     body = bytes([opcode, pad << 4, 0xFF, 0xFF]) + QPN.to_bytes(4) + bytes([0x80 * info.last])
-    body += psn(draw(st.sampled_from([0, 0, 1, 1, 2, 3, 4, -1]))).to_bytes(3)
+    body += psn(index + rng.choice([0, 0, 0, 0, 1, -1])).to_bytes(3)
     body += b"".join(headers.get(name, b"") for name in info.headers)
-    carries = info.operation in ("send", "write", "read-response")
-    size = draw(st.just(MTU * carries) | lengths)
-    return body.ljust(HEADER_SIZES[opcode], b"\0") + b"x" * size
+    body = body.ljust(HEADER_SIZES[opcode], b"\0")
+    if info.operation in ("send", "write", "read-response") or rng.random() < 0.1:
+        body += b"x" * (length if info.last else MTU)
+    return body[: rng.choice([8, 12, 16, 17, 24])] if rng.random() < 0.1 else body
 
 
-work = st.tuples(st.sampled_from([Opcode.SEND, Opcode.RDMA_WRITE, Opcode.RDMA_READ]), lengths)
-
-
-@search(150)
+@search(40)
 @given(
-    st.sampled_from([QpType.RC] * 4 + [QpType.UC, QpType.UD]),
-    st.lists(work, max_size=4),
-    st.lists(plausible_packets() | plausible_packets() | st.binary(max_size=60), max_size=12),
+    st.sampled_from([(QpType.RC, RC)] * 3 + [(QpType.UC, UC), (QpType.UD, UD)]),
+    st.randoms(use_true_random=True),
+    st.binary(max_size=60),
 )
-def test_no_packets_escape_a_region_or_lose_a_completion(qp_type, requests, packets):
+def test_no_packets_escape_a_region_or_lose_a_completion(transport, rng, noise):
+    qp_type, service = transport
+
     async def exchange(lab):
-        rig, memory = Rig(lab, qp_type, timeout=8), bytearray(GUARD + bytes(SIZE) + GUARD)
-        where = {"addr": ADDRESS, "rkey": RKEY, "invalidatable": True}
-        rig.region = rig.pd.reg_mr(memoryview(memory)[MTU:-MTU], Access.ALL, **where)
-        for wr_id in 1, 2:
-            rig.post_recv(wr_id, 2 * MTU, at=2 * MTU)
-        posted = requests * (qp_type == QpType.RC)
-        for opcode, length in posted:
-            rig.post(opcode, min(length, SIZE))
-        rig.peer.sends(*packets)
-        await trio.sleep(1)
-        assert memory[:MTU] == memory[-MTU:] == GUARD and not any(rig.memory)
-        assert [wr_id for wr_id, _ in await rig.sent()] == list(range(1, len(posted) + 1))
-        assert rig.qp.counters["rx_packets"] + sum(drops(rig.node).values()) >= len(packets)
-        rig.qp.modify(QpState.ERR)
-        assert [wr_id for wr_id, _ in await rig.received()] == [1, 2]
+        rig, memory = Rig(lab, qp_type), bytearray(GUARD + bytes(SIZE) + GUARD)
+        ah, posted, sent = rig.node.create_ah("peer"), 0, 0
+        for _ in range(25):  # few packets leave an RC QP alive, so start it afresh each time
+            rig.qp.modify(QpState.RESET)
+            rig.qp.connect(ah, PEER_QPN, path_mtu=MTU, sq_psn=FIRST_PSN, rq_psn=FIRST_PSN)
+            where = {"addr": ADDRESS, "rkey": RKEY, "invalidatable": True}
+            rig.region = rig.pd.reg_mr(memoryview(memory)[MTU:-MTU], Access.ALL, **where)
+            for wr_id in 1, 2:
+                rig.post_recv(wr_id, 2 * MTU, at=2 * MTU)
+            requests = range(posted + 1, posted + 1 + rng.randrange(4) * (qp_type == QpType.RC))
+            for _ in requests:
+                rig.post(rng.choice(WORK), rng.choice(LENGTHS))
+            rig.peer.sends(noise, *[plausible_packet(rng, service, n) for n in range(4)])
+            posted, sent = posted + len(requests), sent + 5
+            await trio.sleep(0.001)
+            rig.qp.modify(QpState.ERR)
+            assert memory[:MTU] == memory[-MTU:] == GUARD and not any(rig.memory)
+            assert [wc.wr_id for wc in rig.send_cq.poll_nowait()] == list(requests)
+            assert [wc.wr_id for wc in rig.recv_cq.poll_nowait()] == [1, 2]
+            rig.region.destroy()
+        taken = rig.qp.counters["rx_packets"] + rig.node.env.counters["rx_cnps"]
+        assert taken + sum(drops(rig.node).values()) >= sent
 
     in_lab(exchange)
 

@@ -95,3 +95,22 @@ async def test_a_restarted_client_is_stale_once(rdma_lab):
     client = await rdma_lab.restart(client)
     passive, _ = await connected(server, client)
     assert passive.param.qp_num == old.param.qp_num
+
+
+async def test_settings_given_to_one_id_leave_the_others_alone(rdma_lab):
+    _, client = rdma_lab.add_nodes("server", "client")
+    rdma_lab.fault("drop cm.req")
+    for settings, total in ({"max_retries": 1}, 2), (None, 18):
+        with pytest.raises(api.CmError, match="UNREACHABLE"):
+            await api.connect(client, "server", PORT, settings=settings)
+        assert rdma_lab.trace.count("cm.req") == total
+
+
+async def test_a_failed_answer_to_a_dreq_is_made_good_by_closing(rdma_lab):
+    passive, active = await pair(rdma_lab)
+    rdma_lab.fault("fail-verb server verb=disconnect")
+    active.id.disconnect()
+    async with passive:
+        assert await passive.wait_disconnected() == 0
+        assert rdma_lab.trace.count("cm.drep") == 0
+    assert await active.wait_disconnected() == 0
