@@ -29,16 +29,11 @@ _STILL_ROUNDS = 8  # a task in wait_all_tasks_blocked wakes well within so many
 _LISTED_LOSSES = 10
 
 
-def _root() -> trio.lowlevel.Task:
-    root = trio.lowlevel.current_root_task()
-    assert root is not None
-    return root
-
-
 class _Watch(trio.abc.Instrument):
     """Ends a test that could only wait for ever. It adds no task, so it changes no order."""
 
     def __init__(self) -> None:
+        self._root = trio.lowlevel.current_task()
         self.verdict = ""
         self.time_limit = 0
         self.scope = trio.CancelScope()
@@ -56,13 +51,13 @@ class _Watch(trio.abc.Instrument):
         elif (
             self._rounds == _STILL_ROUNDS
             and trio.lowlevel.current_statistics().seconds_to_next_deadline == math.inf
-            and not waits_outside(_root())
+            and not waits_outside(self._root)
         ):
             self._end("the test stalled: every task is waiting, and nothing is left to happen")
 
     def _end(self, why: str) -> None:
         # pytest-trio's own tasks, which hold the fixtures, wait in its plugin.py.
-        waits = [wait for wait in describe_waits(_root()) if not wait.startswith("plugin.py:")]
+        waits = [wait for wait in describe_waits(self._root) if not wait.startswith("plugin.py:")]
         self.verdict = "\n  ".join([why, *waits])
         self.scope.cancel()
 
@@ -80,24 +75,29 @@ class Sitting:
         self._runs = 0
         self._failing: dict[Plan, Plan] = {}  # each as a person would write it
         self._misuse = ""
-        self._watch = _Watch()
+        self._watch: _Watch | None = None
         self._scenarios: list[Run] = []
 
-    def run(self, main: Callable[[], Awaitable[object]], **trio_options: Any) -> object:
+    def run(self, main: Callable[[], Awaitable[object]], **trio_options: Any) -> None:
         """Stands in for trio.run."""
-        __tracebackhide__ = True
         if self._misuse:
             pytest.fail(self._misuse, pytrace=False)
         self._lab = self._audit = None
-        if self._options.get("virtual", True):
-            seed, instruments = self._options.get("seed", 1), trio_options.get("instruments", ())
-            verdict = run_virtually(lambda: self._watched(main), seed, instruments)
-        else:
-            trio.run(main, **trio_options)
-            verdict = ""
+        seed, instruments = self._options.get("seed", 1), trio_options.get("instruments", ())
+        verdict, error = "", None
+        try:
+            if self._options.get("virtual", True):
+                verdict = run_virtually(lambda: self._watched(main), seed, instruments)
+            else:
+                trio.run(main, **trio_options)
+        except BaseExceptionGroup as group:
+            # In a group, pytest would show no source, and take Ctrl-C for a failure.
+            errors = leaves(group.subgroup(KeyboardInterrupt) or group)
+            error = errors[0] if len(errors) == 1 else group
+        if error:
+            raise error
         if verdict := verdict or self._aftermath():
             pytest.fail(printable(verdict), pytrace=False)
-        return None
 
     async def _watched(self, main: Callable[[], Awaitable[object]]) -> str:
         __tracebackhide__ = True
@@ -124,20 +124,15 @@ class Sitting:
     async def lab(self, fabric: str, folders: pytest.TempPathFactory) -> AsyncIterator[Lab]:
         __tracebackhide__ = True
         self._folders = folders
-        options = self._options | {"fabric": fabric}
+        options: dict[str, Any] = self._options | {"fabric": fabric}
         if self._plan:
             self._audit = Audit()
             options |= {"imposed": self._plan.rules, "audit": self._audit}
-        try:
-            async with open_lab(**options) as lab:
-                self._lab = lab
-                if self._plan or "time_limit" in self._options:
-                    self._watch.time_limit = lab.options.time_limit
-                yield lab
-        except BaseExceptionGroup as group:
-            if len(errors := leaves(group)) == 1 and isinstance(errors[0], Exception):
-                raise errors[0] from None
-            raise
+        async with open_lab(**options) as lab:
+            self._lab = lab
+            if self._watch and (self._plan or "time_limit" in self._options):
+                self._watch.time_limit = lab.options.time_limit
+            yield lab
 
     def search(self, item: pytest.Item, *arguments: Any, **options: Any) -> None:
         """Runs the test under each loss, with fresh fixtures, and keeps the first that fails."""
@@ -175,7 +170,7 @@ class Sitting:
         reports = runtestprotocol(item, log=False, nextitem=parent)
         item._report_sections.clear()
         item.user_properties.clear()
-        frames = frames_of(self._lab.trace) if self._lab else []
+        frames: list[Frame] = frames_of(self._lab.trace) if self._lab else []
         return all(report.passed for report in reports), frames
 
     def run_scenario(
@@ -207,7 +202,8 @@ class Sitting:
         if self._searching:
             return
         if report.when == "teardown":
-            self._lab, self._audit, self._scenarios = None, None, []  # or all stay in memory
+            self._lab = self._audit = self._watch = None  # or every test's lab stays in memory
+            self._scenarios = []
         if report.when != "call":
             return
         if self._runs:

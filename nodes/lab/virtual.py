@@ -5,8 +5,13 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import trio
-import trio.testing
+
+# trio.testing has the same two, but importing it imports pytest, which slows every node's start.
 from trio._core import _run
+from trio._core._generated_run import wait_all_tasks_blocked
+from trio._core._mock_clock import MockClock
+
+__all__ = ["MockClock", "run_virtually", "seeded_scheduler", "wait_all_tasks_blocked"]
 
 T = TypeVar("T")
 
@@ -27,6 +32,6 @@ def seeded_scheduler(seed: object) -> Iterator[None]:
 def run_virtually(
     main: Callable[[], Awaitable[T]], seed: object, instruments: Sequence[trio.abc.Instrument] = ()
 ) -> T:
-    clock = trio.testing.MockClock(autojump_threshold=0)
+    clock = MockClock(autojump_threshold=0)
     with seeded_scheduler(seed):
         return trio.run(main, clock=clock, instruments=instruments)

@@ -48,8 +48,8 @@ class Access:
             return crc32(self.view)
         return int.from_bytes(self.view, sys.byteorder)
 
-    def conflicts(self, other: "Access") -> bool:
-        if self.view.obj is not other.view.obj or (self.reads and other.reads):
+    def overlaps(self, other: "Access") -> bool:
+        if self.view.obj is not other.view.obj:
             return False
         start, other_start = self.wqe.wr.remote_addr, other.wqe.wr.remote_addr
         apart = start + len(self.view) <= other_start or other_start + len(other.view) <= start
@@ -87,8 +87,9 @@ class MemoryWatch:
         access.landed = access.writes and access.seen == access.source
         self._swamped = len(self._accesses) >= _MOST_WATCHED
         for other in self._accesses:
-            if self._swamped or access.conflicts(other):
-                access.racy = other.racy = True
+            if self._swamped or access.overlaps(other):
+                access.racy |= self._swamped or not other.reads
+                other.racy |= self._swamped or not access.reads
         self._accesses.append(access)
         return access
 

@@ -47,7 +47,7 @@ def really_spent(events: Iterable[Event], exhaustions: Sequence[Exhaustion]) -> 
 
 
 def _missed_deadline(event: Event) -> bool:
-    name, why = event["event"], event.get("why", "")
+    name, why = str(event["event"]), str(event.get("why", ""))
     if name in ("ADDR_ERROR", "ROUTE_ERROR"):
         return event.get("status") in (-errno.ETIMEDOUT, -errno.EHOSTUNREACH)
     if name == "tcp-failed":

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from itertools import islice
 
+from nodes.base.errors import InputError
 from nodes.lab.explore.plan import Frame, Harm, Plan, extensions, open_frames, random_plan
 from nodes.lab.explore.report import CleanError, Exploration, Failure, Level
 from nodes.lab.explore.shrink import shrink
@@ -97,6 +98,8 @@ class _Search:
             found.stopped = "the scenario fails with no fault added"
             return
         frontier = self._frontier(roots)
+        if frames and not frontier and space.only != "*":
+            raise InputError(f"--only: the scenario sends no packet of the kinds {space.only}")
         for depth in range(1, space.depth + 1):
             level = Level(depth, len(space.harms) * sum(len(after) for _, after in frontier))
             if found.stopped or not level.planned:

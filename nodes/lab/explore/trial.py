@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import msgspec
 import trio
-import trio.testing
 
 from nodes.base.errors import InputError
 from nodes.base.timers import SECOND
@@ -27,11 +26,14 @@ from nodes.lab.rules import Fault, parse_fault
 from nodes.lab.run import Run, Staging, run_scenario
 from nodes.lab.scenario import Scenario
 from nodes.lab.signals import watchdog
+from nodes.lab.virtual import MockClock
 from nodes.verbs.types import WcStatus
 
 _NUMBERS = re.compile(r"0x[0-9a-f]+|(?<!py:)(?<!\d)\d+")
 _GIVING_UP = (WcStatus.RETRY_EXC_ERR, WcStatus.WR_FLUSH_ERR)
+_LOST_CONNECTION = ("DaplFailure", "WsaError")  # how the other two APIs pass the news on
 _UNFINISHED = ("stalled", "stopped")
+_STILL_TICKS = 50_000  # in which the clock must move
 _ONE_AT_A_TIME = threading.Lock()  # the scheduler's seed and sys.stdout belong to the process
 
 
@@ -64,13 +66,17 @@ class _Meter(trio.abc.Instrument):
     def __init__(self, budget: int, time_limit: int) -> None:
         self.ticks = self.cut_off_ns = 0
         self._budget, self._time_limit = budget, time_limit
+        self._time = -1.0
 
     def before_io_wait(self, timeout: float) -> None:
         self.ticks += 1
-        if self.ticks == self._budget:
-            clock = trio.lowlevel.current_clock()
-            assert isinstance(clock, trio.testing.MockClock)
-            self.cut_off_ns = round(clock.current_time() * SECOND) + 1
+        if self.ticks % _STILL_TICKS and self.ticks != self._budget:
+            return
+        clock = trio.lowlevel.current_clock()
+        assert isinstance(clock, MockClock)
+        before, self._time = self._time, clock.current_time()
+        if not self.cut_off_ns and (self.ticks == self._budget or self._time == before):
+            self.cut_off_ns = round(self._time * SECOND) + 1
             clock.jump(self._time_limit / SECOND)
 
 
@@ -148,8 +154,9 @@ def _diagnose(
 
 
 def _gave_up(report: NodeReport) -> bool:
-    cause = report.cause
-    return bool(cause) and (cause["event"] != "completion" or cause["status"] in _GIVING_UP)
+    if cause := report.cause:
+        return cause["event"] != "completion" or cause["status"] in _GIVING_UP
+    return report.error.partition(":")[0] in _LOST_CONNECTION
 
 
 def _clean_error(result: Result, spent: set[str]) -> str:
@@ -174,11 +181,12 @@ def _classified(problems: list[str], result: Result, meter: _Meter) -> Iterator[
     waits = [f"{name}: {wait}" for name, report in result.nodes.items() for wait in report.waits]
     waiting = "".join(f"\n{wait}" for wait in waits[:16])
     for problem in problems:
-        if problem.startswith("the run stalled"):
+        if meter.cut_off_ns and problem.startswith(("the run stalled", "the run reached")):
+            yield Violation("time-limit", f"the run kept busy without end{waiting}")
+        elif problem.startswith("the run stalled"):
             yield Violation("hang", problem + waiting)
         elif problem.startswith("the run reached"):
-            spun = "the run kept busy without end, and was cut off"
-            yield Violation("time-limit", (spun if meter.cut_off_ns else problem) + waiting)
+            yield Violation("time-limit", problem + waiting)
         elif problem.startswith(("expected ", "the rule ")):
             yield Violation("expectation", problem)
         elif problem not in waits:

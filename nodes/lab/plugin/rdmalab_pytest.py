@@ -72,9 +72,9 @@ def _uses_lab(item: pytest.Item) -> bool:
     return "rdma_lab" in getattr(item, "fixturenames", ())
 
 
-def _run(item: pytest.Item, main: Callable[[], Any], **trio_options: Any) -> Any:
+def _run(item: pytest.Item, main: Callable[[], Any], **trio_options: Any) -> None:
     __tracebackhide__ = True
-    return _sitting(item).run(main, **trio_options)
+    _sitting(item).run(main, **trio_options)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,9 @@
 import pytest
+import trio
 
-from tests.support.pairs import connected
+from nodes import api
+from nodes.base.errors import InputError
+from tests.support.pairs import connected, every_fabric
 
 
 async def exchange(lab):
@@ -26,3 +29,50 @@ async def test_connect_survives_a_lost_req_in_virtual_time(rdma_lab):
 async def test_connect_survives_a_lost_req_over_udp(rdma_lab):
     client = await exchange(rdma_lab)
     assert client.address.startswith("127.")
+
+
+@every_fabric
+async def test_a_fault_is_added_and_healed_in_mid_test(rdma_lab):
+    passive, active = await connected(
+        *rdma_lab.add_nodes("server", "client"), lambda c: c.post_receives()
+    )
+    outage = rdma_lab.fault("drop * from=client")
+    assert rdma_lab.unfired() == [outage]
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(active.send, b"through the outage")
+        await trio.sleep(1)
+        assert rdma_lab.fired(outage) >= 2
+        assert not len(passive.qp.recv_cq)
+        rdma_lab.heal(outage)
+        assert await passive.recv() == b"through the outage"
+    with pytest.raises(InputError, match="not in force"):
+        rdma_lab.fired(outage)
+
+
+@every_fabric
+async def test_a_node_is_killed_and_restarted_in_mid_test(rdma_lab):
+    server, client = rdma_lab.add_nodes("server", "client")
+    await connected(server, client)
+    await trio.sleep(1)
+    sent = rdma_lab.trace.count(sender="server")
+    rdma_lab.kill(server)
+    with pytest.raises(api.CmError):
+        await api.connect(client, "server", 1)
+    assert rdma_lab.trace.count(sender="server") == sent
+    again = await rdma_lab.restart("server")
+    assert again is not server
+    assert again.address == server.address
+    again.alloc_pd().create_qp(again.create_cq())  # or its first QP number would be a stale one
+    passive, _ = await connected(again, client)
+    assert passive.connected
+
+
+@every_fabric
+@pytest.mark.rdma_every_loss
+async def test_a_message_survives_every_single_loss(rdma_lab):
+    passive, active = await connected(
+        *rdma_lab.add_nodes("server", "client"), lambda c: c.post_receives()
+    )
+    rdma_lab.heal()  # leaves the imposed loss alone
+    await active.send(b"exactly this, once")
+    assert await passive.recv() == b"exactly this, once"

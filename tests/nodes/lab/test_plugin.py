@@ -1,0 +1,146 @@
+"""The plugin as a project meets it: through its entry point, in a pytest of its own."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from wire.analysis.packets import read_packets
+
+TESTS = """
+import pytest, trio
+from nodes import api
+
+async def talk(lab, patience=60):
+    server, client = lab.add_nodes("server", "client")
+    async def serve(node):
+        with api.listen(node, 1) as listener:
+            await (await listener.accept()).recv()
+    lab.start(server, serve)
+    connection = await api.connect(client, "server", 1)
+    with trio.fail_after(patience):
+        await connection.send(b"sixteen bytes...")
+    return connection
+
+async def test_asserts(rdma_lab):
+    rdma_lab.fault("drop cm.req nth=1")
+    await talk(rdma_lab)
+    assert rdma_lab.trace.count("cm.req") == 1
+
+async def test_stalls(rdma_lab):
+    await (await talk(rdma_lab)).recv()
+
+@pytest.mark.rdma_lab(time_limit="5s")
+async def test_never_ends(rdma_lab):
+    while True:
+        await trio.sleep(1)
+
+async def test_loses_nothing(rdma_lab):
+    rdma_lab.fault("drop cm.rej")
+    await talk(rdma_lab)
+
+@pytest.mark.rdma_every_loss
+async def test_impatient(rdma_lab):
+    await talk(rdma_lab, patience=0.1)
+
+@pytest.mark.rdma_every_loss
+@pytest.mark.rdma_lab(virtual=False)
+async def test_misuse(rdma_lab):
+    pass
+
+def test_scenario_fails(rdma_scenario):
+    rdma_scenario("rping", virtual=True, sets=["nodes.client.args.port=1"])
+
+made = []
+
+@pytest.fixture(scope="module")
+def shared():
+    made.append("shared")
+
+@pytest.fixture
+def fresh(shared):
+    made.append("fresh")
+    return []
+
+@pytest.mark.rdma_every_loss
+async def test_patient(rdma_lab, fresh):
+    assert not fresh
+    fresh.append(await talk(rdma_lab))
+
+def test_fixtures_were_made():
+    # The plain run, one for each of REQ, REP, RTU, SEND and ACK, and the one that is reported.
+    assert made == ["shared"] + ["fresh"] * 7
+
+@pytest.mark.rdma_lab(virtual=False)
+@pytest.mark.parametrize("turn", range(4))
+async def test_over_udp(rdma_lab, turn):
+    await talk(rdma_lab)
+"""
+
+
+def failures(result):
+    parts = re.split(r"^_+ (test_\w+) _+$", result.stdout.str(), flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def test_failures_come_with_their_evidence(pytester):
+    pytester.makepyfile(test_it=TESTS)
+    result = pytester.runpytest_subprocess("--rdma-seed=42", "--strict-markers", timeout=120)
+    result.assert_outcomes(passed=6, failed=7)
+    told = failures(result)
+    assert re.search(r"REQ.*x .*dropped: drop cm.req nth=1", told["test_asserts"])
+    assert "fabric roce, seed 42" in told["test_asserts"]
+    with Path(re.search(r"capture: (.*)", told["test_asserts"])[1]).open("rb") as capture:
+        assert [packet.kinds[0] for packet in read_packets(capture)][:3] == [
+            *("cm.req", "cm.req", "cm.rep")
+        ]
+    assert "in test_stalls waits for a completion on CQ" in told["test_stalls"]
+    assert "time_limit of 5s" in told["test_never_ends"]
+    assert "the rule 'drop cm.rej' never fired" in told["test_loses_nothing"]
+    assert "TooSlowError" in told["test_impatient"]
+    assert (
+        "it failed in 2 of 6 runs, shown under the first:\n"
+        "  drop rc.send.only from=client nth=1\n  drop rc.ack from=server nth=1"
+    ) in told["test_impatient"]
+    assert "it needs virtual time" in told["test_misuse"]
+    assert re.search("REJECTED.*REJ.*seed 42.*capture: ", told["test_scenario_fails"], re.DOTALL)
+
+
+@pytest.mark.slow
+def test_it_is_safe_under_xdist(pytester):
+    pytester.makepyfile(test_it=TESTS)
+    chosen = "over_udp or patient or asserts"
+    result = pytester.runpytest_subprocess("-n2", "-k", chosen, timeout=120)
+    result.assert_outcomes(passed=5, failed=2)
+    captures = set(re.findall(r"^capture: (.*)", result.stdout.str(), re.MULTILINE))
+    assert len(captures) == 2
+    assert all(Path(capture).is_file() for capture in captures)
+
+
+def test_a_project_with_its_own_nodes_and_wire_is_left_alone(pytester):
+    pytester.makepyfile(
+        nodes="mine = True",
+        wire="mine = True",
+        test_it="""
+        import sys
+
+        def test_nothing_was_imported(request):
+            assert request.config.pluginmanager.has_plugin("rdmalab_pytest")
+            assert not {"nodes", "wire", "scapy", "msgspec"} & set(sys.modules)
+            import nodes, wire
+            assert nodes.mine and wire.mine
+
+        async def test_wants_a_lab(rdma_lab):
+            pass
+        """,
+    )
+    result = pytester.runpytest_subprocess(timeout=120)
+    result.assert_outcomes(passed=1, failed=1)
+    assert "nodes.py hides rdmalab's package 'nodes'; rename it" in result.stdout.str()
+
+
+@pytest.mark.parametrize("rdma_fabric", ["iwarp"])
+def test_a_scenario_runs_as_node_processes(rdma_scenario, rdma_fabric):
+    result, trace = rdma_scenario("rping")
+    assert (result.virtual, result.nodes["client"].result) == (False, {"pings": 3})
+    assert trace.count("rdmap.read.request") >= 3
