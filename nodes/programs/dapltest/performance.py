@@ -25,7 +25,7 @@ async def serve(channel: Channel, command: Command) -> None:
     buffer = OpBuffer(channel, command.ops[0], server=True)
     if command.first_sender == Order.CLIENT_FIRST:
         await channel.message()
-    await channel.send(write_descriptors([buffer.offered], 1))
+    await channel.send(write_descriptors([buffer.offered], 1), last=True)
     await channel.message()
 
 

@@ -73,7 +73,7 @@ class Thread:
 
     async def _synchronise(self, last: bool) -> None:
         for channel in self._lanes:
-            await (channel.send(_SYNC) if self._server else channel.message())
+            await (channel.send(_SYNC, last) if self._server else channel.message())
         for channel in self._lanes:
             await (channel.message() if self._server else channel.send(_SYNC, last))
 

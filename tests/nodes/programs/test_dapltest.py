@@ -216,3 +216,12 @@ def test_a_damaged_command_is_refused_or_can_be_run(at, byte):
     else:
         assert command.connections * sum(op.length for op in command.ops) <= 1 << 30
         assert protocol.read_request(*protocol.write_request(command, 1)) == command
+
+
+@pytest.mark.parametrize("test", ["transaction", "performance"])
+def test_a_disconnect_may_overtake_any_lost_ack(test):
+    nodes = one_test(test=test, iterations=1)
+    clean = run_nodes(nodes).trace
+    for sender in nodes:
+        for nth in range(1, clean.count("rc.ack", sender) + 1):
+            results(run_nodes(nodes, faults=[f"drop rc.ack from={sender} nth={nth}"]))

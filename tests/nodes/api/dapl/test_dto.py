@@ -85,7 +85,7 @@ async def test_spent_retries_break_the_connection(rdma_lab, fault, status, sends
 
 
 async def test_an_evd_overflows_into_the_async_evd(rdma_lab):
-    server, client = await join(*sides(rdma_lab))
+    _, client = await join(*sides(rdma_lab))
     client.requests.resize(2)
     for cookie in range(3):
         client.ep.post_rdma_write([], RmrTriplet(0, 0, 0), cookie)
