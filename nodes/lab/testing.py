@@ -95,6 +95,7 @@ class Sitting:
             errors = leaves(group.subgroup(KeyboardInterrupt) or group)
             error = errors[0] if len(errors) == 1 else group
         if error:
+            __tracebackhide__ = True
             raise error
         if verdict := verdict or self._aftermath():
             pytest.fail(printable(verdict), pytrace=False)

@@ -88,7 +88,7 @@ def test_failures_come_with_their_evidence(pytester):
     result = pytester.runpytest_subprocess("--rdma-seed=42", "--strict-markers", timeout=120)
     result.assert_outcomes(passed=6, failed=7)
     told = failures(result)
-    assert re.search(r"REQ.*x .*dropped: drop cm.req nth=1", told["test_asserts"])
+    assert re.search(r" x-+ REQ.*dropped: drop cm.req nth=1", told["test_asserts"])
     assert "fabric roce, seed 42" in told["test_asserts"]
     with Path(re.search(r"capture: (.*)", told["test_asserts"])[1]).open("rb") as capture:
         assert [packet.kinds[0] for packet in read_packets(capture)][:3] == [
