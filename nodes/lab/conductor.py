@@ -86,7 +86,7 @@ class Conductor:
             await self._out_of_time()
         duration = clock.now()
         if not self._cut_short:
-            await self._settle()
+            await self._settle(clock)
         return Ending(await self._stop_all(), self._cut_short, duration)
 
     async def _follow(self, nursery: trio.Nursery) -> None:
@@ -157,11 +157,12 @@ class Conductor:
             limit = format_duration(self._scenario.options.time_limit)
             self.interrupt(f"the run reached its time_limit of {limit}")
 
-    async def _settle(self) -> None:
+    async def _settle(self, clock: Clock) -> None:
+        """Asks less and less often, since a lost FIN can keep a stack busy for minutes."""
         with trio.move_on_after(_LINGER) as self._scope:
-            await trio.sleep(_SETTLE)
+            await trio.sleep(pause := _SETTLE)
             while any(status.busy for status in await self._statuses()):
-                await trio.sleep(_SETTLE)
+                await trio.sleep(pause := min(2 * pause, 8 if clock.virtual else _POLL))
 
     async def _stop_all(self) -> dict[str, NodeReport]:
         reports: dict[str, NodeReport] = {}

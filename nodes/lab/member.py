@@ -9,6 +9,7 @@ import msgspec
 import trio
 
 from nodes.api import CmError, CompletionError, Node
+from nodes.api.wsd import WsaError
 from nodes.base.errors import InputError
 from nodes.base.timers import SECOND
 from nodes.lab.injection import Injector, Score
@@ -22,6 +23,10 @@ from nodes.lab.virtual import wait_all_tasks_blocked
 from nodes.verbs.types import WcStatus
 
 _HEAD_START = 1.0  # seconds that a busy program is given before the next one starts
+# Winsock's other errors mean misuse, for which a traceback is wanted.
+_WSA_FROM_NETWORK = {
+    "WSAETIMEDOUT", "WSAECONNABORTED", "WSAECONNRESET", "WSAECONNREFUSED", "WSAEADDRNOTAVAIL",
+}  # fmt: skip
 
 
 class Hung(BaseException):
@@ -191,6 +196,9 @@ class LocalMember:
             self._ended("failed", error=str(error), cause=cause)
         elif isinstance(error, CompletionError):
             cause = {"event": "completion", "status": error.status.value}
+            self._ended("failed", error=str(error), cause=cause)
+        elif isinstance(error, WsaError) and error.code.name in _WSA_FROM_NETWORK:
+            cause = {"event": error.code.name, "status": error.code.value}
             self._ended("failed", error=str(error), cause=cause)
         else:
             # The first frame is this class's own.

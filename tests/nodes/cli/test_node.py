@@ -1,6 +1,7 @@
 """rdmalab node, against another of its kind on loopback."""
 
 import json
+import signal
 import socket
 
 import pytest
@@ -35,6 +36,22 @@ def test_two_nodes_ping_through_faults_and_a_hook(tmp_path, block, fabric):
     assert result["directory"] == "rdmalab-out/rping-2"
     trace = list(read_packets(tmp_path / result["directory"] / "trace.pcapng"))
     assert [packet.fate for packet in trace if answer in packet.kinds][:2] == ["dropped", ""]
+
+
+def test_ctrl_c_is_the_normal_end_of_a_server(tmp_path, block):
+    program = """
+        import trio
+
+        async def main(node):
+            node.serving()
+            node.print("ready")
+            await trio.sleep_forever()
+    """
+    words = "node", "--address", f"{block}.1", write(tmp_path / "serve.py", program)
+    with started(*words, cwd=tmp_path) as server:
+        next(line for line in server.stdout if "ready" in line)
+        server.send_signal(signal.SIGINT)
+        assert "PASSED" in server.stdout.read() and server.wait(20) == 0
 
 
 def test_a_port_in_use_is_named(tmp_path, block):

@@ -117,7 +117,7 @@ def test_each_filter_matches_a_frame_of_its_own_trace(merged):
 
 @shares_runs
 def test_pcaps_is_fresh():
-    kept = {path.name: path.read_bytes() for path in (ROOT / "pcaps").iterdir()}
+    kept = {path.name: path.read_bytes() for path in (ROOT / "pcaps").glob("*")}
     made = SCRIPT["contents"](virtually)
     stale = sorted(name for name in {*kept, *made} if kept.get(name) != made.get(name))
     assert stale == [], "run scripts/make-pcaps"

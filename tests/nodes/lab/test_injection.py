@@ -8,7 +8,7 @@ from nodes.base.timers import MS, SECOND
 from tests.support.runs import CLOCKS, passing, pings, run, write
 
 both_clocks = pytest.mark.parametrize("clock", CLOCKS)
-PATIENT = {"ack_timeout": 16}  # 268 ms a try
+PATIENT = {"ack_timeout": 16, "response_timeout": 16}  # about 260 ms a try
 
 
 def times(done, event, node=None):
@@ -19,15 +19,15 @@ def times(done, event, node=None):
 @pytest.mark.parametrize(
     "rules",
     [
-        ["link-down server at=0 for=150ms"],
-        ["link-up server at=150ms", "link-down server at=0"],
-        ["link-down server on=rc.read.request for=150ms"],
+        ["link-down server at=0 for=600ms"],
+        ["link-up server at=600ms", "link-down server at=0"],
+        ["link-down server on=rc.read.request for=600ms"],
     ],
 )
 def test_a_link_goes_down_and_comes_back(clock, rules):
     done = passing(pings(*rules, cm=PATIENT), clock)
     (down,), (up,) = times(done, "PORT_ERR", "server"), times(done, "PORT_ACTIVE", "server")
-    assert up - down == 150 * MS if clock == "virtual" else up >= 150 * MS
+    assert up - down == 600 * MS if clock == "virtual" else up >= 600 * MS
     assert {event["why"] for event in done.trace.events("dropped")} == {
         "dropped: the link of server is down"
     }
@@ -35,9 +35,9 @@ def test_a_link_goes_down_and_comes_back(clock, rules):
 
 @both_clocks
 def test_a_paused_node_loses_nothing_and_answers_late(clock):
-    done = passing(pings("pause server on=cm.req for=100ms"), clock)
+    done = passing(pings("pause server on=cm.req for=500ms"), clock)
     (paused,), (asked,) = times(done, "paused"), times(done, "CONNECT_REQUEST")
-    assert asked - paused >= 100 * MS
+    assert asked - paused >= 500 * MS
     assert done.trace.count("cm.req") > 1 and times(done, "dropped") == []
 
 
@@ -134,7 +134,7 @@ def test_node_faults_work_in_processes():
         "pause client on=cm.rep for=50ms",
         "fail-wr server nth=3 status=REM_OP_ERR",
     )
-    document = pings(*rules, grace=0.2, cm=PATIENT | {"response_timeout": 16})
+    document = pings(*rules, grace=0.2, cm=PATIENT)
     result = run(document, "processes").result
     assert [fault.fired for fault in result.faults] == [1, 1, 1]
     assert result.nodes["server"].cause == {"event": "completion", "status": 11}

@@ -53,6 +53,12 @@ def test_a_program_may_fail_only_in_the_expected_way(expectation, excused):
     assert result.problems == ([] if excused else [failure])
 
 
+def test_a_winsock_error_from_the_network_is_a_cause_and_needs_no_traceback():
+    document = read_document(bundled_scenarios()["wsd-iperf"]) | {"faults": ["drop cm.req"]}
+    client = run(document).result.nodes["client"]
+    assert (client.cause["event"], client.traceback) == ("WSAETIMEDOUT", "")
+
+
 def test_a_bad_completion_fails_a_run_that_does_not_expect_it():
     document = read_document(bundled_scenarios()["bogus-completions-before"]) | {"expect": []}
     done = run(document)

@@ -103,14 +103,14 @@ def test_a_wildcard_and_a_qp(clock):
 
 
 @both_clocks
-@pytest.mark.parametrize("window", ["at=200ms for=200ms", "after=0.2 until=0.4"])
+@pytest.mark.parametrize("window", ["at=200ms for=800ms", "after=0.2 until=1"])
 def test_a_time_window(clock, window):
-    client = {"args": {"count": 11, "interval": "50ms"}}
+    client = {"args": {"count": 6, "interval": "200ms"}}
     done = passing(pings(f"duplicate rc.read.request {window}", client=client), clock)
     times = [event["time_ns"] / MS for event in done.trace.events("duplicated")]
     assert 1 <= len(times) < done.trace.count("rc.read.request") and min(times) >= 200
     if clock == "virtual":
-        assert [int(time) for time in times] == [200, 250, 300, 350]
+        assert [int(time) for time in times] == [200, 400, 600, 800]
 
 
 def test_chance_picks_the_same_packets_in_both_clocks():
