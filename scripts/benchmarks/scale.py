@@ -51,7 +51,7 @@ def gigabyte(scale: float) -> str:
     for test in ("write", "read", "send"):
         nodes = run(pair(WATCHED, test=test, size=[size], iterations=1)).nodes.values()
         extra = max(node.result["peak"] - node.result["samples"][0] - size for node in nodes)
-        lines.append(f"{test} +{extra / MIB:.0f}")
+        lines.append(f"{test} {round(extra / MIB)}")
     return f"one message of {size // MIB} MiB; peak MiB beyond its buffer: {', '.join(lines)}"
 
 

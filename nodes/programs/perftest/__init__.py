@@ -49,7 +49,9 @@ async def main(
 
     async def be_client(server: str) -> None:
         plans = [Plan(test, latency, each, 1 if latency else depth, qps) for each in sizes]
-        rows.extend(await measure(node, server, port, plans, iterations, duration, ack_timeout))
+        rows.extend(
+            await measure(node, server, port, plans, iterations, duration, ack_timeout, mesh)
+        )
 
     if connect is not None:
         await be_client(connect)

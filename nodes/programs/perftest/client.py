@@ -20,7 +20,7 @@ _OPCODES = {
     "atomic": Opcode.ATOMIC_FETCH_AND_ADD,
 }
 _NO_LISTENER = RejectReason.INVALID_SERVICE_ID, -errno.ECONNREFUSED
-_WAIT_FOR_SERVER = 50  # tenths of a second
+_FIRST_PAUSE, _LAST_PAUSE = 0.1, 30
 
 
 async def measure(
@@ -31,10 +31,11 @@ async def measure(
     iterations: int,
     duration: float | None,
     ack_timeout: int,
+    mesh: bool,
 ) -> list[dict[str, float]]:
     rows = []
     settings = {"ack_timeout": ack_timeout}
-    async with await _connect(node, server, port, settings) as control:
+    async with await _connect(node, server, port, settings, mesh) as control:
         for plan in plans:
             await control.send(plan.pack())
             address, rkey, lanes_port = OFFER.unpack(await control.recv())
@@ -49,19 +50,21 @@ async def measure(
     return rows
 
 
-async def _connect(node: Node, server: str, port: int, settings: dict[str, int]) -> Connection:
+async def _connect(
+    node: Node, server: str, port: int, settings: dict[str, int], patient: bool
+) -> Connection:
     """In a mesh, the peer may not be listening yet."""
-    tries = _WAIT_FOR_SERVER
+    pause = _FIRST_PAUSE
     while True:
         try:
             return await api.connect(
                 node, server, port, receives=16, receive_size=64, settings=settings
             )
         except CmError as error:
-            tries -= 1
-            if not tries or error.status not in _NO_LISTENER:
+            if not patient or pause > _LAST_PAUSE or error.status not in _NO_LISTENER:
                 raise
-        await trio.sleep(0.1)
+        await trio.sleep(pause)
+        pause *= 1.5
 
 
 class _Test:
