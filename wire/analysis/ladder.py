@@ -13,10 +13,17 @@ _SPAN = 50  # characters from the first host's line to the last one's
 _MAX_REMARK = 60
 
 
-def ladder(packets: Iterable[Packet], names: Mapping[str, str], *, limit: int = 40) -> list[str]:
+def ladder(
+    packets: Iterable[Packet],
+    names: Mapping[str, str],
+    *,
+    limit: int = 40,
+    origin_ns: int | None = None,
+) -> list[str]:
     """A heading, then at most `limit` lines; nothing if there are no packets.
 
     `names` gives hosts their names and their order. Uneventful stretches are folded first.
+    Times count from `origin_ns`, or else from the first packet.
     """
     stream = iter(packets)
     first = next(stream, None)
@@ -26,7 +33,8 @@ def ladder(packets: Iterable[Packet], names: Mapping[str, str], *, limit: int = 
     shown = [row for row in rows if isinstance(row, Packet)]
     hosts = host_columns(shown, names)
     drawing = (_Columns if len(hosts) <= _MAX_COLUMNS else _Pairs)(hosts)
-    stamps = {p.number: f"{(p.time_ns - first.time_ns) / 1e9:.6f}" for p in shown}
+    origin_ns = first.time_ns if origin_ns is None else origin_ns
+    stamps = {p.number: f"{(p.time_ns - origin_ns) / 1e9:.6f}" for p in shown}
     numbers = max([5, *(len(str(number)) for number in stamps)])
     seconds = max([8, *map(len, stamps.values())])
 

@@ -3,7 +3,7 @@ import io
 import pytest
 
 from tests.support.tools import LINUX_CAPTURES
-from tests.support.traffic import CLIENT, MS, SERVER, Rc, Tap, pcap
+from tests.support.traffic import CLIENT, EPOCH, MS, SERVER, Rc, Tap, pcap
 from wire.analysis import read_packets
 from wire.analysis.ladder import ladder
 from wire.capture.writer import LINKTYPE_ETHERNET, file_header, packet_block
@@ -80,6 +80,12 @@ def test_iwarp_is_named_by_its_messages():
         *("SYN port 7500", "SYN ACK", "MPA Request", "MPA Reply"),
         *("Send 56 B", "Terminate 48 B", "FIN", "FIN"),
     ]
+
+
+def test_times_may_count_from_the_start_of_a_run():
+    rc = Rc()
+    rc.req(after=250 * MS)
+    assert drawn(rc.tap, origin_ns=EPOCH)[1].split()[:2] == ["1", "0.250000"]
 
 
 def test_no_packets_no_ladder():
