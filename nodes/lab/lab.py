@@ -1,10 +1,12 @@
 """A lab that a test drives by hand: nodes in this process, with no scenario."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -14,7 +16,6 @@ from nodes.host.clock import real_clock, virtual_clock
 from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
 from nodes.host.settings import Settings
-from nodes.lab.explore.audit import Audit
 from nodes.lab.injection import Score
 from nodes.lab.member import LocalMember, Notice
 from nodes.lab.network import Network, loopback_block, plan_host
@@ -26,6 +27,9 @@ from nodes.lab.trace import Trace
 from nodes.link.directory import Directory
 from nodes.link.hook import Hook
 from nodes.link.rules import PacketFault
+
+if TYPE_CHECKING:
+    from nodes.lab.explore.audit import Audit
 
 
 async def _no_program(node: Node) -> None:
