@@ -1,5 +1,6 @@
 """What all our layers share."""
 
+from functools import cache
 from typing import Any
 
 from scapy.fields import BitField, Field, StrFixedLenField
@@ -15,7 +16,19 @@ class Layer(Packet):
 
     @classmethod
     def size(cls) -> int:
-        return sum(field_bits(field) for field in cls.fields_desc) // 8
+        return _size(cls)
+
+    def do_build(self) -> bytes:
+        # scapy first clones a packet to expand ranges and random values, which doubles the cost.
+        plain = all(isinstance(value, int | bytes) for value in self.fields.values())
+        if plain and not self.payload and self.raw_packet_cache is None:
+            return self.post_build(self.self_build(), b"")
+        return super().do_build()
+
+
+@cache
+def _size(layer: type[Layer]) -> int:
+    return sum(field_bits(field) for field in layer.fields_desc) // 8
 
 
 def field_bits(field: Any) -> int:
