@@ -1,7 +1,8 @@
 """What programs call: verbs and rdma_cm. DAPL and Winsock Direct are in `dapl` and `wsd`."""
 
 from nodes.api.cm_id import CmEvent, CmId, Deadlock, EventChannel
-from nodes.api.connection import CmError, Connection, Listener, connect, listen, resolve
+from nodes.api.connection import CmError, Connection, connect, resolve
+from nodes.api.listener import Listener, listen
 from nodes.base.units import Seconds, Size
 from nodes.host.node import Node
 from nodes.link.hook import Crossing

@@ -18,7 +18,15 @@ from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.resource import Resource
-from nodes.verbs.types import MAX_RD_ATOMIC, QpState, QpType, VerbsError, check_range, invalid
+from nodes.verbs.types import (
+    MAX_RD_ATOMIC,
+    QpState,
+    QpType,
+    VerbsError,
+    check_range,
+    copy_of,
+    invalid,
+)
 from wire.layers.cm import PortSpace
 
 _EPHEMERAL_PORTS = range(32768, 61000)
@@ -197,6 +205,7 @@ class CmId(Resource):
     def listen(self, backlog: int = 0) -> None:
         """The backlog counts requests not yet fetched from a channel. A callback has none."""
         self._begin("listen", "IDLE", "ADDR_BOUND", "LISTEN")
+        check_range("backlog", backlog, -(1 << 31), (1 << 31) - 1)
         if not self._bound:
             self.bind()
         if self.state != "LISTEN":
@@ -224,7 +233,7 @@ class CmId(Resource):
     def reject(self, private_data: bytes = b"", reason: int | None = None) -> None:
         reason = self.settings.reject_reason if reason is None else reason
         check_range("reason", reason, 1, 0xFFFF)
-        self._connected("reject").reject(bytes(private_data), reason)
+        self._connected("reject").reject(copy_of("private_data", private_data), reason)
 
     def defer(self, timeout: int | None = None) -> None:
         """Sends an MRA now, with a timeout exponent."""

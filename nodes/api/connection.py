@@ -1,7 +1,7 @@
 """rdma_cm the way trio would have it: calls that wait, and errors that carry Linux's event."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ import trio
 from nodes.api.cm_id import CmEvent, CmId, EventChannel
 from nodes.api.messaging import Messaging
 from nodes.base.config import convert, merge
+from nodes.base.errors import unknown
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
 from nodes.verbs.cm import CmEventType, CmSettings, ConnParam, Endpoint
@@ -17,10 +18,13 @@ from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.resource import Resource
-from nodes.verbs.types import QpType, VerbsError, invalid
+from nodes.verbs.types import QpType, VerbsError, copy_of, invalid
 from wire.layers.cm import PortSpace, RejectReason
 
 _DEFAULT_RECEIVES = 128  # what `pd.create_qp` makes room for
+_PARAMETERS = "responder_resources", "initiator_depth", "retry_count", "rnr_retry_count"
+# If the RTU is lost, a brief client may be gone before it is repeated.
+_ACCEPTED = CmEventType.ESTABLISHED, CmEventType.DISCONNECTED
 _FAILURES = (
     CmEventType.ADDR_ERROR,
     CmEventType.ROUTE_ERROR,
@@ -59,6 +63,8 @@ class Connection(Messaging):
         self.id = cm_id
         self.param = param
         """What the peer sent with its request or its reply."""
+        self.on_change: Callable[[], None] | None = None
+        """If set, is called after each rdma_cm event."""
         self._events: dict[CmEventType, CmEvent] = {}
         self._changed = Waiters(f"an rdma_cm event on {cm_id}")
         self._owned: list[Resource] = []
@@ -115,13 +121,24 @@ class Connection(Messaging):
 
     async def accept(self, private_data: bytes = b"", **param: Any) -> None:
         """Takes ConnParam's fields. Raises CmError."""
+        self.answer(private_data, **param)
+        if self.id.qp_type != QpType.UD:
+            await self._until(*_ACCEPTED)
+
+    def answer(self, private_data: bytes = b"", **param: Any) -> None:
+        """`accept`, without the wait."""
         self._raise_failure()
         self.id.accept(self._own_param(private_data, param))
-        if self.id.qp_type != QpType.UD:
-            # If the RTU is lost, a brief client may be gone before it is repeated.
-            await self._until(CmEventType.ESTABLISHED, CmEventType.DISCONNECTED)
+
+    def accepted(self) -> bool:
+        """After `answer`, whether `accept` would have returned. Raises CmError."""
+        return self.id.qp_type == QpType.UD or self._seen(_ACCEPTED) is not None
 
     def _own_param(self, private_data: bytes, param: dict[str, Any]) -> ConnParam:
+        for name in param:
+            if name not in _PARAMETERS:
+                raise invalid(str(unknown("connection parameter", name, _PARAMETERS)))
+        private_data = copy_of("private_data", private_data)
         return ConnParam(private_data=private_data, qp_num=self.qp.qp_num, **param)
 
     def reject(self, private_data: bytes = b"", reason: int | None = None) -> None:
@@ -167,6 +184,8 @@ class Connection(Messaging):
             with suppress(VerbsError):  # a fault rule's, which the program cannot catch here
                 self.id.disconnect()  # answers the peer, and flushes what is still posted
         self._changed.wake()
+        if self.on_change:
+            self.on_change()
 
     def _ending(self) -> bool:
         self.id.deliver()
@@ -182,21 +201,25 @@ class Connection(Messaging):
             if event := self._events.get(failure):
                 raise CmError(failure, event.status, event.param.private_data)
 
+    def _seen(self, wanted: tuple[CmEventType, ...]) -> CmEvent | None:
+        self.id.deliver()
+        for kind in wanted:
+            if kind in self._events:
+                return self._events[kind]
+        self._raise_failure()
+        return None
+
     async def _until(self, *wanted: CmEventType) -> CmEvent:
         await trio.lowlevel.checkpoint_if_cancelled()
-        while True:
-            self.id.deliver()
-            for kind in wanted:
-                if kind in self._events:
-                    return self._events[kind]
-            self._raise_failure()
+        while not (event := self._seen(wanted)):
             self._check_open()
             self._changed.what = f"{wanted[0].name} on {self.id}"
             await self._changed.wait()
+        return event
 
 
 @contextmanager
-def _closing_on_error(connection: Connection) -> Iterator[None]:
+def closing_on_error(connection: Connection) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -204,7 +227,7 @@ def _closing_on_error(connection: Connection) -> Iterator[None]:
         raise
 
 
-def _new_id(
+def new_id(
     node: Node, channel: EventChannel, qp_type: QpType, settings: dict[str, Any] | None
 ) -> CmId:
     port_space = {QpType.RC: PortSpace.TCP, QpType.UD: PortSpace.UDP}.get(qp_type, PortSpace.IB)
@@ -225,8 +248,8 @@ async def resolve(
     settings: dict[str, Any] | None = None,
 ) -> Connection:
     """Finds the way to a peer. Post receives on what it returns, and then call its `connect`."""
-    connection = Connection(_new_id(node, EventChannel(), qp_type, settings), ConnParam())
-    with _closing_on_error(connection):
+    connection = Connection(new_id(node, EventChannel(), qp_type, settings), ConnParam())
+    with closing_on_error(connection):
         connection.id.resolve_addr(peer, port, timeout)
         await connection._until(CmEventType.ADDR_RESOLVED)
         connection.id.resolve_route(timeout)
@@ -247,68 +270,7 @@ async def connect(
 ) -> Connection:
     """An established RC connection, with receives posted for `recv`. Raises CmError."""
     connection = await resolve(node, peer, port, settings=settings)
-    with _closing_on_error(connection):
+    with closing_on_error(connection):
         connection.post_receives(receives, receive_size)
         await connection.connect(private_data, **param)
     return connection
-
-
-class Listener(Resource):
-    def __init__(self, cm_id: CmId, channel: EventChannel) -> None:
-        self.id = cm_id
-        self._channel = channel
-
-    @property
-    def port(self) -> int:
-        return self.id.local.port
-
-    async def get_request(self) -> Connection:
-        """The next request. Post receives on it and call its `accept`, or call its `reject`."""
-        event = await self._channel.get()
-        return Connection(event.id, event.param)
-
-    async def accept(
-        self,
-        private_data: bytes = b"",
-        *,
-        receives: int = 8,
-        receive_size: int = 4096,
-        **param: Any,
-    ) -> Connection:
-        """The next connection that comes up, with receives posted for `recv`."""
-        while True:
-            connection = await self.get_request()
-            with suppress(CmError), _closing_on_error(connection):
-                connection.post_receives(receives, receive_size)
-                await connection.accept(private_data, **param)
-                return connection
-
-    def destroy(self) -> None:
-        self.id.destroy()
-        self._channel.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        self.destroy()
-
-
-def listen(
-    node: Node,
-    port: int = 0,
-    backlog: int = 0,
-    *,
-    qp_type: QpType = QpType.RC,
-    settings: dict[str, Any] | None = None,
-) -> Listener:
-    """Listens from now until the listener's `with` block ends."""
-    channel = EventChannel()
-    cm_id = _new_id(node, channel, qp_type, settings)
-    try:
-        cm_id.bind(port)
-        cm_id.listen(backlog)
-    except VerbsError:
-        cm_id.destroy()
-        raise
-    return Listener(cm_id, channel)

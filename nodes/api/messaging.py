@@ -12,6 +12,7 @@ from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.memory import MemoryRegion
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import (
+    MAX_MESSAGE,
     Access,
     CompletionError,
     Opcode,
@@ -21,6 +22,8 @@ from nodes.verbs.types import (
     VerbsError,
     WcStatus,
     WorkCompletion,
+    check_range,
+    copy_of,
     invalid,
 )
 from wire.codec.compiler import Buffer
@@ -118,14 +121,14 @@ class Messaging(ABC):
             del self._regions[lent]
 
     async def send(self, data: Buffer) -> None:
-        await self._execute(SendWR(0, Opcode.SEND), bytes(data))
+        await self._execute(SendWR(0, Opcode.SEND), copy_of("data", data))
 
     async def write(self, data: Buffer, remote_addr: int, rkey: int) -> None:
-        await self._execute(
-            SendWR(0, Opcode.RDMA_WRITE, remote_addr=remote_addr, rkey=rkey), bytes(data)
-        )
+        wr = SendWR(0, Opcode.RDMA_WRITE, remote_addr=remote_addr, rkey=rkey)
+        await self._execute(wr, copy_of("data", data))
 
     async def read(self, length: int, remote_addr: int, rkey: int) -> bytes:
+        check_range("length", length, 0, MAX_MESSAGE)
         buffer = bytearray(length)
         await self._execute(SendWR(0, Opcode.RDMA_READ, remote_addr=remote_addr, rkey=rkey), buffer)
         return bytes(buffer)

@@ -72,7 +72,7 @@ _HIGHEST = {
 }
 
 _ALWAYS = {"access", "qkey"}
-_SETTABLE = {
+_SETTABLE: dict[tuple[QpState, QpState], set[str]] = {
     (QpState.RESET, QpState.INIT): _ALWAYS | {"pkey"},
     (QpState.INIT, QpState.INIT): _ALWAYS | {"pkey"},
     (QpState.INIT, QpState.RTR): _ALWAYS
@@ -81,6 +81,8 @@ _SETTABLE = {
     | {"sq_psn", "max_rd_atomic", "timeout", "retry_cnt", "rnr_retry", "min_rnr_timer"},
     (QpState.RTS, QpState.RTS): _ALWAYS | {"min_rnr_timer"},
     (QpState.SQE, QpState.RTS): _ALWAYS,
+    **{(state, QpState.RESET): set() for state in QpState},
+    **{(state, QpState.ERR): set() for state in QpState if state != QpState.RESET},
 }
 RTS_ONLY = _SETTABLE[QpState.RTR, QpState.RTS] - _SETTABLE[QpState.INIT, QpState.RTR]
 
@@ -89,7 +91,7 @@ def check_change(
     qp: object, qp_type: QpType, old: QpState, new: QpState, changes: dict[str, Any]
 ) -> None:
     step = f"{old.name} to {new.name}"
-    settable = set() if new in (QpState.RESET, QpState.ERR) else _SETTABLE.get((old, new))
+    settable = _SETTABLE.get((old, new))
     if settable is None:
         raise invalid(f"{qp} cannot go from {step}; the order is RESET, INIT, RTR, RTS")
     for name, value in changes.items():

@@ -24,6 +24,7 @@ from nodes.verbs.types import (
     WorkCompletion,
     check_range,
     invalid,
+    malformed,
 )
 from wire.opcodes import PSN_MASK
 
@@ -109,9 +110,15 @@ class Device:
             self.begin("post_recv")
         if len(queue) >= size:
             raise VerbsError(errno.ENOMEM, f"the receive queue of {owner} is full at {size}")
-        if len(wr.sg_list) > sges:
-            raise invalid(f"{len(wr.sg_list)} entries exceed the {sges} that {owner} takes")
-        slot = RecvWR(wr.wr_id, tuple(wr.sg_list))
+        try:  # now, since the entries are not looked at again until a message comes
+            slot = RecvWR(wr.wr_id, tuple(wr.sg_list))
+            for sge in slot.sg_list:
+                if sge.addr >> 64 or (sge.length | sge.lkey) >> 32:
+                    raise invalid(f"a field of {sge} is negative or too large")
+        except (AttributeError, TypeError) as error:
+            raise malformed(RecvWR, error) from error
+        if len(slot.sg_list) > sges:
+            raise invalid(f"{len(slot.sg_list)} entries exceed the {sges} that {owner} takes")
         if self.observer:
             self.observer.posted_recv(owner, slot)
         return slot

@@ -12,7 +12,7 @@ from nodes.verbs.memory import NO_MEMORY, AccessDenied, Denial, MemoryRegion, Sc
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.resource import Resource
 from nodes.verbs.srq import SharedReceiveQueue
-from nodes.verbs.types import Access, QpType, Sge, VerbsError, check_range, invalid
+from nodes.verbs.types import Access, QpType, Sge, VerbsError, check_range, invalid, member
 
 if TYPE_CHECKING:
     from nodes.verbs.device import Device
@@ -52,6 +52,8 @@ class ProtectionDomain(Resource):
             view = view.cast("B") if view.nbytes else memoryview(bytearray())
         except (TypeError, ValueError) as error:
             raise invalid(f"cannot register this {type(buffer).__name__}: {error}") from None
+        except (MemoryError, OverflowError):
+            raise VerbsError(errno.ENOMEM, f"there is no room for {buffer} bytes") from None
         check_range("access", access, 0, Access.ALL)
         if access & (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC) and not access & _LOCAL_WRITE:
             raise invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE as well")
@@ -84,10 +86,12 @@ class ProtectionDomain(Resource):
         self._begin("create_qp")
         caps = QpCaps(max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data)
         cqs = send_cq, recv_cq or send_cq
+        if not all(isinstance(cq, CompletionQueue) for cq in cqs):
+            raise invalid("send_cq and recv_cq must be CQs, from node.create_cq")
         for used in (*cqs, srq):
             if used and (used.device is not self.device or used.destroyed):
                 raise invalid(f"{used} has been destroyed, or is another node's")
-        return QueuePair(self, QpType(qp_type), *cqs, caps, sq_sig_all, srq, qp_num)
+        return QueuePair(self, member(QpType, qp_type), *cqs, caps, sq_sig_all, srq, qp_num)
 
     def create_srq(self, max_wr: int = 128, max_sge: int = 4) -> SharedReceiveQueue:
         self._begin("create_srq")

@@ -30,6 +30,8 @@ from nodes.verbs.types import (
     WcStatus,
     WorkCompletion,
     invalid,
+    malformed,
+    member,
 )
 
 if TYPE_CHECKING:
@@ -119,18 +121,23 @@ class QueuePair(Resource):
         """ibv_modify_qp, with the fields of QpAttr as keywords."""
         self.device.begin("modify_qp")
         self._check_alive()
-        state = QpState(state)
+        state = member(QpState, state)
         check_change(self, self.qp_type, self.state, state, attributes)
         for name, value in attributes.items():
             setattr(self.attr, name, int(value) if name == "access" else value)
         self.enter(state, "modify_qp")
 
-    def connect(self, ah: Path | None = None, dest_qp_num: int = 0, **attributes: Any) -> None:
+    def connect(
+        self, ah: Path | None = None, dest_qp_num: int | None = None, **attributes: Any
+    ) -> None:
         """Takes the QP through INIT and RTR to RTS, with no connection manager."""
         self.device.stack.check_manual_setup()
         sending = {name: attributes.pop(name) for name in RTS_ONLY & set(attributes)}
         if self.qp_type != QpType.UD:
             attributes.update(ah=ah, dest_qp_num=dest_qp_num)
+        # Before the first step, so that a mistake leaves the QP fit for another try.
+        check_change(self, self.qp_type, QpState.INIT, QpState.RTR, attributes)
+        check_change(self, self.qp_type, QpState.RTR, QpState.RTS, sending)
         self.modify(QpState.INIT)
         self.modify(QpState.RTR, **attributes)
         self.modify(QpState.RTS, **sending)
@@ -139,12 +146,15 @@ class QueuePair(Resource):
         device = self.device
         if device.sabotage:
             device.begin("post_send")
-        flags = int(wr.flags) | self._signal_all
-        # A copy, since a program may reuse its work request, as it may in C.
-        wqe = SendWqe(replace(wr), flags, wr.opcode in _FETCHES)
-        self._check_send(wr, flags)
-        self.transport.check(wr)
-        self._resolve(wqe)
+        try:
+            flags = int(wr.flags) | self._signal_all
+            # A copy, since a program may reuse its work request, as it may in C.
+            wqe = SendWqe(replace(wr), flags, wr.opcode in _FETCHES)
+            self._check_send(wr, flags)
+            self.transport.check(wr)
+            self._resolve(wqe)
+        except (AttributeError, TypeError) as error:
+            raise malformed(SendWR, error) from error
         if device.sabotage and (status := device.sabotage.doom("send", self)):
             wqe.status, wqe.why = status, "a fault rule failed it"
         self.sends.append(wqe)

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Sequence
 from enum import IntEnum, IntFlag
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -12,6 +13,8 @@ MTUS = (256, 512, 1024, 2048, 4096)
 MAX_MESSAGE = 1 << 31
 MAX_WR, MAX_SGE, MAX_INLINE, MAX_CQE, MAX_RD_ATOMIC = 1 << 20, 32, 1024, 1 << 22, 128
 GRH_SIZE = 40
+
+E = TypeVar("E", bound=IntEnum)
 
 
 class Access(IntFlag):
@@ -180,6 +183,27 @@ class VerbsError(OSError):
 
 def invalid(message: str) -> VerbsError:
     return VerbsError(errno.EINVAL, message)
+
+
+def malformed(kind: type, error: Exception) -> VerbsError:
+    shape = "whole numbers and a list of Sge, such as [mr.sge()]"
+    return invalid(f"give a {kind.__name__} that holds {shape}: {error}")
+
+
+def copy_of(name: str, data: bytes | bytearray | memoryview) -> bytes:
+    """Unlike bytes(), this does not take a number for that many zeros."""
+    try:
+        return data if isinstance(data, bytes) else memoryview(data).tobytes()
+    except TypeError:
+        raise invalid(f"{name} must be bytes or a buffer, not {type(data).__name__}") from None
+
+
+def member(kind: type[E], value: int) -> E:
+    try:
+        return kind(value)
+    except ValueError:
+        names = ", ".join(kind.__members__)
+        raise invalid(f"{value!r} is not a member of {kind.__name__}: {names}") from None
 
 
 def check_range(name: str, value: object, lowest: int, highest: int) -> None:

@@ -4,7 +4,8 @@ import errno
 
 import pytest
 
-from nodes.api import Access, Opcode, QpState, QpType, RecvWR, SendFlags, SendWR
+from nodes import api
+from nodes.api import Access, Opcode, QpState, QpType, RecvWR, SendFlags, SendWR, Sge
 from tests.support.pairs import every_fabric, fails_with, leaks, pair
 
 pytestmark = every_fabric
@@ -20,6 +21,7 @@ def node(rdma_lab):
     [
         (b"frozen", {}, errno.EFAULT, "read-only"),
         ("text", {}, errno.EINVAL, "cannot register this str"),
+        (1 << 70, {}, errno.ENOMEM, "no room"),
         (-1, {}, errno.EINVAL, "cannot register"),
         (memoryview(bytearray(8))[::2], {}, errno.EINVAL, "contiguous"),
         (8, {"access": Access.REMOTE_WRITE}, errno.EINVAL, "need LOCAL_WRITE"),
@@ -78,6 +80,59 @@ async def test_a_bad_state_change(node, state, attributes, text):
     with fails_with(errno.EINVAL, text):
         qp.modify(state, **attributes)
     assert qp.state == QpState.INIT
+
+
+async def test_a_qp_in_reset_cannot_be_put_in_error(node):
+    """As in Linux's qp_state_table, where every other state can."""
+    qp = node.alloc_pd().create_qp(node.create_cq())
+    with fails_with(errno.EINVAL, "from RESET to ERR"):
+        qp.modify(QpState.ERR)
+    for state in QpState.RESET, QpState.INIT, QpState.ERR, QpState.ERR, QpState.RESET:
+        qp.modify(state)
+        assert qp.state == state
+
+
+@pytest.mark.parametrize(
+    ("mistake", "text"),
+    [({"timeout": 99}, "timeout"), ({"rq_psn": -1}, "rq_psn"), ({"dest_qp_num": None}, "dest_qp")],
+)
+async def test_a_mistake_in_connecting_by_hand_leaves_the_qp_in_reset(node, mistake, text):
+    qp = node.alloc_pd().create_qp(node.create_cq())
+    refusal = (errno.EOPNOTSUPP,) if node.fabric == "iwarp" else (errno.EINVAL, text)
+    with fails_with(*refusal):
+        qp.connect(node.create_ah(node), **{"dest_qp_num": 0x99} | mistake)
+    assert qp.state == QpState.RESET
+
+
+async def test_a_value_of_the_wrong_kind_is_refused_by_the_call_that_gave_it(rdma_lab):
+    passive, active = await pair(rdma_lab, lambda connection: connection.post_receives(1))
+    qp, region = active.qp, active.register(8)
+    for entries in [bytearray(8)], region.sge(), [region.sge(0, 8 / 2)]:
+        with fails_with(errno.EINVAL, "list of Sge"):
+            qp.post_recv(RecvWR(1, entries))
+        with fails_with(errno.EINVAL, "list of Sge"):
+            qp.post_send(SendWR(1, Opcode.SEND, entries))
+    for call, text in [
+        (lambda: qp.post_send(RecvWR(1)), "give a SendWR"),
+        (lambda: qp.post_recv(RecvWR(1, [Sge(0, -1, 0)])), "negative"),
+        (lambda: qp.modify(4), "not a member of QpState"),
+        (lambda: qp.pd.create_qp(qp.send_cq, qp_type=9), "RC, UC, UD"),
+        (lambda: qp.pd.create_qp(None), "must be CQs"),
+        (lambda: passive.id.reject(8), "must be bytes"),
+        (lambda: api.listen(active.id.node, backlog="8"), "backlog"),
+    ]:
+        with fails_with(errno.EINVAL, text):
+            call()
+    for waiting, text in [
+        (active.send(5), "not int"),  # which bytes() would take for five zeros
+        (active.write("text", 0, 0), "not str"),
+        (active.read(-1, 0, 0), "length"),
+        (api.connect(active.id.node, "server", 1, retry_cnt=3), "retry_count"),
+    ]:
+        with fails_with(errno.EINVAL, text):
+            await waiting
+    await active.send(region.view[:2])
+    assert await passive.recv() == bytes(2)
 
 
 async def test_posting_too_early_or_too_much(node):
