@@ -29,9 +29,9 @@ def check_role(listen: bool = False, connect: str | None = None, **others: objec
         raise InputError("give either listen or connect")
 
 
-def check_mtu(mtu: int | None) -> None:
+def check_mtu(mtu: int | None, name: str = "mtu") -> None:
     if mtu is not None and mtu not in MTUS:
-        raise InputError(f"mtu must be one of {', '.join(map(str, MTUS))}, not {mtu}")
+        raise InputError(f"{name} must be one of {', '.join(map(str, MTUS))}, not {mtu}")
 
 
 def numbered(label: bytes, number: int, size: int) -> bytes:

@@ -1,12 +1,14 @@
 """One QP and one memory region with the numbers you choose, for hardware that has no CM.
 
 It serves until it is stopped, or performs operations. Message or operation n uses the nth piece
-of `size` bytes, here and at the peer, and starts again at the first when the region runs out.
+of `size` bytes, here and at the peer, and starts again at the first when a region runs out.
 """
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import trio
 from msgspec import Meta
 
 from nodes.api import (
@@ -54,10 +56,15 @@ def pattern(length: int) -> bytes:
 
 def check(op: str = "serve", length: int = _LENGTH, **args: Any) -> None:
     check_mtu(args.get("mtu"))
-    if (args.get("size") or 0) > length or (op == "fetch-add" and length < 8):
+    check_mtu(args.get("remote_mtu"), "remote_mtu")
+    remote_length = args.get("remote_length") or length
+    size = 8 if op == "fetch-add" else args.get("size") or 0
+    if size > length:
         raise InputError(f"an operation's size exceeds the region's length of {length}")
-    for name in ("va", "remote_va"):
-        if not 0 <= args.get(name, 0) <= (1 << 64) - length:
+    if size > remote_length and op != "serve":
+        raise InputError(f"an operation's size exceeds the remote_length of {remote_length}")
+    for name, extent in ("va", length), ("remote_va", remote_length):
+        if not 0 <= args.get(name, 0) <= (1 << 64) - extent:
             raise InputError(f"{name}: the region does not fit in 64 bits of address")
     if op not in ("send", "write") and args.get("imm") is not None:
         raise InputError("imm goes with op send or write")
@@ -84,6 +91,10 @@ async def main(
     remote_psn: Annotated[Psn, "the first PSN that the peer sends"] = 0,
     remote_rkey: Annotated[Word, "the key of the peer's region"] = 0x1000,
     remote_va: Annotated[int, "the address of the peer's region"] = 0x10000,
+    remote_length: Annotated[
+        Annotated[Size, Meta(ge=1)] | None, "the bytes of the peer's region; by default, as ours"
+    ] = None,
+    remote_mtu: Annotated[Size | None, "the peer's MTU; the path takes the smaller"] = None,
     count: Annotated[int, Meta(ge=1), "operations to perform"] = 1,
     size: Annotated[Length | None, "bytes in an operation or a receive; by default, all"] = None,
     imm: Annotated[Word | None, "immediate data for a send or a write"] = None,
@@ -101,14 +112,18 @@ async def main(
     patterned = fill == "pattern" or (fill is None and op in ("send", "write"))
     before = _load(load, length) if load else pattern(length) if patterned else bytes(length)
     _dump(dump, b"", "ab")  # a bad path is better found before the run than after it
-    size = 8 if op == "fetch-add" else length if size is None else size
+    remote_length = remote_length or length
+    if op == "fetch-add":
+        size = 8
+    elif size is None:
+        size = length if op == "serve" else min(length, remote_length)
     with node.create_cq() as cq, node.alloc_pd() as pd:
         region = pd.reg_mr(bytearray(before), Access.ALL, addr=va, rkey=rkey)
         qp = pd.create_qp(cq, cq, QpType.UC if uc else QpType.RC, qp_num=qpn)
         qp.connect(
             node.create_ah(remote),
             remote_qpn,
-            path_mtu=mtu,
+            path_mtu=min(mtu, remote_mtu or mtu),
             sq_psn=psn,
             rq_psn=remote_psn,
             timeout=timeout,
@@ -121,14 +136,16 @@ async def main(
             for number in range(count):
                 offset = _offset(number, size, length)
                 wr = SendWR(number, _OPCODES[op][imm is not None], [region.sge(offset, size)])
-                wr.remote_addr, wr.rkey = remote_va + offset, remote_rkey
+                wr.remote_addr = remote_va + _offset(number, size, remote_length)
+                wr.rkey = remote_rkey
                 wr.imm_data, wr.compare_add = imm or 0, 1
                 qp.post_send(wr)
                 (await cq.wait()).check()
         finally:
             _dump(dump, after := bytes(region.view), "wb")
             changed = record_memory(node, before, after)
-            if verify and op == "serve":  # which ends only by being stopped
+            # Serving ends by being stopped, or by an error that says more than this would.
+            if verify and op == "serve" and isinstance(sys.exception(), trio.Cancelled):
                 _verify(after)
     if verify:
         _verify(after)

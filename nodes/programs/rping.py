@@ -32,6 +32,7 @@ check = check_role
 _BUFFER = struct.Struct(">QII")  # address, rkey, size
 _GO_AHEAD = bytes(_BUFFER.size)
 _PATIENCE = 5
+_HANDSHAKES = 1024  # at once; further requests wait in the backlog
 _DEPTHS: dict[str, Any] = {"responder_resources": 1, "initiator_depth": 1}
 
 
@@ -96,9 +97,11 @@ async def _ping(connection: Connection, count: int, sizes: Sequence[int], interv
 async def _serve(
     node: Node, listener: api.Listener, count: int | None, clients: int
 ) -> dict[str, int]:
-    served: list[int] = []
+    served = pings = 0
+    room = trio.Semaphore(_HANDSHAKES)
 
     async def serve(connection: Connection) -> None:
+        nonlocal served, pings
         async with connection:
             connection.post_receives(1, _BUFFER.size)
             try:
@@ -106,17 +109,28 @@ async def _serve(
             except CmError as error:
                 node.print(f"{connection.peer.address} did not connect: {error}")
                 return
-            served.append(await _echo(connection, count))
-        node.print(f"served {served[-1]} pings")
-        if count and served[-1] != count:
-            raise DataMismatch(f"the client left after {served[-1]} of {count} pings")
-        if len(served) == clients:
+            finally:
+                room.release()
+            try:
+                echoed = await _echo(connection, count)
+            except CompletionError as error:
+                if clients:
+                    raise
+                node.print(f"lost {connection.peer.address}: {error}")
+                connection.close()
+                return
+        served, pings = served + 1, pings + echoed
+        node.print(f"served {echoed} pings")
+        if count and echoed != count:
+            raise DataMismatch(f"the client left after {echoed} of {count} pings")
+        if served == clients:
             nursery.cancel_scope.cancel()
 
     async with trio.open_nursery() as nursery:
         while True:
+            await room.acquire()
             nursery.start_soon(serve, await listener.get_request())
-    return {"pings": sum(served)}
+    return {"pings": pings}
 
 
 async def _next_buffer(connection: Connection) -> tuple[int, int, int]:

@@ -30,6 +30,26 @@ def test_a_file_reaches_the_dump_of_a_server_that_is_stopped(tmp_path, op, uc):
     assert lines.count("1024 bytes came with immediate data 0xabc") == 4
 
 
+def test_a_smaller_peer_sets_the_mtu_and_where_its_pieces_wrap(tmp_path):
+    server = {"length": 1024, "mtu": 256, "dump": str(tmp_path / "dump")}
+    client = {"op": "write", "count": 4, "size": 512, "remote_length": 1024, "remote_mtu": 256}
+    run = run_nodes(pair("peer", server, client))
+    results(run)
+    assert (tmp_path / "dump").read_bytes() == pattern(2048)[1024:]
+    assert run.trace.count("rc.write") == 8
+
+
+def test_an_operation_is_by_default_as_large_as_the_smaller_region():
+    server = {"length": 100, "fill": "pattern"}
+    run = run_nodes(pair("peer", server, {"op": "read", "remote_length": 100}))
+    assert results(run)[1]["changed"] == 100
+
+
+def test_verify_does_not_hide_the_error_that_ended_a_server():
+    run = run_nodes(pair("peer", {"verify": True, "size": 8}, {"op": "send"}))
+    assert run.result.nodes["server"].cause == {"event": "completion", "status": 1}
+
+
 def test_a_read_fetches_the_servers_memory(tmp_path):
     client = {"op": "read", "verify": True, "dump": str(tmp_path / "dump")}
     assert results(run_nodes(pair("peer", {"fill": "pattern"}, client)))[1]["changed"] == 4096

@@ -105,6 +105,14 @@ def test_an_rping_server_with_a_count_outlives_a_client_whose_dreq_never_comes()
     assert results(run)[0] == {"pings": 2}
 
 
+def test_an_endless_rping_server_outlives_a_client_that_dies_in_mid_ping():
+    nodes = pair("rping", {"clients": 0})
+    nodes["next"] = nodes["client"] | {"start": "10s"}
+    run = run_nodes(nodes, faults="kill client on=rc.read.request")
+    assert (run.result.problems, run.result.nodes["next"].result) == ([], {"pings": 3})
+    assert "RETRY_EXC_ERR" in run.trace.events("output", "server")[0]["text"]
+
+
 @pytest.mark.parametrize(
     ("nodes", "complaint"),
     [
@@ -113,6 +121,8 @@ def test_an_rping_server_with_a_count_outlives_a_client_whose_dreq_never_comes()
         (pair("udaddy", timeout=0), "timeout"),
         (pair("errors"), "'path' is missing"),
         (pair("peer", size=4097), "exceeds the region's length of 4096"),
+        (pair("peer", op="read", size=9, remote_length=8), "exceeds the remote_length of 8"),
+        (pair("peer", remote_mtu=1500), "remote_mtu must be one of"),
         (pair("peer", va=(1 << 64) - 1), "does not fit"),
         (pair("peer", op="read", imm=1), "imm goes with"),
         (pair("peer", op="read", uc=True), "UC has no read"),

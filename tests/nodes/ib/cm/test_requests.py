@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from nodes.api import Access, ConnParam, PortSpace, QpState, RecvWR
+from nodes.programs import rping
 from tests.support.cm_states import Call, reach
 from tests.support.pairs import PORT, fails_with, give_qp, leaks, listening_id, routed_id
 from tests.support.scripted import (
@@ -230,6 +231,28 @@ async def test_the_largest_backlog_is_1024(rdma_lab, backlog):
     flood(call, range(1, 14))
     await call.peer.gets_nothing()
     assert (len(await call.events()), drops(call.node)) == (10, {"backlog": 3})
+
+
+@pytest.mark.slow
+async def test_an_rping_server_under_a_flood_fills_its_real_limits_and_no_more(rdma_lab):
+    """It takes each request at once, so the backlog alone would bound nothing."""
+    call = Call(rdma_lab)
+    rdma_lab.start(call.node, rping.main, listen=True, port=PORT, clients=0)
+    await trio.sleep(0.001)
+    call.node.env.sink = lambda event: None  # the test's log is kept in memory
+
+    async def objects_after(start, stop):
+        for first in range(start, stop, 100):
+            flood(call, range(first, first + 100))
+            await call.peer.gets_all()
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = await objects_after(1, 2101)
+    assert await objects_after(2101, 6001) - before < 390  # a tenth of the REQs
+    assert len(call.node.device.qps) == 1024
+    assert drops(call.node) == {"backlog": 6000 - 2 * 1024}
+    rdma_lab.kill(call.node)
 
 
 async def test_a_flood_of_reqs_holds_bounded_memory(rdma_lab):
