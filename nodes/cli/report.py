@@ -81,7 +81,8 @@ def summary(scenario: Scenario, run: Run, narrated: bool) -> Iterator[str]:
     if scenario.options.capture:
         packets = run.trace.packets()
         yield from [""] * narrated
-        yield from ladder(islice(packets, _LADDER_FRAMES), run.trace.names, limit=_LADDER_LINES)
+        first = islice(packets, _LADDER_FRAMES)
+        yield from ladder(first, run.trace.names, limit=_LADDER_LINES, origin_ns=result.epoch_ns)
         if next(packets, None):
             yield f"(the ladder stops after {_LADDER_FRAMES:,} frames; the capture has them all)"
         yield ""

@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -31,6 +32,15 @@ COMMON_EVENTS = (
     *("killed", "paused", "resumed", "link-down", "link-up", "fail-wr", "fail-verb"),
     *("started", "ended", "output", "deadlock", "bad-completion"),
 )
+DROP_REASONS = (
+    *("truncated", "malformed", "bad_length", "bad_version", "bad_icrc", "no_route", "send_error"),
+    *("bad_vcrc", "bad_grh", "raw_packet", "wrong_lid", "wrong_gid", "stray_sa"),
+    *("unknown_opcode", "unknown_qp", "wrong_service", "wrong_state", "wrong_source"),
+    *("bad_pkey", "bad_qkey", "bad_syndrome", "stray_response", "forgotten_duplicate"),
+    *("out_of_sequence", "incomplete", "no_receive", "invalid_request", "access", "operational"),
+    *("unknown_class", "unknown_cm", "stray_cm", "backlog"),
+    *("vni", "ip_checksum", "tcp_checksum", "fragment", "no_connection", "bad_startup_frame"),
+)
 COUNTERS = (
     *("tx_packets", "tx_bytes", "rx_packets", "rx_bytes", "rx_cnps", "kernel_drops", "cm_retries"),
     *("timeouts", "sequence_naks", "sequence_naks_sent", "rnr_naks_received", "rnr_naks_sent"),
@@ -39,8 +49,13 @@ COUNTERS = (
     *("mpa_startup_rule", "half_open_evicted", "bad_completions"),
     *("terminate_sent", "terminate_withheld", "terminate_received"),
     *(f"fault_{fate}" for fate in FATES),
+    *(f"drop_{reason}" for reason in DROP_REASONS),
 )
-"""Besides these, `drop_REASON` counts the packets that were discarded for each reason."""
+# Those that some events of one name have and others lack.
+_OCCASIONAL_FIELDS = {
+    *("qp", "psn", "packets", "expected", "cause", "comm_id", "message", "left", "connection"),
+    *("sender", "receiver", "packet", "port", "peer", "private_bytes", "why"),
+}
 
 
 class Expectation(Struct, frozen=True, kw_only=True):
@@ -137,8 +152,7 @@ def check_expectation(
         if (name := getattr(expectation, field)) is not None and name not in names:
             raise at(join(key, field.rstrip("_")), unknown("node", name, names))
     if (counter := expectation.counter) is not None:
-        counters = (*COUNTERS, fold(counter)) if fold(counter).startswith("drop_") else COUNTERS
-        spellings = {name: name for name in counters}
+        spellings = {name: name for name in COUNTERS}
         counter = within(join(key, "counter"), lambda: choose("counter", counter, spellings))
         return replace(expectation, counter=counter)
     event, status = expectation.event, expectation.status
@@ -151,7 +165,23 @@ def check_expectation(
         event = within(join(key, "event"), lambda: choose("event", wanted, known))
     if status is not None:
         status = within(join(key, "status"), lambda: _status_of(event, expectation.status))
-    return replace(expectation, event=event, status=status)
+    where = expectation.where
+    if event == "drop" and where and "reason" in where:
+        reasons = {reason: reason for reason in DROP_REASONS}
+        given = where["reason"]
+        chosen = within(join(key, "where.reason"), lambda: choose("reason", given, reasons))
+        where = where | {"reason": chosen}
+    return replace(expectation, event=event, status=status, where=where)
+
+
+def misnamed_field(expectation: Expectation, seen: Collection[str]) -> str:
+    """Why `where` could never have matched, given the fields that its event had in the run."""
+    for name in expectation.where or ():
+        # Any other event may be a program's, whose fields can differ from run to run.
+        sure = expectation.event in COMMON_EVENTS or get_close_matches(name, seen, cutoff=0.8)
+        if sure and seen and name not in seen and name not in _OCCASIONAL_FIELDS:
+            return str(unknown(f"field of {expectation.event}", name, sorted(seen)))
+    return ""
 
 
 def _status_of(event: str | None, status: Any) -> Any:

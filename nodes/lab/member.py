@@ -20,6 +20,7 @@ from nodes.lab.rules import Fault
 from nodes.lab.scenario import NodeSpec
 from nodes.lab.stalls import describe_waits, waits_outside
 from nodes.lab.virtual import wait_all_tasks_blocked
+from nodes.programs._dapl import DaplFailure
 from nodes.verbs.types import WcStatus
 
 _HEAD_START = 1.0  # seconds that a busy program is given before the next one starts
@@ -199,6 +200,9 @@ class LocalMember:
             self._ended("failed", error=str(error), cause=cause)
         elif isinstance(error, WsaError) and error.code.name in _WSA_FROM_NETWORK:
             cause = {"event": error.code.name, "status": error.code.value}
+            self._ended("failed", error=str(error), cause=cause)
+        elif isinstance(error, DaplFailure) and error.event:
+            cause = {"event": f"DAT_{error.event.number.name}", "status": 0}
             self._ended("failed", error=str(error), cause=cause)
         else:
             # The first frame is this class's own.

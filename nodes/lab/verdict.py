@@ -5,7 +5,7 @@ from importlib import metadata
 
 from nodes.host.clock import Clock
 from nodes.lab.conductor import Ending
-from nodes.lab.expectations import Expectation, count_in_reports
+from nodes.lab.expectations import Expectation, count_in_reports, misnamed_field
 from nodes.lab.results import ExpectationReport, FaultReport, NodeReport, Result
 from nodes.lab.scenario import Scenario
 from nodes.lab.trace import Trace
@@ -44,6 +44,7 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace, clock: Clock) -> Res
     if not fatal:  # which says all there is to say, and loses the node's counts
         problems += [_unfired(fault) for fault in faults if not fault.ok]
         problems += [f"expected {e.expect}, but found {e.found}" for e in expectations if not e.ok]
+        problems += _misnamed_fields(scenario.expectations, expectations, trace)
     duration = ending.duration_ns
     if clock.virtual and any(report.outcome == "stalled" for report in reports.values()):
         # The clock has leapt to the time limit since.
@@ -80,6 +81,22 @@ def _bad_completions(
         for name, report in reports.items()
         if report.counters.get("bad_completions") and not wanted & {None, name}
     ]
+
+
+def _misnamed_fields(
+    expectations: list[Expectation], checked: list[ExpectationReport], trace: Trace
+) -> list[str]:
+    """A misspelt field matches nothing, so `count = 0` with one could never fail."""
+    unmatched = [
+        expectation
+        for expectation, report in zip(expectations, checked, strict=True)
+        if expectation.where and not report.found
+    ]
+    fields: dict[str | None, set[str]] = {expectation.event: set() for expectation in unmatched}
+    for event in trace.recording.events() if unmatched else ():
+        if event["event"] in fields:
+            fields[event["event"]].update(event)
+    return [f"{e}: {why}" for e in unmatched if (why := misnamed_field(e, fields[e.event]))]
 
 
 def _unfired(fault: FaultReport) -> str:

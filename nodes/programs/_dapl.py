@@ -32,6 +32,10 @@ CmDebug = Annotated[bool, "log CM id destruction, endpoint reinit and listener r
 class DaplFailure(Exception):
     """An event that the program cannot go on from."""
 
+    def __init__(self, text: str, event: Event | None = None) -> None:
+        super().__init__(text)
+        self.event = event  # the connection's, if that is the cause
+
 
 def open_ia(
     node: Node, name: str, policy: Policy, removal: Removal, retries: Retries, cm_debug: bool
@@ -102,15 +106,15 @@ class Channel:
     def _checked(self, event: Event, what: str) -> Event:
         if not event.status:
             return event
-        cause = ""
+        text, cause = f"{what} on {self.ep} ended with {event}", None
         with suppress(DatError):
-            cause = f", after {self._connection.dequeue()}"
-        raise DaplFailure(f"{what} on {self.ep} ended with {event}{cause}")
+            cause = self._connection.dequeue()
+        raise DaplFailure(f"{text}, after {cause}" if cause else text, cause)
 
     async def established(self) -> None:
         event = await self._connection.wait()
         if event.number != EventNumber.CONNECTION_EVENT_ESTABLISHED:
-            raise DaplFailure(str(event))
+            raise DaplFailure(str(event), event)
 
     async def disconnected(self) -> None:
         if self.ep.state != dapl.EpState.DISCONNECTED:

@@ -39,7 +39,7 @@ def test_its_events_and_counters_can_be_expected(name):
     assert {event["event"] for event in trace.events()} - known == set()
     for report in result.nodes.values():
         counted = {*report.counters, *(key for qp in report.qps for key in qp["counters"])}
-        assert {key for key in counted if not key.startswith("drop_")} - set(COUNTERS) == set()
+        assert counted - set(COUNTERS) == set()
 
 
 @pytest.mark.parametrize("name", [name for name in DOCUMENTS if DOCUMENTS[name].get("faults")])

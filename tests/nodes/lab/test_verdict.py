@@ -1,9 +1,14 @@
 """Each kind of expectation can hold, and can fail."""
 
+import re
+
 import pytest
 
+from nodes.base.errors import InputError
 from nodes.lab.documents import bundled_scenarios, read_document
+from nodes.lab.expectations import DROP_REASONS
 from tests.support.runs import pings, run
+from tests.support.tools import ROOT
 
 REFUSED = {"args": {"port": 1}}
 
@@ -27,6 +32,8 @@ REFUSED = {"args": {"port": 1}}
         ({"status": "retry_exc_err"}, 0, False),
         ({"counter": "cm_retries", "node": "client", "count": 1}, 1, True),
         ({"counter": "Fault-Dropped", "node": "server"}, 0, False),
+        ({"counter": "drop-bad-ICRC", "count": 0}, 0, True),
+        ({"event": "retry", "where": {"cause": "timeout"}, "count": 0}, 0, True),  # only RC's
         ({"outcome": "ok", "node": "server"}, 1, True),
         ({"outcome": "failed", "node": "server"}, 0, False),
     ],
@@ -59,8 +66,42 @@ def test_a_winsock_error_from_the_network_is_a_cause_and_needs_no_traceback():
     assert (client.cause["event"], client.traceback) == ("WSAETIMEDOUT", "")
 
 
+def test_a_dat_event_that_ends_a_program_is_its_cause():
+    client = {"program": "dapl-ping", "args": {"connect": "server", "port": 1}}
+    event = "DAT_CONNECTION_EVENT_NON_PEER_REJECTED"
+    document = pings(expect=[{"event": event}])
+    document["nodes"] = {"server": document["nodes"]["server"] | {"daemon": True}, "client": client}
+    result = run(document).result
+    report = result.nodes["client"]
+    assert (report.outcome, report.cause["event"], report.traceback) == ("failed", event, "")
+    assert result.problems == []
+
+
 def test_a_bad_completion_fails_a_run_that_does_not_expect_it():
     document = read_document(bundled_scenarios()["bogus-completions-before"]) | {"expect": []}
     done = run(document)
     (event,) = done.trace.events("bad-completion")
     assert f"{event['node']} got a bad completion: {event['why']}" in done.result.problems
+
+
+@pytest.mark.parametrize(
+    "expectation", [{"counter": "drop_bad_crc"}, {"event": "drop", "where": {"reason": "bad_irc"}}]
+)
+def test_a_misspelt_reason_for_a_drop_is_bad_input(expectation):
+    with pytest.raises(InputError, match=r"did you mean '(drop_)?bad_[iv]crc'"):
+        run(pings(expect=[expectation | {"count": 0}]))
+
+
+def test_every_reason_in_the_source_can_be_expected():
+    source = "".join(p.read_text() for top in ("nodes", "wire") for p in (ROOT / top).rglob("*.py"))
+    naming = r'(?:drop|Refused|BadDatagram)\(\s*(?:"\w+",\s*)?"(\w+)",(?! [\w.]*reason)'
+    only_split_a_batch = {"mixed", "watched"}
+    from_uc_and_ud_naks = {"invalid_request", "access", "operational"}
+    found = set(re.findall(naming, source))
+    assert (found - only_split_a_batch) | from_uc_and_ud_naks == set(DROP_REASONS)
+
+
+def test_a_misspelt_field_fails_even_an_expectation_of_none():
+    expectation = {"event": "qp-state", "where": {"neww": "ERR"}, "count": 0}
+    (problem,) = run(pings(expect=[expectation])).result.problems
+    assert "unknown field of qp-state 'neww'; did you mean 'new'?" in problem
