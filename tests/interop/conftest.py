@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import zlib
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from random import SystemRandom
@@ -148,14 +148,39 @@ def root():
     need("ip")
 
 
+def emulator_runs():
+    listed = subprocess.run(["ip", "netns", "pids", "linux-peer"], capture_output=True, text=True)
+    for pid in listed.stdout.split():
+        with suppress(OSError):
+            if Path(f"/proc/{pid}/comm").read_text().startswith("qemu"):
+                return True
+    return False
+
+
+@contextmanager
+def booted(rig, running):
+    """A guest that runs is somebody else's, however slowly it answers: `up` would end it."""
+
+    def answers():
+        with suppress(subprocess.TimeoutExpired):
+            asked = subprocess.run([rig, "guest", "2", "true"], capture_output=True, timeout=30)
+            return asked.returncode == 0
+
+    if running:
+        until(answers, "answer from the running guest (if it has hung, run `linux-peer down`)")
+        yield
+        return
+    try:
+        subprocess.run([rig, "up"], check=True, timeout=1200)
+        yield
+    finally:
+        subprocess.run([rig, "down"], check=True, timeout=60)
+
+
 @pytest.fixture(scope="session")
 def guest_is_up(root):
-    if subprocess.run([RIG, "guest", "2", "true"], capture_output=True, timeout=60).returncode == 0:
-        yield  # somebody else started it, and will stop it
-        return
-    subprocess.run([RIG, "up"], check=True, timeout=1200)
-    yield
-    subprocess.run([RIG, "down"], check=True, timeout=60)
+    with booted(RIG, emulator_runs()):
+        yield
 
 
 @pytest.fixture
