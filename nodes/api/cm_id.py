@@ -7,13 +7,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
 from nodes.base.units import parse_duration
 from nodes.base.waiting import Mailbox
 from nodes.host.node import Node
-from nodes.verbs.cm import RDMA_UDP_QKEY, CmConnection, CmEventType, ConnParam, Endpoint, Route
+from nodes.verbs.cm import (
+    RDMA_UDP_QKEY,
+    CmConnection,
+    CmEventType,
+    CmSettings,
+    ConnParam,
+    Endpoint,
+    Route,
+)
 from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.qp import QueuePair
@@ -119,6 +127,13 @@ class CmId(Resource):
                 f"cannot {verb} on {self} in {self.state}; it must be in {' or '.join(states)}"
             )
 
+    def _check_settings(self) -> None:
+        """A program may have assigned anything, and a message's field would silently wrap."""
+        try:
+            convert(to_builtins(self.settings), CmSettings)
+        except (TypeError, ValidationError) as error:
+            raise invalid(f"a setting of {self} is wrong: {error}") from None
+
     # Addresses
 
     def bind(self, port: int = 0) -> None:
@@ -206,6 +221,7 @@ class CmId(Resource):
         """The backlog counts requests not yet fetched from a channel. A callback has none."""
         self._begin("listen", "IDLE", "ADDR_BOUND", "LISTEN")
         check_range("backlog", backlog, -(1 << 31), (1 << 31) - 1)
+        self._check_settings()
         if not self._bound:
             self.bind()
         if self.state != "LISTEN":
@@ -217,6 +233,7 @@ class CmId(Resource):
         self._begin("connect", "ROUTE_RESOLVED")
         assert self.route and self.remote
         _check(param)
+        self._check_settings()
         self._connection = self._cm.connect(self, self.route, self.local, self.remote, param)
         self.state = "CONNECT"
 
@@ -228,6 +245,7 @@ class CmId(Resource):
     def accept(self, param: ConnParam = _NO_PARAM) -> None:
         """The read depths are lowered to what the request offered."""
         _check(param)
+        self._check_settings()
         self._connected("accept").accept(param)
 
     def reject(self, private_data: bytes = b"", reason: int | None = None) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from nodes import api
 from nodes.api import Access, Opcode, QpState, QpType, RecvWR, SendFlags, SendWR, Sge
-from tests.support.pairs import every_fabric, fails_with, leaks, pair
+from tests.support.pairs import every_fabric, fails_with, leaks, pair, routed_id
 
 pytestmark = every_fabric
 
@@ -133,6 +133,14 @@ async def test_a_value_of_the_wrong_kind_is_refused_by_the_call_that_gave_it(rdm
             await waiting
     await active.send(region.view[:2])
     assert await passive.recv() == bytes(2)
+
+
+async def test_a_setting_assigned_out_of_range_is_refused_before_it_is_used(node):
+    listening, (connecting, _) = api.CmId(node, print), await routed_id(node, node)
+    for cm_id, call in (listening, listening.listen), (connecting, connecting.connect):
+        cm_id.settings.max_retries = 16
+        with fails_with(errno.EINVAL, "<= 15.*max_retries"):
+            call()
 
 
 async def test_posting_too_early_or_too_much(node):
