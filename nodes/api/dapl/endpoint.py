@@ -84,6 +84,8 @@ class Ep(Handle):
         Evd.taking(ia, recv_evd, EvdFlags.DTO)
         Evd.taking(ia, request_evd, EvdFlags.DTO)
         Evd.taking(ia, connect_evd, EvdFlags.CONNECTION)
+        if not isinstance(attr, EpAttr):
+            raise DatError(Return.INVALID_PARAMETER, f"{attr!r} is no EpAttr")
         for name in EpAttr.__struct_fields__:
             if "read" not in name:
                 most = ia.attr.max_iov_segments_per_dto if "iov" in name else ia.attr.max_dto_per_ep

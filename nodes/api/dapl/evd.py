@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -29,6 +30,9 @@ class Evd(Handle):
         check_count("qlen", qlen, 1, ia.attr.max_evd_qlen)
         if not isinstance(flags, int) or not flags or int(flags) & ~sum(EvdFlags):
             raise DatError(Return.INVALID_PARAMETER, f"{flags!r} is no set of EvdFlags")
+        if upcall is not None and (not callable(upcall) or iscoroutinefunction(upcall)):
+            why = f"an upcall must be a plain function, since nothing awaits it; not {upcall!r}"
+            raise DatError(Return.INVALID_PARAMETER, why)
         self.flags = EvdFlags(flags)
         self.qlen = qlen
         self.upcall = upcall
@@ -43,6 +47,7 @@ class Evd(Handle):
         super().__init__(ia)
         self._events: deque[Event] = deque()
         self._waiters = Waiters(f"a DAT {self.flags.name} event on {self}")
+        self._awaited = False
 
     @classmethod
     def taking(cls, ia: Ia, handle: object, flag: EvdFlags) -> Evd:
@@ -65,13 +70,17 @@ class Evd(Handle):
         self.check()
         check_timeout(timeout, zero=True)
         check_count("threshold", threshold, 1, self.qlen)
-        if self.upcall or self._waiters.tasks:
+        if self.upcall or self._awaited:
             rival = "an upcall" if self.upcall else "another task"
             raise DatError(Return.INVALID_STATE, f"{rival} takes the events of {self}")
-        await trio.lowlevel.checkpoint()
-        with trio.move_on_after(timeout):
-            while len(self._events) < threshold and not self.freed:
-                await self._waiters.wait()
+        self._awaited = True
+        try:
+            await trio.lowlevel.checkpoint()
+            with trio.move_on_after(timeout):
+                while len(self._events) < threshold and not self.freed:
+                    await self._waiters.wait()
+        finally:
+            self._awaited = False
         if self.freed:
             raise DatError(Return.ABORT, f"{self} was freed during the wait")
         self.reap()
@@ -94,6 +103,12 @@ class Evd(Handle):
         if qlen < len(self._events):
             raise DatError(Return.INVALID_STATE, f"{self} holds {len(self._events)} events")
         self.qlen = qlen
+
+    def free(self) -> None:
+        if self is self.ia.async_evd and not self.freed:
+            why = f"{self} takes the errors of {self.ia}, and goes when that is closed"
+            raise DatError(Return.INVALID_STATE, why)
+        super().free()
 
     # For the provider
 

@@ -6,7 +6,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from nodes.api.dapl.evd import Evd
-from nodes.api.dapl.handle import dat_errors, translated
+from nodes.api.dapl.handle import check_count, dat_errors, translated
 from nodes.api.dapl.memory import Iov, Pz, gather
 from nodes.api.dapl.types import (
     CompletionFlags,
@@ -51,6 +51,7 @@ _SEND_FLAGS = {
     CompletionFlags.BARRIER_FENCE.value: SendFlags.FENCE.value,
 }
 _KNOWN_FLAGS = sum(CompletionFlags)
+_MAX_LENGTH = (1 << 64) - 1
 
 
 class Transfers:
@@ -95,6 +96,7 @@ class Transfers:
         if opcode != Opcode.SEND:
             if not isinstance(remote, RmrTriplet):
                 raise DatError(Return.INVALID_PARAMETER, f"{remote!r} is no RmrTriplet")
+            check_count("segment_length", remote.segment_length, 0, _MAX_LENGTH)
             length = sum(sge.length for sge in wr.sg_list)
             if length > remote.segment_length:
                 why = f"{length} local bytes exceed the {remote.segment_length} remote ones"

@@ -3,8 +3,9 @@
 import math
 
 import pytest
+import trio
 
-from nodes.api.dapl import EpAttr, EvdFlags, Ia, MemPriv, Profile, RmrTriplet
+from nodes.api.dapl import DatError, EpAttr, EvdFlags, Ia, MemPriv, Profile, RmrTriplet
 from tests.support.dat import QUAL, Side, join, returns, sides
 from tests.support.pairs import every_fabric
 
@@ -28,7 +29,10 @@ UNCONNECTED = {
         lambda s: s.ia.evd_create(0),
         lambda s: s.ia.evd_create(0x4000),
         lambda s: s.ia.evd_create(EvdFlags.DTO, qlen=0),
+        lambda s: s.ia.evd_create(EvdFlags.CR, upcall="on_request"),
+        lambda s: s.ia.evd_create(EvdFlags.CR, upcall=trio.sleep),
         lambda s: s.events.post_se(),
+        lambda s: s.new_ep({"max_recv_iov": 1}),
         lambda s: s.new_ep(EpAttr(max_recv_iov=33)),
         lambda s: s.new_ep(EpAttr(max_rdma_read_in=-1)),
         lambda s: s.pz.lmr_create(0),
@@ -47,6 +51,7 @@ UNCONNECTED = {
         lambda s: s.ep.disconnect(),
         lambda s: s.pz.free(),
         lambda s: s.events.free(),
+        lambda s: s.ia.async_evd.free(),
         lambda s: s.ia.close(graceful=True),
         lambda s: (s.ia.rsp_create(0, ep := s.new_ep(), s.crs), ep.free()),
         lambda s: (s.ia.rsp_create(0, ep := s.new_ep(), s.crs), ep.connect("server", QUAL)),
@@ -86,6 +91,7 @@ CONNECTED = {
     "INVALID_PARAMETER": [
         lambda s: s.ep.post_rdma_read([], None),
         lambda s: s.ep.post_rdma_read([], RmrTriplet(-1, 0, 8)),
+        lambda s: s.ep.post_rdma_read([], RmrTriplet(1, 0, None)),
         lambda s: s.ep.post_send([], flags=0x100),
     ],
 }
@@ -108,6 +114,21 @@ async def test_while_connected(rdma_lab, code):
             mistake(client)
     assert client.ep.get_status()[1:] == (True, True)
     assert client.leaks() == []
+
+
+async def test_of_two_tasks_that_begin_to_wait_together_the_second_is_refused(rdma_lab):
+    side, codes = Side(*rdma_lab.add_nodes("client")), []
+
+    async def wait():
+        with pytest.raises(DatError) as caught:
+            await side.events.wait(1)
+        codes.append(caught.value.code.name)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(wait)
+        nursery.start_soon(wait)
+    await wait()
+    assert codes == ["INVALID_STATE", "TIMEOUT_EXPIRED", "TIMEOUT_EXPIRED"]
 
 
 @every_fabric
