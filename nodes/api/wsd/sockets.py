@@ -119,6 +119,8 @@ class Socket:
     async def accept(self, condition: ConditionFunction | None = None) -> "Socket":
         """WSAAccept. The new socket has this one's event selection and blocking mode."""
         self._begin("accept")
+        if condition is not None and not callable(condition):
+            raise WsaError(Wsa.WSAEFAULT, f"the condition must be a function, not {condition!r}")
         await self._until("accept", lambda: self._backlog.requests)
         try:
             request = self._backlog.take(condition)
@@ -389,9 +391,11 @@ class Socket:
 
 async def wait_for_events(sockets: Iterable[Socket]) -> list[Socket]:
     """WSAWaitForMultipleEvents: those that have events recorded, once any has."""
-    watched = list(sockets)
+    watched = list(sockets) if isinstance(sockets, Iterable) else []
     if not watched:
-        raise WsaError(Wsa.WSAEINVAL, "there is no socket to wait for")
+        raise WsaError(Wsa.WSAEINVAL, f"give a list of one or more sockets, not {sockets!r}")
+    if not all(isinstance(socket, Socket) for socket in watched):
+        raise WsaError(Wsa.WSAENOTSOCK, f"not all of {watched!r} are sockets")
     waiters = Waiters("a network event")
     await trio.lowlevel.checkpoint()
     for socket in watched:
