@@ -50,6 +50,7 @@ class Status(IntEnum):
     OK = 0
     BUSY = 0x0001
     UNSUPPORTED = 0x000C  # this method of this attribute
+    NO_RESOURCES = 0x0100
     NO_RECORDS = 0x0300
     TOO_MANY_RECORDS = 0x0400
     INVALID_GID = 0x0500

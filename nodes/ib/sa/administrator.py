@@ -35,6 +35,7 @@ _IDENTITY = ServiceComponent.ID | ServiceComponent.GID | ServiceComponent.PKEY
 _RATE_10_GBIT = 3
 _FULL_MEMBER = 0x8000
 _SERVICE_SIZE = ServiceRecord.size()
+_SPARE_SERVICES = 256  # besides one for each port's address
 
 
 class _Refusal(Exception):
@@ -108,8 +109,18 @@ class SubnetAdministrator:
         leased = comp_mask & ServiceComponent.LEASE and record.lease != INFINITE_LEASE
         expiry = self._env.now() + record.lease * SECOND if leased else NEVER
         number = _number(record)
-        self._services[number & _compared_bits(_IDENTITY)] = number, expiry
+        identity = number & _compared_bits(_IDENTITY)
+        if identity not in self._services:
+            self._make_room()
+        self._services[identity] = number, expiry
         return number.to_bytes(_SERVICE_SIZE)
+
+    def _make_room(self) -> None:
+        most, now = _SPARE_SERVICES + len(self._directory.hosts), self._env.now()
+        if len(self._services) >= most:
+            self._services = {key: held for key, held in self._services.items() if now < held[1]}
+        if len(self._services) >= most:
+            raise _Refusal(Status.NO_RESOURCES, f"the table is full at {most} service records")
 
     def _matching(self, wanted: ServiceRecord, comp_mask: int) -> list[int]:
         number, compared, now = _number(wanted), _compared_bits(comp_mask), self._env.now()

@@ -194,6 +194,19 @@ async def test_services_are_set_found_deleted_and_expire(rdma_lab):
     assert (await ask(b, Method.GET, *wanted)).status == Status.NO_RECORDS
 
 
+async def test_a_full_table_refuses_a_new_service_until_a_lease_runs_out(rdma_lab):
+    (node,) = await settled(rdma_lab, "node")
+
+    async def register(service_id):
+        record = ServiceRecord(service_id=service_id, gid=gid(node), lease=5)
+        return (await ask(node, Method.SET, record, IDENTITY | ServiceComponent.LEASE)).status
+
+    assert {await register(service_id) for service_id in range(256)} == {Status.OK}
+    assert (await register(256), await register(0)) == (Status.NO_RESOURCES, Status.OK)
+    await trio.sleep(5)
+    assert await register(256) == Status.OK
+
+
 @pytest.mark.parametrize(
     ("method", "record", "comp_mask", "status"),
     [
