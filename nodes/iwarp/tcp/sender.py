@@ -154,7 +154,9 @@ class Sender:
         if ack > self.una:
             self._advance(ack)
         elif self._nxt == ack:
-            self._unanswered = 0  # the answer to a window probe
+            # The answer to a window probe. Once our user has closed, a peer cannot keep us so.
+            if window or self._fin is None:
+                self._unanswered = 0
             if window and self._timer.armed:
                 self._backoff = 0
                 self._timer.stop()

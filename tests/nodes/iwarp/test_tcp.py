@@ -138,6 +138,18 @@ def test_a_closed_window_is_probed_for_as_long_as_the_peer_answers():
     assert script.send(ACK, 1, 31) == data(31, size=70)
 
 
+def test_a_peer_cannot_keep_a_closed_connection_alive_by_never_opening_its_window():
+    script = Script(retries=2).open(window=0)
+    assert script.write(100) == []
+    script.user.tcp.close()
+    for _ in range(2):
+        script.bench.run(200 * SECOND, until=lambda: script.seen)
+        assert script.wait(0) == [(ACK, 0, 1, 0)]
+        assert script.send(ACK, 1, window=0) == []
+    assert script.wait(200 * SECOND) == []
+    assert script.tcp.connections == {}
+
+
 def test_our_window_closes_while_the_user_does_not_read():
     script = Script(receive_buffer=256).open()
     script.user.tcp.pause()
