@@ -12,7 +12,7 @@ from wire.analysis.express import Express
 from wire.analysis.ib_connections import Explained, ib_connections
 from wire.analysis.integrity import Integrity
 from wire.analysis.iwarp_findings import failed_to_open, iwarp_connections, reportable
-from wire.analysis.packets import CM_LAYERS, PAUSE, Packet, Segment, packets_of
+from wire.analysis.packets import CM_LAYERS, MAD_AT, PAUSE, Packet, Segment, packets_of
 from wire.analysis.queue_pairs import QueuePairs
 from wire.analysis.report import SEVERITIES, Connection, Finding
 from wire.analysis.tcp import Conversations
@@ -20,11 +20,14 @@ from wire.analysis.twins import Twins
 from wire.capture.encapsulation import Carrier
 from wire.capture.frame import Frame
 from wire.codec.compiler import FAST
+from wire.iwarp.startup import HEADER_SIZE
+from wire.layers.mad import MAD
 from wire.layers.transport import BTH
 from wire.opcodes import CNP, GSI_QPN, OPCODES, RC, SERVICE_MASK, UC, UD
 
 _EITHER_ECN = 0x11  # the bit that tells a mark from ECT(0), where IPv4 and IPv6 have it
 _NATIVE_CNP = 0x80
+_CM_IDS_END = MAD_AT + MAD.size() + 8
 _RESPONSES = frozenset(
     code for code, info in OPCODES.items() if info.operation.endswith(("response", "ack"))
 )
@@ -49,7 +52,8 @@ class Analyser:
         self._reset_counts()
 
     def _reset_counts(self) -> None:
-        self.packets = self._unreadable = self._unsupported = 0
+        self.packets = self._unsupported = 0
+        self._unreadable = Tally()
         self._duplicates: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
 
     def report_from(self, frame: int) -> None:
@@ -117,6 +121,8 @@ class Analyser:
         kind, service = packet.kinds[0], packet.opcode & SERVICE_MASK
         if not damaged:
             self._paths.add((packet.src, packet.dst))
+        if qp == GSI_QPN and len(packet.data) < min(packet.transport + _CM_IDS_END, packet.end):
+            self._unreadable.add(packet)
         if kind in CM_LAYERS:
             self._managers.message(packet, damaged, not intact)
         elif damaged:
@@ -138,11 +144,14 @@ class Analyser:
             self._congestion.pause(packet)
         elif packet.carrier is not Carrier.ARP:
             self.packets += 1
-            self._unreadable += 1
+            self._unreadable.add(packet)
 
     def _tcp(self, packet: Packet, segment: Segment) -> None:
         if self._conversations.segment(packet, segment):
             self._integrity.unchecked += packet.end > len(packet.data)
+            cut = len(packet.data) < min(segment.start + HEADER_SIZE, packet.end)
+            if cut and packet.kinds[0] in ("mpa.request", "mpa.reply"):
+                self._unreadable.add(packet)
             if is_marked(packet):
                 self._congestion.mark(packet)
 
@@ -164,6 +173,7 @@ class Analyser:
             *self._congestion.findings(),
             *query_findings(self._managers),
             *self._duplicate_findings(),
+            *self._truncation_findings(),
             *self._one_way_findings(explained),
         ]
         for number, (connection, own) in enumerate(explained, 1):
@@ -202,6 +212,15 @@ class Analyser:
             scope = Scope(tuple(dict.fromkeys(hosts)))
             yield scope.finding("capture-duplicate", "info", total, text, likely=True)
 
+    def _truncation_findings(self) -> Iterator[Finding]:
+        if self._unreadable.count:
+            text = (
+                f"Too little is left of {words.count(self._unreadable.count, 'packet')} to read "
+                "the BTH, CM message or MPA start-up frame, so a reject or a retry would go "
+                "unseen. Capture again with a snap length of 256 or more."
+            )
+            yield Scope(()).finding("capture-truncated", "info", self._unreadable, text)
+
     def _one_way_findings(self, explained: list[Explained]) -> Iterator[Finding]:
         silent: dict[tuple[str, str], tuple[Connection, Tally]] = {}
         for connection, findings in explained:
@@ -230,8 +249,6 @@ class Analyser:
                 f"The snap length cut {words.count(cut, 'packet')} short, so their checksums are "
                 "unchecked and their later fields unknown."
             )
-        if self._unreadable:
-            yield f"{words.count(self._unreadable, 'RDMA packet')} ended inside the BTH."
         if self._unsupported:
             yield (
                 f"{words.count(self._unsupported, 'packet')} of other transports (XRC, RD, DC) "

@@ -16,6 +16,7 @@ from wire.capture.reader import CaptureError, Progress, Source
 from wire.capture.rotation import Rotation
 
 Moment = float | datetime
+_ENOUGH_SNAP = 256
 
 
 class NoRdmaError(CaptureError):
@@ -149,6 +150,8 @@ def _why_nothing(rotation: Rotation, analyser: Analyser, selection: Selection) -
     if not rotation.linktypes & LINK_TYPES:
         return f"{name} is a capture of link type {min(rotation.linktypes)}, which carries no RDMA"
     hint = "adapters bypass the kernel, so capture on the RDMA device or at a switch"
-    if failed := analyser.failed_tcp_attempts():
+    if rotation.snap_length is not None and rotation.snap_length < _ENOUGH_SNAP:
+        hint = f"its snap length of {rotation.snap_length} may hide it, so use {_ENOUGH_SNAP}"
+    elif failed := analyser.failed_tcp_attempts():
         hint = f"{words.count(failed, 'TCP connection')} failed to open, which may have been iWARP"
     return f"{name} is a capture, but holds no RDMA in its {frames}; {hint}"

@@ -25,6 +25,7 @@ def ib_connections(
     loose: list[Stream] = [flow for flow in queue_pairs.flows if flow not in bound]
     groups = _groups(loose + queue_pairs.datagrams)
     at_end = {end: group for group in groups for stream in group for end in _ends(stream)}
+    claims: dict[Session, list[Stream]] = {}
     for session in reversed(sessions):  # of sessions that used one QP, the last had the traffic
         if session.doubtful:
             continue
@@ -34,9 +35,28 @@ def ib_connections(
             if group and not (session.flows and isinstance(group[0], Flow)):
                 streams += group
                 group.clear()
+        claims[session] = streams
+    _claim_by_hosts(claims, groups)
+    for session, streams in claims.items():
         yield _explain(session, streams, paths, end_ns)
     for group in filter(None, groups):
         yield _explain(None, group, paths, end_ns)
+
+
+def _claim_by_hosts(claims: dict[Session, list[Stream]], groups: list[list[Stream]]) -> None:
+    """Where the capture lacks a session's QP numbers, two hosts with one of each leave no doubt."""
+    sessions: defaultdict[frozenset[str], list[Session]] = defaultdict(list)
+    for session, streams in claims.items():
+        if not streams and session.seen("cm.rtu") and not session.rejection:
+            sessions[frozenset(session.hosts)].append(session)
+    traffic: defaultdict[frozenset[str], list[list[Stream]]] = defaultdict(list)
+    for group in groups:
+        if group and isinstance(group[0], Flow):
+            traffic[frozenset((group[0].src, group[0].dst))].append(group)
+    for hosts, (session, *others) in sessions.items():
+        if not others and len(traffic[hosts]) == 1:
+            claims[session] += traffic[hosts][0]
+            traffic[hosts][0].clear()
 
 
 def _ends(stream: Stream) -> list[_End]:

@@ -77,11 +77,23 @@ class QueuePairs:
     def request(self, packet: Packet, qp: int, psn: int) -> bool:
         flow = self._requests.get((packet.src, packet.dst, qp))
         if flow is None:
-            flow = self._new_flow(packet.src, packet.dst, packet.carrier)
+            flow = self._adopt(packet, psn)
+            if flow is None:
+                flow = self._new_flow(packet.src, packet.dst, packet.carrier)
+                self._open[packet.src, packet.dst][flow] = None
             flow.dst_qp = qp
             self._requests[packet.src, packet.dst, qp] = flow
-            self._open[packet.src, packet.dst][flow] = None
         return flow.request(packet, psn)
+
+    def _adopt(self, packet: Packet, psn: int) -> Flow | None:
+        """A capture may start with the NAK that asks for this request."""
+        for key, (stray, nak) in islice(reversed(self._strays.items()), _MAX_CANDIDATES):
+            asks = nak.kinds[0].startswith("rc.nak") and nak.psn == psn
+            if asks and key[:2] == (packet.dst, packet.src):
+                del self._strays[key]
+                self._responses[key] = stray
+                return stray
+        return None
 
     def response(self, packet: Packet, qp: int, psn: int) -> bool:
         key = packet.src, packet.dst, qp

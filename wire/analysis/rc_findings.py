@@ -282,7 +282,9 @@ class _Writer:
         tally = Tally(1, frames=[waiting[1]])
         silence = self._ending.time_ns - flow.last_ns
         text = f"{self._receiver} did not acknowledge {_request_text(waiting, waiting[0])}"
-        if self._limits.retry_cnt == 0 and (flow.refusal or (timeout and silence >= timeout)):
+        # Silence alone is also what a missed ACK looks like.
+        gave_up = self._ending.disconnected and timeout and silence >= timeout
+        if self._limits.retry_cnt == 0 and (flow.refusal or gave_up):
             text += f". retry_cnt is 0, so {self._sender} got {_RETRY_EXCEEDED}. Raise retry_cnt."
             yield self._finding("rc-unacknowledged", "error", tally, text, likely=not flow.refusal)
         elif timeout == 0 and silence > _QUIET_NS:

@@ -52,6 +52,7 @@ class Rotation:
         self.damage: list[tuple[CaptureFile, DamagedCaptureError]] = []
         self.linktypes: set[int] = set()
         self.start_ns = self.end_ns = self.count = 0
+        self.snap_length: int | None = None  # if any frame was cut short
         self._sources = in_time_order(sources)
         self._progress = progress
         self._previous = "", 0  # the last file with frames, and when it began
@@ -65,6 +66,8 @@ class Rotation:
                 if first is None:
                     first = frame
                     self._begin(frame)
+                if frame.original_length > len(frame.data):
+                    self.snap_length = len(frame.data)
                 frame.number += before
                 yield frame
             if first and frame:

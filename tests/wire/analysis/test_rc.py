@@ -425,3 +425,10 @@ def test_qps_that_were_given_different_psns(expected):
     assert verdicts(report) == GO_BACK | {("rc-unacknowledged", "error")}
     assert "different PSNs" in only(report, "rc-sequence-nak").text
     assert len(report.connections) == 1
+
+
+def test_a_missed_ack_is_no_failure_even_with_no_retries():
+    rc = Rc().connect(retry_count=0)
+    rc.send(0)
+    Rc(rc.tap, qps=(7, 8)).send(0, after=10 * SECOND)
+    assert verdicts(rc.report()) == {("capture-gap", "info")}

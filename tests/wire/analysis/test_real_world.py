@@ -15,6 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from tests.support.tools import LINUX_CAPTURES, need, tshark
 from tests.support.traffic import MS, SECOND, US, explained, pcap, recording, verdicts
 from wire.analysis import CaptureError, NoRdmaError, explain, read_packets
+from wire.analysis.text import verdict
 from wire.codec.icrc import roce_icrc
 
 NAMES = sorted(path.stem for path in LINUX_CAPTURES.glob("[rs]*.pcap"))
@@ -281,3 +282,25 @@ def test_a_capture_without_rdma_says_so():
     ):
         with pytest.raises(NoRdmaError, match=message):
             explain(io.BytesIO(data))
+
+
+@pytest.mark.parametrize(("name", "snap"), [("rxe-reject", 64), ("siw-reject", 128)])
+def test_a_snap_length_that_hides_a_reject_gives_no_all_clear(name, snap):
+    report = explain(io.BytesIO(pcap(recording(name), snap=snap)))
+    assert report.codes == {"capture-truncated"} and verdict(report).startswith("No verdict")
+
+
+def test_a_snap_length_that_hides_everything_is_named():
+    with pytest.raises(NoRdmaError, match="snap length of 96"):
+        explain(io.BytesIO(pcap(recording("siw-rping"), snap=96)))
+
+
+def test_a_capture_that_starts_at_a_nak_gives_one_finding():
+    (finding,) = explained(recording("rxe-rnr")[4:]).findings
+    assert (finding.code, finding.count) == ("rc-rnr", 3)
+
+
+def test_a_connection_whose_qp_numbers_are_hidden_is_still_one():
+    records = recording("rxe-rping")
+    assert len(explain(io.BytesIO(pcap(records, snap=96))).connections) == 1
+    assert len(explained([r for r in records if r[1][29] == 3]).connections) == 1
