@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from nodes.lab.explore.report import Exploration, Failure, Level
 
 _INTERRUPTED = 130
+_UNREPEATABLE = (
+    "the replay passed: does a program keep state between runs, or use the real time or os.urandom?"
+)
 
 
 def explore(
@@ -173,6 +176,8 @@ def _failure(failure: Failure) -> list[str]:
     rows += [("also", other.splitlines()[0]) for other in failure.also]
     rows += [("seed", str(failure.seed))]
     rows += [("capture", failure.capture or ""), ("replay", failure.replay or "")]
+    if failure.repeats is False:
+        rows += [("warning", _UNREPEATABLE)]
     first, *waits = failure.text.splitlines()
     return [
         f"  {first}",

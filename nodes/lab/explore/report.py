@@ -28,6 +28,7 @@ class Failure(Struct, kw_only=True):
     scenario: str | None = None
     capture: str | None = None
     replay: str | None = None
+    repeats: bool | None = None  # whether the saved scenario failed too
 
 
 class CleanError(Struct):

@@ -41,7 +41,7 @@ def claim_directory(out: Path) -> Iterator[None]:
 
 
 def save(scenario: Scenario, found: Exploration, out: Path) -> None:
-    """Fills in each failure's `scenario`, `capture` and `replay`."""
+    """Fills in each failure's `scenario`, `capture`, `replay` and `repeats`."""
     try:
         for name, failure in zip(_NAMES, found.failures, strict=False):
             _save_failure(scenario, failure, out / f"{name}.toml", out / name)
@@ -63,7 +63,8 @@ def _save_failure(scenario: Scenario, failure: Failure, path: Path, folder: Path
     _move_files(document, scenario.base, path.parent)
     path.write_text(tomli_w.dumps(document), encoding="utf-8", errors="replace")
     # The file itself is run, so the capture is what the replay will give.
-    attempt(load_scenario(path), Plan(failure.seed), out=folder)
+    again = attempt(load_scenario(path), Plan(failure.seed), out=folder)
+    failure.repeats = bool(again.violations)
     command = ["explore", "--depth", "0"] if failure.kind in _AUDITED else ["run"]
     failure.scenario, failure.capture = str(path), str(folder / TRACE)
     name = f"./{path}" if str(path).startswith("-") else str(path)  # or it is taken for a flag

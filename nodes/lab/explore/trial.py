@@ -26,14 +26,13 @@ from nodes.lab.rules import Fault, parse_fault
 from nodes.lab.run import Run, Staging, run_scenario
 from nodes.lab.scenario import Scenario
 from nodes.lab.signals import watchdog
-from nodes.lab.virtual import MockClock
+from nodes.lab.virtual import STILL_ROUNDS, MockClock
 from nodes.verbs.types import WcStatus
 
 _NUMBERS = re.compile(r"0x[0-9a-f]+|(?<!py:)(?<!\d)\d+")
 _GIVING_UP = (WcStatus.RETRY_EXC_ERR, WcStatus.WR_FLUSH_ERR)
 _LOST_CONNECTION = ("DaplFailure", "WsaError")  # how the other two APIs pass the news on
 _UNFINISHED = ("stalled", "stopped")
-_STILL_TICKS = 50_000  # in which the clock must move
 _ONE_AT_A_TIME = threading.Lock()  # the scheduler's seed and sys.stdout belong to the process
 
 
@@ -70,7 +69,7 @@ class _Meter(trio.abc.Instrument):
 
     def before_io_wait(self, timeout: float) -> None:
         self.ticks += 1
-        if self.ticks % _STILL_TICKS and self.ticks != self._budget:
+        if self.ticks % STILL_ROUNDS and self.ticks != self._budget:
             return
         clock = trio.lowlevel.current_clock()
         assert isinstance(clock, MockClock)
@@ -144,6 +143,7 @@ def _diagnose(
         clean_error = _clean_error(result, really_spent(run.trace.events(), audit.exhaustions))
     violations = audit.close()
     if not clean_error:
+        problems.sort(key=lambda problem: _remoteness(problem, result))
         violations += _classified(problems, result, meter)
     violations += [
         Violation("leak", f"{name} never freed {', '.join(report.leaks[:8])}")
@@ -151,6 +151,16 @@ def _diagnose(
         if report.leaks and not scenario.nodes[name].service
     ]
     return tuple(dict.fromkeys(violations)), clean_error
+
+
+def _remoteness(problem: str, result: Result) -> int:
+    """A program that fails takes its connections with it, so its peers' errors say less."""
+    report = result.nodes.get(problem.partition(" ")[0])
+    if not report:
+        return 3
+    if report.cause == {"event": "completion", "status": WcStatus.WR_FLUSH_ERR}:
+        return 2
+    return int(_gave_up(report))
 
 
 def _gave_up(report: NodeReport) -> bool:

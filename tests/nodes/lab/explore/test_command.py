@@ -1,4 +1,5 @@
 import json
+import random
 import shlex
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from nodes.lab.scenario import load_scenario
 from wire.analysis.packets import read_packets
 
 PROGRAMS = """
-import os, trio
+import os, random, sys, trio
 from nodes import api
 
 async def server(node):
@@ -35,6 +36,20 @@ async def client(node, flaw):
             os._exit(3)
         while flaw in ("spin", "poll"):
             await trio.sleep(0.001 if flaw == "poll" else 0)
+        assert flaw != "dice", random.random()
+        if flaw == "once" and vars(sys).pop("rdmalab_test_trap", None):
+            raise ValueError
+
+async def echo(node):
+    with api.listen(node, 1) as listener:
+        async with await listener.accept() as connection:
+            await connection.send(await connection.recv())
+
+async def impatient(node):
+    async with await api.connect(node, "server", 1) as connection:
+        await connection.send(b"hello")
+        with trio.fail_after(0.1):
+            await connection.recv()
 """
 SCENARIO = """
 [nodes.server]
@@ -81,6 +96,7 @@ def test_a_failure_is_saved_and_its_command_replays_it(
     assert (found["format"], failure["kind"], failure["runs"]) == (1, kind, 2)
     assert failure["faults"] == ["drop cm.req from=client nth=1"]
     assert text in failure["text"]
+    assert failure["repeats"]
     with (tmp_path / failure["capture"]).open("rb") as capture:
         assert [packet.number for packet in read_packets(capture) if packet.fate] == [1]
     replayed = rdmalab(*shlex.split(failure["replay"])[1:])
@@ -111,7 +127,7 @@ def test_bad_input_is_named(arguments, complaint, slow_connect, rdmalab):
 
 
 def test_a_run_that_spins_is_cut_off_and_so_is_its_replay(slow_connect, tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "_STILL_TICKS", 500)
+    monkeypatch.setattr(trial, "STILL_ROUNDS", 500)
     scenario = slow_connect("spin")
     found = explore(scenario, Space(only="cm.req"))
     (failure,) = found.failures
@@ -135,3 +151,30 @@ def test_a_later_exploration_clears_old_failures_but_not_the_users_files(slow_co
     (out / "failure-1/notes.txt").write_text("mine")
     with claim_directory(out):
         assert sorted(path.name for path in out.rglob("[!.]*")) == ["failure-1", "notes.txt"]
+
+
+def test_a_failure_is_named_after_its_cause_and_not_the_peers_flush(slow_connect, tmp_path):
+    (tmp_path / "e.toml").write_text(
+        'nodes.server.program = "programs.py:echo"\nnodes.client.program = "programs.py:impatient"'
+    )
+    found = explore(load_scenario(tmp_path / "e.toml"), Space(only="rc.send"))
+    (failure,) = found.failures
+    assert failure.text.startswith("client failed: TooSlowError")
+    assert "WR_FLUSH_ERR" in failure.also[0]
+
+
+def test_the_seed_fixes_what_a_program_draws_from_random(slow_connect):
+    def drawn(seed):
+        return trial.attempt(slow_connect("dice"), Plan(seed, (Step(Harm(), "client", 1),)))[1]
+
+    state = random.getstate()
+    assert drawn(1) == drawn(1) != drawn(2)
+    assert random.getstate() == state
+
+
+def test_a_failure_that_does_not_replay_is_marked(slow_connect, tmp_path):
+    sys.rdmalab_test_trap = True
+    scenario = slow_connect("once")
+    found = explore(scenario, Space(only="cm.req"))
+    save(scenario, found, tmp_path)
+    assert [failure.repeats for failure in found.failures] == [False]
