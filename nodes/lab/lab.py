@@ -122,9 +122,15 @@ class Lab:
         """The node of that name as it is now, which after a restart is a new one."""
         return self._member(name).node
 
-    def start(self, node: Node, program: Callable[..., Awaitable[object]], **args: Any) -> None:
+    def start(
+        self, node: Node | str, program: Callable[..., Awaitable[object]], /, **args: Any
+    ) -> None:
         """Runs `program(node, **args)` until the node is killed or the test ends."""
-        self._member(node).spawn(partial(program, node, **args), f"program of {node.name}")
+        member = self._member(node)
+        node = member.node  # the caller's may be from before a restart
+        if not node.port.powered:
+            raise InputError(f"{node.name} has been killed; restart it before it runs a program")
+        member.spawn(partial(program, node, **args), f"program of {node.name}")
 
     def fault(self, rule: str, optional: bool = False) -> Fault:
         """Its counts start now, and its times with the test. Unless `optional`, it must fire."""

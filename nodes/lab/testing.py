@@ -1,6 +1,5 @@
 """What the pytest plugin does for a test that uses a lab."""
 
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -11,8 +10,6 @@ import trio
 from _pytest.runner import runtestprotocol
 
 from nodes.base.errors import InputError, printable
-from nodes.base.timers import SECOND
-from nodes.base.units import format_duration
 from nodes.lab.explore.audit import Audit
 from nodes.lab.explore.plan import Frame, Harm, Plan, by_kind, extensions, frames_of, open_frames
 from nodes.lab.lab import Lab, open_lab
@@ -20,46 +17,12 @@ from nodes.lab.member import leaves
 from nodes.lab.recording import TRACE
 from nodes.lab.run import Run, run_scenario
 from nodes.lab.scenario import load_scenario
-from nodes.lab.stalls import describe_waits, waits_outside
 from nodes.lab.trace import Trace
 from nodes.lab.virtual import run_virtually
+from nodes.lab.watch import Watch
 from nodes.link.rules import parse_pattern
 
-_STILL_ROUNDS = 8  # a task in wait_all_tasks_blocked wakes well within so many
 _LISTED_LOSSES = 10
-
-
-class _Watch(trio.abc.Instrument):
-    """Ends a test that could only wait for ever. It adds no task, so it changes no order."""
-
-    def __init__(self) -> None:
-        self._root = trio.lowlevel.current_task()
-        self.verdict = ""
-        self.time_limit = 0
-        self.scope = trio.CancelScope()
-        self._rounds = 0
-
-    def before_task_step(self, task: trio.lowlevel.Task) -> None:
-        self._rounds = 0
-
-    def before_io_wait(self, timeout: float) -> None:
-        self._rounds += 1
-        if self.verdict:
-            return
-        if self.time_limit and trio.current_time() * SECOND > self.time_limit:
-            self._end(f"the test reached its time_limit of {format_duration(self.time_limit)}")
-        elif (
-            self._rounds == _STILL_ROUNDS
-            and trio.lowlevel.current_statistics().seconds_to_next_deadline == math.inf
-            and not waits_outside(self._root)
-        ):
-            self._end("the test stalled: every task is waiting, and nothing is left to happen")
-
-    def _end(self, why: str) -> None:
-        # pytest-trio's own tasks, which hold the fixtures, wait in its plugin.py.
-        waits = [wait for wait in describe_waits(self._root) if not wait.startswith("plugin.py:")]
-        self.verdict = "\n  ".join([why, *waits])
-        self.scope.cancel()
 
 
 class Sitting:
@@ -75,7 +38,7 @@ class Sitting:
         self._runs = 0
         self._failing: dict[Plan, Plan] = {}  # each as a person would write it
         self._misuse = ""
-        self._watch: _Watch | None = None
+        self._watch: Watch | None = None
         self._scenarios: list[Run] = []
 
     def run(self, main: Callable[[], Awaitable[object]], **trio_options: Any) -> None:
@@ -89,7 +52,7 @@ class Sitting:
             if self._options.get("virtual", True):
                 verdict = run_virtually(lambda: self._watched(main), seed, instruments)
             else:
-                trio.run(main, **trio_options)
+                verdict = trio.run(self._watched, main, **trio_options)
         except BaseExceptionGroup as group:
             # In a group, pytest would show no source, and take Ctrl-C for a failure.
             errors = leaves(group.subgroup(KeyboardInterrupt) or group)
@@ -102,9 +65,8 @@ class Sitting:
 
     async def _watched(self, main: Callable[[], Awaitable[object]]) -> str:
         __tracebackhide__ = True
-        self._watch = watch = _Watch()
+        self._watch = watch = Watch(self._options.get("virtual", True))
         with watch.scope:
-            trio.lowlevel.add_instrument(watch)
             try:
                 await main()
             except Exception:
@@ -132,7 +94,7 @@ class Sitting:
         async with open_lab(**options) as lab:
             self._lab = lab
             if self._watch and (self._plan or "time_limit" in self._options):
-                self._watch.time_limit = lab.options.time_limit
+                self._watch.limit(lab.options.time_limit)
             yield lab
 
     def search(self, item: pytest.Item, *arguments: Any, **options: Any) -> None:
@@ -152,6 +114,9 @@ class Sitting:
                     following += extensions(plan, open_frames(plan, frames, only), [Harm()])
                 elif plan.steps:
                     self._failing[plan] = by_kind(plan, frames)
+                if passed and not (plan.steps or following):
+                    kinds = f" of the kinds {only}" * (only != "*")
+                    self._misuse = f"rdma_every_loss: the test sends no packet{kinds} to lose"
             level = following
         self._searching = False
         self._plan = next(iter(self._failing), root)
@@ -171,6 +136,9 @@ class Sitting:
         reports = runtestprotocol(item, log=False, nextitem=parent)
         item._report_sections.clear()
         item.user_properties.clear()
+        if getattr(item, "cls", None):  # a method's next run gets a new `self`
+            vars(item).pop("_instance", None)
+            vars(item)["_obj"] = None
         frames: list[Frame] = frames_of(self._lab.trace) if self._lab else []
         return all(report.passed for report in reports), frames
 

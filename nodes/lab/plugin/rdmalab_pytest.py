@@ -95,6 +95,11 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("rdma_every_loss") and not _uses_lab(item):
         pytest.fail("rdma_every_loss needs a test that uses the rdma_lab fixture", pytrace=False)
+    if any(marker.args for marker in item.iter_markers("rdma_lab")):
+        pytest.fail('the rdma_lab marker takes keywords, as in fabric="ib"', pytrace=False)
+    # pytest-trio would refuse it too, but leaves the fixture broken for every later test.
+    if _uses_lab(item) and not item.get_closest_marker("trio"):
+        pytest.fail("a test that uses rdma_lab must be declared `async def`", pytrace=False)
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -76,3 +76,18 @@ async def test_a_message_survives_every_single_loss(rdma_lab):
     rdma_lab.heal()  # leaves the imposed loss alone
     await active.send(b"exactly this, once")
     assert await passive.recv() == b"exactly this, once"
+
+
+async def test_a_program_starts_on_the_node_as_it_is_now(rdma_lab):
+    async def program(on, node):
+        await started.send((on, node))
+
+    started, starts = trio.open_memory_channel(0)
+    (old,) = rdma_lab.add_nodes("server")
+    rdma_lab.kill(old)
+    with pytest.raises(InputError, match="server has been killed"):
+        rdma_lab.start(old, program)
+    new = await rdma_lab.restart(old)
+    for named in (old, "server"):
+        rdma_lab.start(named, program, node="an argument")
+        assert await starts.receive() == (new, "an argument")

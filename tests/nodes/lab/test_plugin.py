@@ -106,6 +106,65 @@ def test_failures_come_with_their_evidence(pytester):
     assert re.search("REJECTED.*REJ.*seed 42.*capture: ", told["test_scenario_fails"], re.DOTALL)
 
 
+MISTAKES = """
+import pytest, trio
+from nodes import api
+from nodes.lab import watch
+watch.STILL_ROUNDS = 500
+
+async def knock(lab):
+    with pytest.raises(api.CmError):
+        await api.connect(lab.add_nodes("server", "client")[1], "server", 1)
+
+def test_not_async(rdma_lab):
+    pass
+
+@pytest.mark.rdma_lab("ib")
+async def test_no_keyword(rdma_lab):
+    pass
+
+@pytest.mark.rdma_every_loss(only="rc.ack")
+async def test_nothing_to_lose(rdma_lab):
+    await knock(rdma_lab)
+
+async def test_spins(rdma_lab):
+    while True:
+        await trio.sleep(0)
+
+@pytest.mark.rdma_lab(virtual=False, time_limit="50ms")
+async def test_waits_over_udp(rdma_lab):
+    await trio.Event().wait()
+
+async def test_polls_and_waits_for_a_thread(rdma_lab):
+    for _ in range(1000):
+        await trio.sleep(0.001)
+    await trio.to_thread.run_sync(sum, range(3_000_000))
+
+class TestInAClass:
+    @pytest.fixture(autouse=True)
+    def prepare(self):
+        self.prepared = True
+
+    @pytest.mark.rdma_every_loss
+    async def test_has_a_fresh_self(self, rdma_lab):
+        assert vars(self) == {"prepared": True}
+        self.used = True
+        await knock(rdma_lab)
+"""
+
+
+def test_a_mistake_is_named_and_harms_no_other_test(pytester):
+    pytester.makepyfile(test_it=MISTAKES)
+    result = pytester.runpytest_subprocess(timeout=120)
+    result.assert_outcomes(passed=2, failed=3, errors=2)
+    assert "must be declared `async def`" in result.stdout.str()
+    assert "marker takes keywords" in result.stdout.str()
+    told = failures(result)
+    assert "no packet of the kinds rc.ack to lose" in told["test_nothing_to_lose"]
+    assert re.search("stood still.*\n.* in test_spins waits for sleep", told["test_spins"])
+    assert "time_limit of 50ms" in told["test_waits_over_udp"]
+
+
 @pytest.mark.slow
 def test_it_is_safe_under_xdist(pytester):
     pytester.makepyfile(test_it=TESTS)
