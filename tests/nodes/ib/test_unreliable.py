@@ -196,3 +196,10 @@ async def test_uc_connects_through_the_cm_and_paces_a_long_write(rdma_lab):
     await active.send(b"done")
     assert (await passive.recv(), bytes(target.view)) == (b"done", data)
     assert rdma_lab.trace.count("rc") == 0
+
+
+async def test_a_datagram_beyond_the_mtu_is_dropped_though_the_receive_would_hold_it(rdma_lab):
+    rig = Rig(rdma_lab, QpType.UD)
+    rig.post_recv()
+    rig.peer.sends(packet(UD | Op.SEND_ONLY, 0, DETH(qkey=0), b"x" * 260))
+    assert (await rig.received(), drops(rig.node)) == ([], {"invalid_request": 1})

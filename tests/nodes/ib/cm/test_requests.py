@@ -214,6 +214,22 @@ async def test_a_sidr_req_has_room_for_180_bytes(rdma_lab):
     await call.peer.gets("cm.sidr-req", service_id=0x01111B58)
 
 
+async def test_the_rep_says_whether_the_qp_has_an_srq(rdma_lab):
+    call = Call(rdma_lab)
+    await call.be_asked()
+    pd, cq = call.id.qp.pd, call.id.qp.send_cq
+    call.id.destroy_qp()
+    call.id.create_qp(pd, cq, srq=pd.create_srq())
+    call.id.accept()
+    await call.peer.gets("cm.rep", srq=1)
+
+
+async def test_a_drep_from_timewait_has_the_transaction_id_of_the_dreq_it_answers(rdma_lab):
+    call = await reach(rdma_lab, "TIMEWAIT")
+    call.peer.sends(mad(call.message("DREQ"), tid=0x1234))
+    await call.peer.gets("cm.drep", tid=0x1234)
+
+
 def flood(call, numbers):
     """REQs that differ in their ID and QP number."""
     body = bytearray(bytes(mad(call.message("REQ"))))
