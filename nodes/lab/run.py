@@ -55,7 +55,6 @@ class Staging:
     signals: bool = False  # only for the main thread of a process that does nothing else
     began: Callable[[Recording], object] = lambda recording: None
     prepare: Callable[[Node], object] = lambda node: None  # for each node in this process
-    task_seed: object = None  # orders tasks in virtual time; by default the scenario's seed
     directory: Directory | None = None  # runs the nodes here, on these addresses, among real peers
 
 
@@ -117,8 +116,7 @@ def _perform(
 
     try:
         if scenario.options.virtual:
-            seed = scenario.options.seed if staging.task_seed is None else staging.task_seed
-            return run_virtually(here, seed)
+            return run_virtually(here, scenario.options.seed)
         if staging.directory:
             return trio.run(here)
         assert isinstance(recording, FileRecording)
