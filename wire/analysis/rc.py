@@ -82,6 +82,7 @@ class Attempt:
     interval_ns: int = 0
     last_ns: int = 0
     moved_on: bool = False
+    answered_ns: int = 0  # when the PSN was first acknowledged, if that came after a resend
 
 
 class Flow(Traffic):
@@ -361,6 +362,8 @@ class Flow(Traffic):
         if self._fetches or carries_data:
             self._fetched(packet, psn if carries_data else reached, carries_data)
         if reached > self.acked:
+            if self.attempt and self.acked <= self.attempt.psn < reached:
+                self.attempt.answered_ns = packet.time_ns
             self.acked = reached
             if not is_nak:
                 self._progress_ns = packet.time_ns

@@ -182,7 +182,8 @@ class _Writer:
             f"{words.duration(tally.stalled_ns)}. It went back after {', and '.join(reasons)}."
         )
         attempt = self._flow.attempt
-        if attempt and attempt.psn < self._flow.acked and not self._flow.failed:
+        acked = attempt and attempt.psn < self._flow.acked
+        if acked and not (self._flow.failed or self._too_late()):
             text += " They got through, so the cost was time."
             if (causes[rc.TIMEOUT] or causes[rc.ACK_LOST]) and self._limits.timeout_ns:
                 timeout = words.duration(self._limits.timeout_ns)
@@ -222,6 +223,9 @@ class _Writer:
 
     def unacknowledged(self) -> Iterator[Finding]:
         flow, attempt, retries = self._flow, self._flow.attempt, self._limits.retry_cnt
+        if attempt and self._too_late():
+            yield self._answered_late(attempt)
+            return
         if attempt and attempt.tally.count:
             if attempt.psn >= flow.acked or flow.unseen_responses.find(attempt.psn):
                 if flow.answered or not attempt.moved_on:
@@ -244,6 +248,29 @@ class _Writer:
         waiting = next((sent for sent in flow.sent if sent[0] >= flow.acked), None)
         if waiting:
             yield from self._never_resent(waiting)
+
+    def _too_late(self) -> bool:
+        """Whether the last try had timed out before its answer came, and nothing followed."""
+        attempt, allowed, timeout = (
+            self._flow.attempt,
+            self._limits.retry_cnt,
+            self._limits.timeout_ns,
+        )
+        if not (attempt and allowed and timeout) or attempt.tally.count < allowed:
+            return False
+        return attempt.answered_ns - self._flow.last_ns > max(timeout, attempt.interval_ns)
+
+    def _answered_late(self, attempt: Attempt) -> Finding:
+        left_first = self._ending.disconnected and self._ending.time_ns < attempt.answered_ns
+        text = (
+            f"{self._repeats(attempt)}, and {self._receiver} answered only "
+            f"{words.duration(attempt.answered_ns - attempt.last_ns)} after the last. retry_cnt is "
+            f"{self._limits.retry_cnt}, so by then the sender had got {_RETRY_EXCEEDED}, although "
+            "the request arrived. Find what held up the peer or the path, or raise the ack timeout."
+        )
+        return self._finding(
+            "rc-unacknowledged", "error", attempt.tally, text, likely=not left_first
+        )
 
     def _repeats(self, attempt: Attempt) -> str:
         request = _request_text(attempt.tally.facts["request"], attempt.psn)

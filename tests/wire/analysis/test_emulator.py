@@ -126,3 +126,12 @@ def test_the_status_that_a_dead_path_gives_the_program_is_the_one_reported(sende
     assert failed_statuses(trace) == {12}
     findings = report_of(trace).find("rc-unacknowledged")
     assert findings and all("IBV_WC_RETRY_EXC_ERR (12)" in finding.text for finding in findings)
+
+
+@pytest.mark.parametrize(("pause", "statuses"), [("4s", set()), ("5s", {12})])
+def test_an_ack_that_comes_after_the_last_timeout_is_no_recovery(pause, statuses):
+    trace = run("rping", faults=[f"pause server on=rc.send nth=1 for={pause}"])
+    assert failed_statuses(trace) == statuses
+    report = report_of(trace)
+    assert ["RETRY_EXC_ERR (12)" in error.text for error in report.errors] == [True] * len(statuses)
+    assert ("They got through" in report.find("rc-retransmit")[0].text) == (not statuses)
