@@ -8,8 +8,8 @@ from nodes.base.env import Event
 from nodes.ib.cm.table import Input
 from nodes.lab.explore.audit import Exhaustion
 
-_HARMS = frozenset({"dropped", "corrupted", "delayed", "reordered", "duplicated"})
-_OUTAGES = frozenset({"killed", "paused"})
+_HARMS = frozenset({"dropped", "corrupted", "delayed", "reordered", "duplicated", "paused"})
+_REPEATS = frozenset({"retry", "retransmit", "sa_retry"})
 _CLOSED = frozenset({"IDLE", "TIMEWAIT"})
 _DEADLINE_TRIES = 2
 """A wait with a deadline rather than a count, as for ARP or MPA, must survive a single loss."""
@@ -20,13 +20,19 @@ def really_spent(events: Iterable[Event], exhaustions: Sequence[Exhaustion]) -> 
     spent: set[str] = set()
     harms: list[int] = []
     outages: list[int] = []
+    paused: dict[str, int] = {}
+    behind_until = 0  # a node that has resumed still needs a moment for its answers to arrive
     closed: set[str] = set()
     repeats: Counter[tuple[str, object]] = Counter()
     for event in events:
-        name, node, tries = event["event"], event["node"], 0
+        name, node, now, tries = event["event"], event["node"], event["time_ns"], 0
         if event["layer"] == "fault":
-            if name in _HARMS or name in _OUTAGES:
-                (harms if name in _HARMS else outages).append(event["time_ns"])
+            if name in _HARMS or name == "killed":
+                (harms if name in _HARMS else outages).append(now)
+            if name == "paused":
+                paused.setdefault(node, now)
+            elif name == "resumed":
+                behind_until = max(behind_until, now + (now - paused.pop(node, now)) // 100)
         elif name == "retry" and "left" in event:
             repeats[node, event.get("comm_id")] += 1
         elif name == "cm-state":
@@ -37,6 +43,9 @@ def really_spent(events: Iterable[Event], exhaustions: Sequence[Exhaustion]) -> 
                 closed.add(node)
         elif _missed_deadline(event):
             tries = _DEADLINE_TRIES
+        # A pause that no timer runs into is one fault like any other, and excuses no more.
+        if (paused or now < behind_until) and (tries or name in _REPEATS):
+            outages.append(now)
         if tries and (outages or len(harms) >= tries):
             spent.add(node)
     for node, time_ns, tries, peer_gone in exhaustions:

@@ -98,6 +98,23 @@ def test_rc_retries_are_spent_by_eight_losses_and_no_fewer():
     assert "RETRY_EXC_ERR" in outcome(8).clean_error
 
 
+@pytest.mark.parametrize(("pause", "excused"), [("3us", False), ("5s", True)])
+def test_a_pause_excuses_giving_up_only_if_it_cost_the_tries(pause, excused):
+    # A SEND that is made to fail stands for an engine that gives up at once.
+    faults = [] if excused else ["fail-wr client nth=1 status=RETRY_EXC_ERR"]
+    scenario = load_scenario("rping", sets=ONE_PING, faults=faults)
+    outcome = attempt(scenario, Plan(1, (Step(Harm("pause", pause), "server", 1, "cm.rep"),)))
+    assert len(outcome.plan.steps) == 1
+    assert (bool(outcome.clean_error), bool(outcome.violations)) == (excused, not excused)
+
+
+def test_a_pause_that_ends_just_too_late_excuses_giving_up():
+    pause = Step(Harm("pause", "2s"), "sa", 4)
+    outcome = attempt(load_scenario("connect", fabric="ib"), Plan(1, (pause,)))
+    assert not outcome.violations
+    assert "ADDR_ERROR" in outcome.clean_error
+
+
 def test_a_scenario_that_fails_by_itself_is_not_explored():
     found = explore(load_scenario("rping", sets=["nodes.client.args.port=1"]))
     assert (runs(found), found.failures[0].faults) == ([1], [])
