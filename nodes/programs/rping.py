@@ -58,7 +58,8 @@ async def main(
     busy: Annotated[Seconds, "how long the server listens before it takes a request"] = 0,
 ) -> dict[str, int]:
     if connect is None:
-        with api.listen(node, port, backlog) as listener:
+        # If every RTU is lost, the client believes in the connection and must hear that it failed.
+        with api.listen(node, port, backlog, settings={"reject_on_timeout": True}) as listener:
             if not clients:
                 node.serving()
             await trio.sleep(busy)
