@@ -47,6 +47,8 @@ class Requester:
         self._una = self._next = self._fresh = self._tail = qp.attr.sq_psn
         self._unsent: deque[SendWqe] = deque()  # the tail of qp.sends, from `_next` on
         self._fetching = 0  # READs and atomics under way
+        # A depth of 0 still lets one out, as on rxe, and it is for the responder to refuse it.
+        self._depth = qp.attr.max_rd_atomic or 1
         self._retries, self._rnr_retries = qp.attr.retry_cnt, qp.attr.rnr_retry
         self._went_back = False  # since the last progress
         self._timeout = timeout_ns(qp.attr.timeout) if qp.attr.timeout else 0
@@ -119,8 +121,7 @@ class Requester:
     def _send_fetch(self, wqe: SendWqe) -> bool:
         psn, wr, out = self._next, wqe.wr, self._out
         count = wqe.end - psn
-        # A depth of 0 still lets one out, as on rxe, and it is for the responder to refuse it.
-        if self._fetching >= (self._qp.attr.max_rd_atomic or 1):
+        if self._fetching >= self._depth:
             return False
         # The responses come to our own buffer, which is taken to be the size of the peer's.
         granted = self._share.take(count, count)
@@ -191,7 +192,7 @@ class Requester:
         return True
 
     def _go_on(self) -> None:
-        if self._unsent:
+        if self._unsent and not (self._unsent[0].fetches and self._fetching >= self._depth):
             self._pump()
         if self._share.window.waiting:
             self._share.window.serve()
