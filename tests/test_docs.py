@@ -21,7 +21,9 @@ def runnable(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(runnable, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name
+)
 def test_the_commands_and_code_work(page, tmp_path):
     for shared in ("pcaps", "tests"):
         (tmp_path / shared).mkdir()

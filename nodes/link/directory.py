@@ -55,6 +55,6 @@ class Directory:
         if name in self.by_name:
             return self.by_name[name].address
         try:
-            return str(ip_address(name))
+            return str(ip_address(str(name)))
         except ValueError:
             raise unknown("node or IP address", name, self.by_name) from None
