@@ -94,11 +94,17 @@ class Outbound:
         solicited = 1 if wqe.flags & _SOLICITED and opcode != _PLAIN_WRITE else 0
         return Message(_REQUESTS[opcode], wqe.memory, first, last, first + last, solicited)
 
-    def send_empty(self, opcode: int, psn: int, after: bytes, ackreq: int = 0) -> None:
-        """Sends a packet that has headers only."""
-        bth = self.headers.bth(opcode, 0, 0, self._pkey, self._dqpn, ackreq, psn & PSN_MASK)
-        self._qp.counters["tx_packets"] += 1
-        self._port.send(self.path, (bth + after,), (b"",))
+    def header(self, opcode: int, psn: int, ackreq: int = 0) -> bytes:
+        """The BTH of a packet that has no payload."""
+        return self.headers.bth(opcode, 0, 0, self._pkey, self._dqpn, ackreq, psn & PSN_MASK)
+
+    def send_headers(self, packets: list[bytes]) -> None:
+        """Sends packets of one length that have headers only."""
+        self._qp.counters["tx_packets"] += len(packets)
+        self._port.send(self.path, packets, [b""] * len(packets))
+
+    def send_empty(self, opcode: int, psn: int, after: bytes) -> None:
+        self.send_headers([self.header(opcode, psn) + after])
 
     def send(self, message: Message, index: int, count: int, psn: int, ackreq: int) -> None:
         """Sends `count` packets of a message from the `index`th, whose PSN is `psn`."""

@@ -31,6 +31,7 @@ _FOREVER = 7  # as rnr_retry
 _LONGEST_BURST, _SHORTEST_BURST = 60, 16  # packets between requests for an ACK
 _FENCE = SendFlags.FENCE.value
 _READ, _LOCAL_INV = Opcode.RDMA_READ, Opcode.LOCAL_INV
+_READ_REQUEST = Op.READ_REQUEST.value
 _FATAL_NAKS = {
     Nak.INVALID_REQUEST: WcStatus.REM_INV_REQ_ERR,
     Nak.ACCESS: WcStatus.REM_ACCESS_ERR,
@@ -46,6 +47,7 @@ class Requester:
         # oldest unanswered <= next to send <= first never sent <= first not yet given to a request
         self._una = self._next = self._fresh = self._tail = qp.attr.sq_psn
         self._unsent: deque[SendWqe] = deque()  # the tail of qp.sends, from `_next` on
+        self._batch: list[bytes] = []  # READ requests, until the end of a pump
         self._fetching = 0  # READs and atomics under way
         # A depth of 0 still lets one out, as on rxe, and it is for the responder to refuse it.
         self._depth = qp.attr.max_rd_atomic or 1
@@ -61,7 +63,8 @@ class Requester:
             self._tail += self._out.packets(wqe.memory.length)
         wqe.end = self._tail
         self._unsent.append(wqe)
-        self._pump()
+        if len(self._unsent) == 1:  # otherwise it waits with those before it
+            self._pump()
 
     def stop(self) -> None:
         self._unsent.clear()
@@ -81,6 +84,8 @@ class Requester:
             wqe = unsent[0]
             if wqe.flags & _FENCE and self._fetching:
                 break
+            if self._batch and (wqe.wr.opcode != _READ or wqe.status or not wqe.memory.valid):
+                self._send_batch()
             if wqe.start == wqe.end or not wqe.memory.valid:
                 if wqe is not self._qp.sends[0]:
                     break
@@ -89,8 +94,14 @@ class Requester:
                 break
             elif unsent and self._next == wqe.end:
                 unsent.popleft()
+        if self._batch:
+            self._send_batch()
         if self._next > self._una and self._timeout and not self._ack_timer.armed:
             self._ack_timer.start(self._timeout)
+
+    def _send_batch(self) -> None:
+        batch, self._batch = self._batch, []
+        self._out.send_headers(batch)
 
     def _finish_locally(self, wqe: SendWqe) -> None:
         """A request that sends nothing, once all before it have completed."""
@@ -133,14 +144,16 @@ class Requester:
         if wr.opcode == _READ:
             done = (psn - wqe.start) * out.mtu
             va = (wr.remote_addr + done) & (1 << 64) - 1
-            opcode, after = Op.READ_REQUEST, out.headers.reth(va, wr.rkey, wqe.memory.length - done)
-        elif wr.opcode == Opcode.ATOMIC_FETCH_AND_ADD:
+            reth = out.headers.reth(va, wr.rkey, wqe.memory.length - done)
+            self._batch.append(out.header(_READ_REQUEST, psn, 1) + reth)
+            return True
+        if wr.opcode == Opcode.ATOMIC_FETCH_AND_ADD:
             opcode = Op.FETCH_ADD
             after = out.headers.atomic(wr.remote_addr, wr.rkey, wr.compare_add, 0)
         else:
             opcode = Op.COMPARE_SWAP
             after = out.headers.atomic(wr.remote_addr, wr.rkey, wr.swap, wr.compare_add)
-        out.send_empty(opcode, psn, after, ackreq=1)
+        out.send_headers([out.header(opcode, psn, 1) + after])
         return True
 
     def _sent(self, count: int) -> None:
@@ -192,7 +205,8 @@ class Requester:
         return True
 
     def _go_on(self) -> None:
-        if self._unsent and not (self._unsent[0].fetches and self._fetching >= self._depth):
+        # A deep pipeline of READs is topped up several at a time, which can then share a send.
+        if self._unsent and not (self._unsent[0].fetches and self._fetching > self._depth * 3 // 4):
             self._pump()
         if self._share.window.waiting:
             self._share.window.serve()

@@ -5,6 +5,7 @@ import pytest
 from nodes.lab.run import Staging, run_scenario
 from nodes.lab.scenario import build_scenario, load_scenario
 from tests.support.pairs import FABRICS
+from wire.capture.reader import read_frames
 
 
 def perftest(fabric="roce", faults=(), staging=None, **args):
@@ -58,3 +59,14 @@ def test_a_mesh_has_a_flow_each_way_between_all_nodes():
     result = run_scenario(build_scenario("mesh", document, Path.cwd())).result
     assert result.ok, result.problems
     assert [len(node.result) for node in result.nodes.values()] == [3, 3, 3, 3]
+
+
+def test_a_deep_pipeline_of_reads_shares_sends_and_survives_loss():
+    sets = ["capture=true", *(f"nodes.client.args.{arg}" for arg in ("test=read", "size=5000"))]
+    sets.append("nodes.client.args.iterations=200")
+    scenario = load_scenario("write-bw", virtual=True, sets=sets, faults=["drop rc.read 2%"])
+    result, trace = run_scenario(scenario)
+    assert result.ok and result.faults[0].fired, result.problems
+    with trace.recording.open_capture("trace.pcapng") as capture:
+        requests = [frame.data for frame in read_frames(capture) if frame.data[42] == 0x0C]
+    assert max(int.from_bytes(frame[18:20]) for frame in requests) >= 3  # a batch's IP IDs count up
