@@ -26,6 +26,7 @@ _PACKET_COST = 8704  # what the kernel charges the receive buffer for a lone 4 K
 _ROCE_HEADERS = 96  # IPv6, UDP, BTH, RETH, ImmDt and ICRC, rounded up
 _VXLAN_HEADERS = 50  # IPv4, UDP, VXLAN and the inner Ethernet
 _STREAM = 4  # batches in a row, after which one ACK may as well wait for more
+_NAP = 0.5e-6  # seconds for each packet of the window: time for about a tenth of it to come
 _LINGER = 200e-6
 _LONGEST_ABSTENTION = 32
 _ANCILLARY = 32
@@ -148,7 +149,7 @@ class UdpMedium:
             try:
                 size, ancillary, _, source = receive(buffers, _ANCILLARY, _DONTWAIT)
             except BlockingIOError:
-                if self._streak >= _STREAM and self.linger():
+                if self._streak >= _STREAM and self._nap():
                     continue
                 break
             stride = size
@@ -159,6 +160,13 @@ class UdpMedium:
             budget -= size // stride if ancillary else 1
         self._end_of_burst()
 
+    def _nap(self) -> bool:
+        """Lets a stream pile up. The sender need not wake us, and spinning would slow it too."""
+        time.sleep(self.window * _NAP)
+        if not self._poll(0):
+            self._streak = 0
+        return self._streak > 0
+
     def linger(self) -> bool:
         if self._abstain:
             self._abstain -= 1
@@ -166,7 +174,6 @@ class UdpMedium:
         deadline = time.monotonic() + _LINGER
         while not self._poll(0):
             if time.monotonic() > deadline:
-                self._streak = 0
                 self._abstain = self._penalty = min(2 * self._penalty + 1, _LONGEST_ABSTENTION)
                 return False
             os.sched_yield()
