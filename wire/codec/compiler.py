@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from scapy.fields import StrFixedLenField
 from scapy.packet import Packet
 
-from wire.layers.base import field_bits
+from wire.layers.base import field_bits, layer_size
 
 Buffer = bytes | bytearray | memoryview
 Packer = Callable[..., bytes]
@@ -135,10 +135,6 @@ def _unpacker(layer: type[Packet], names: tuple[str, ...]) -> Unpacker:
     return unpacker
 
 
-def _size(layer: type[Packet]) -> int:
-    return sum(map(field_bits, layer.fields_desc)) // 8
-
-
 class _Compiled:
     def packer(self, layer: type[Packet], *names: str) -> Packer:
         return _packer(layer, names)
@@ -151,7 +147,7 @@ class _Compiled:
         last, _, bits, _ = word.fields[-1]
         if last != name:
             raise TypeError(f"{name} is not the last field of {layer.__name__}")
-        split = struct.Struct(f">{_size(layer) - struct.calcsize(word.format)}s{word.format}")
+        split = struct.Struct(f">{layer_size(layer) - struct.calcsize(word.format)}s{word.format}")
         pack, unpack, mask = split.pack, split.unpack, (1 << bits) - 1
 
         def count_up(header: bytes, count: int) -> list[bytes]:
@@ -170,7 +166,7 @@ class _ThroughScapy:
 
     def unpacker(self, layer: type[Packet], *names: str) -> Unpacker:
         _check_names(layer, names)
-        size = _size(layer)
+        size = layer_size(layer)
 
         def unpack(buffer: Buffer, offset: int = 0, /) -> tuple[Any, ...]:
             header = bytes(buffer[offset : offset + size])

@@ -16,7 +16,7 @@ class Layer(Packet):
 
     @classmethod
     def size(cls) -> int:
-        return _size(cls)
+        return layer_size(cls)
 
     def do_build(self) -> bytes:
         # scapy first clones a packet to expand ranges and random values, which doubles the cost.
@@ -27,7 +27,7 @@ class Layer(Packet):
 
 
 @cache
-def _size(layer: type[Layer]) -> int:
+def layer_size(layer: type[Packet]) -> int:
     return sum(field_bits(field) for field in layer.fields_desc) // 8
 
 
