@@ -131,9 +131,7 @@ class Outbound:
         if index == 0:
             header = bth(service | first, 0, 0, pkey, dqpn, ackreq if count == 1 else 0, psn)
             headers[0] = header + message.after_first
-            if (
-                message.after_first
-            ):  # longer than the packets after it, so it cannot share their batch
+            if message.after_first:  # longer than those after it, so it cannot share their batch
                 send(path, headers[:1], payloads[:1])
                 start = 1
         if stop > start and len(headers[-1]) + len(payloads[-1]) > BTH_SIZE + mtu:

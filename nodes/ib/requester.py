@@ -84,7 +84,7 @@ class Requester:
             wqe = unsent[0]
             if wqe.flags & _FENCE and self._fetching:
                 break
-            if self._batch and (wqe.wr.opcode != _READ or wqe.status or not wqe.memory.valid):
+            if self._batch and wqe.wr.opcode != _READ:
                 self._send_batch()
             if wqe.start == wqe.end or not wqe.memory.valid:
                 if wqe is not self._qp.sends[0]:
