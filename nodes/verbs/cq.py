@@ -176,6 +176,13 @@ class CompletionQueue(Resource):
         self.note_polled()
         return wc
 
+    def put_back(self, wc: WorkCompletion) -> None:
+        """Undoes a `wait` whose completion could not be handed on."""
+        if not self.destroyed:
+            self._entries.appendleft(wc)
+            self._polled -= 1
+            self._waiters.wake()
+
     async def drain(self, most: int = MAX_CQE) -> list[WorkCompletion]:
         """Waits for one completion, and gives all that there are."""
         await self._filled()

@@ -199,7 +199,8 @@ class Workbench:
     ) -> Any:
         """Lets time pass until a job, an async call or a CQ has a result, and gives that.
 
-        Several run side by side, and give a tuple. If the wait fails, jobs go on and calls end.
+        Several run side by side, and give a tuple. If the wait fails, jobs go on, calls end and
+        CQs keep their completions. The error's `results` has what any finished call gave.
         """
         stepper = self._stepper
         limit = self._limit(timeout)
@@ -209,19 +210,31 @@ class Workbench:
         stepper.check_not_inside()
         jobs = [thing if isinstance(thing, Job) else self._call(thing) for thing in things]
         try:
+            self._finish(jobs, [job for job in jobs if job not in things], limit)
+            results = tuple(job.outcome() for job in jobs)
+        except BaseException as error:
+            for thing, job in reversed(list(zip(things, jobs, strict=True))):
+                if isinstance(thing, CompletionQueue) and job.result is not None:
+                    thing.put_back(job.result)
+                    job.result = None
+            vars(error)["results"] = tuple(job.result for job in jobs)
+            raise
+        return results[0] if len(results) == 1 else results
+
+    def _finish(self, jobs: list[Job], calls: list[Job], limit: int) -> None:
+        stepper = self._stepper
+        try:
             stop = stepper.run(self.now_ns + limit, lambda: all(job.done for job in jobs))
             stepper.raise_errors(first=[job.error for job in jobs if job.error])
             if stop is not Stop.DONE:
                 raise self._gave_up(stop, limit, jobs)
         finally:
-            calls = [job for job in jobs if job not in things and not job.done]
+            calls = [job for job in calls if not job.done]
             for job in calls:
                 job.cancel()
             if calls:
                 stepper.run(self.now_ns)
             self._forget_packets()
-        results = tuple(job.outcome() for job in jobs)
-        return results[0] if len(results) == 1 else results
 
     def _call(self, thing: CompletionQueue | Awaitable[object]) -> Job:
         call = thing.wait() if isinstance(thing, CompletionQueue) else thing

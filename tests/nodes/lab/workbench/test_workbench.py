@@ -53,6 +53,20 @@ def test_verbs_are_called_directly_and_time_moves_only_on_request(bench):
     assert bench.time() == 10
 
 
+def test_a_failed_wait_loses_nothing_that_had_come(bench):
+    ours, theirs, send = wired(bench)
+    theirs.post_recv(RecvWR(3, [theirs.pd.reg_mr(8).sge()]))
+    bench.fault("drop rc.ack lasting=1ms")
+    ours.post_send(send)
+    ours.post_send(send)
+    with pytest.raises(TimeoutError):
+        bench.wait(theirs.recv_cq, ours.send_cq, theirs.recv_cq, timeout="1ms")
+    with pytest.raises(TimeoutError) as failed:
+        bench.wait(ours.send_cq, theirs.recv_cq.wait(), timeout="1ms")
+    assert [wc and wc.wr_id for wc in failed.value.results] == [None, 2]
+    assert [wc.wr_id for wc in bench.wait(ours.send_cq, theirs.recv_cq)] == [1, 3]
+
+
 def test_a_direct_call_wakes_a_program_and_sets_off_a_fault(bench):
     ours, theirs, send = wired(bench)
     flushed = bench.start("b", theirs.recv_cq.wait())
