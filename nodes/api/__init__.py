@@ -8,12 +8,12 @@ from nodes.base.units import Seconds, Size
 from nodes.host.node import Node
 from nodes.link.faults.hook import Crossing
 from nodes.verbs.cm_interface import CmEventType, ConnParam
-from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.memory import MemoryRegion
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.qp import QueuePair
+from nodes.verbs.queues.cq import CompletionQueue
+from nodes.verbs.queues.srq import SharedReceiveQueue
 from nodes.verbs.settings import DeviceAttr
-from nodes.verbs.srq import SharedReceiveQueue
 from nodes.verbs.types import (
     Access,
     AsyncEvent,

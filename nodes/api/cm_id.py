@@ -27,13 +27,13 @@ from nodes.verbs.cm_interface import (
     Endpoint,
     Route,
 )
-from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.resource import Resource
+from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import (
     QpState,
     QpType,
+    Resource,
     VerbsError,
     check_range,
     copy_of,

@@ -15,11 +15,10 @@ from nodes.base.errors import ApiError, Cause, unknown
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
 from nodes.verbs.cm_interface import CmEventType, CmSettings, ConnParam, Endpoint
-from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.resource import Resource
-from nodes.verbs.types import QpType, VerbsError, copy_of, invalid
+from nodes.verbs.queues.cq import CompletionQueue
+from nodes.verbs.types import QpType, Resource, VerbsError, copy_of, invalid
 from wire.layers.cm import PortSpace, RejectReason
 
 _DEFAULT_RECEIVES = 128  # what `pd.create_qp` makes room for

@@ -9,8 +9,7 @@ from nodes.api.cm_id import CmId, EventChannel, IdState
 from nodes.api.connection import CmError, Connection, closing_on_error, new_id
 from nodes.host.node import Node
 from nodes.verbs.cm_interface import CmEventType
-from nodes.verbs.resource import Resource
-from nodes.verbs.types import QpType, VerbsError, copy_of
+from nodes.verbs.types import QpType, Resource, VerbsError, copy_of
 
 _HEAD_START = 0.25  # seconds that a handshake has before `accept` answers another request too
 _MOST_ANSWERED = 64  # beyond these, requests wait in the backlog

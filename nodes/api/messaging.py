@@ -9,9 +9,9 @@ import trio
 from msgspec.structs import replace
 
 from nodes.base.waiting import Waiters
-from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.memory import MemoryRegion
 from nodes.verbs.qp import QueuePair
+from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import (
     MAX_MESSAGE,
     READ_SINK,

@@ -14,10 +14,10 @@ from nodes.host.fabrics import Fabric
 from nodes.host.polling import TrioPollers
 from nodes.host.settings import Settings
 from nodes.link.port import Port
-from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.device import Device
 from nodes.verbs.models.selection import receive_queues
 from nodes.verbs.pd import ProtectionDomain
+from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.settings import DeviceAttr
 from nodes.verbs.strict import Strictness
 from nodes.verbs.types import AsyncEvent, invalid

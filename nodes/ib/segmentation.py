@@ -10,7 +10,7 @@ from nodes.ib.headers import BTH_SIZE, Headers
 from nodes.link.port import Port
 from nodes.verbs.memory import Scatter
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import Opcode, SendFlags, SendWR, VerbsError
 from wire.buffer import Buffer
 from wire.ib.opcodes import PSN_MASK, Op

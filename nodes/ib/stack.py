@@ -19,9 +19,8 @@ from nodes.ib.ud import UnreliableDatagram
 from nodes.link.port import Port
 from nodes.verbs.cm_interface import Resolver
 from nodes.verbs.device import Device
-from nodes.verbs.gids import check_gid
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.types import QpState, QpType, check_range
+from nodes.verbs.types import QpState, QpType, check_gid, check_range
 from wire.ib.multicast import MULTICAST_QPN
 from wire.ib.opcodes import CNP, DEFAULT_PKEY, GSI_QPN, OPCODES, SERVICE_MASK, UD
 from wire.layers.transport import HEADER_SIZES

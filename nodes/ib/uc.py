@@ -10,7 +10,7 @@ from nodes.ib.segmentation import Outbound, require
 from nodes.ib.service import Adapter
 from nodes.ib.unreliable import Unreliable
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import (
     Opcode,
     QpState,

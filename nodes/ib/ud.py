@@ -11,7 +11,7 @@ from nodes.ib.placement import (
 from nodes.ib.segmentation import require
 from nodes.ib.unreliable import Unreliable
 from nodes.verbs.memory import MemoryFault
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import (
     GRH_SIZE,
     Opcode,

@@ -11,7 +11,7 @@ from nodes.ib.placement import (
 from nodes.ib.service import Adapter
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from wire.buffer import Buffer
 from wire.ib.opcodes import Nak
 

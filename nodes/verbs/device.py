@@ -9,21 +9,21 @@ from typing import Any, Literal
 from msgspec.structs import asdict
 
 from nodes.base.env import Env
-from nodes.verbs.cq import CompletionQueue, Pollers
 from nodes.verbs.memory import Grant, MemoryRegion
 from nodes.verbs.multicast import Attachments
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.provider import NoFaults, Observer, Stack, VerbFaults
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.receive import FifoQueue, ReceiveQueue
-from nodes.verbs.resource import Resource
+from nodes.verbs.queues.cq import CompletionQueue, Pollers
+from nodes.verbs.queues.receive import FifoQueue, ReceiveQueue
+from nodes.verbs.queues.srq import SharedReceiveQueue
 from nodes.verbs.settings import AdapterSettings, DeviceAttr
-from nodes.verbs.srq import SharedReceiveQueue
 from nodes.verbs.strict import Rule, Slots, Strictness
 from nodes.verbs.types import (
     AsyncEvent,
     AsyncEventType,
     RecvWR,
+    Resource,
     VerbsError,
     WcStatus,
     WorkCompletion,

@@ -11,8 +11,15 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from nodes.verbs.resource import Resource
-from nodes.verbs.types import WRITING_ACCESS, Access, Sge, VerbsError, check_access, invalid
+from nodes.verbs.types import (
+    WRITING_ACCESS,
+    Access,
+    Resource,
+    Sge,
+    VerbsError,
+    check_access,
+    invalid,
+)
 from wire.buffer import Buffer
 
 if TYPE_CHECKING:

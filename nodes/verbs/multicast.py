@@ -5,8 +5,7 @@ from __future__ import annotations
 import errno
 from typing import TYPE_CHECKING
 
-from nodes.verbs.gids import address_of, check_gid
-from nodes.verbs.types import QpType, VerbsError, check_range, invalid
+from nodes.verbs.types import QpType, VerbsError, address_of, check_gid, check_range, invalid
 from wire.ib.multicast import MULTICAST_LIDS
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ from operator import index
 from typing import TYPE_CHECKING, Any
 
 from nodes.verbs.attributes import QpCaps
-from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.memory import (
     NO_MEMORY,
     AccessDenied,
@@ -21,12 +20,13 @@ from nodes.verbs.memory import (
     check_rights,
 )
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.resource import Resource
-from nodes.verbs.srq import SharedReceiveQueue
+from nodes.verbs.queues.cq import CompletionQueue
+from nodes.verbs.queues.srq import SharedReceiveQueue
 from nodes.verbs.types import (
     Access,
     MwType,
     QpType,
+    Resource,
     Sge,
     VerbsError,
     check_range,

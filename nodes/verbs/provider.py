@@ -12,7 +12,7 @@ from nodes.verbs.types import QpState, RecvWR, SendWR, WcStatus, WorkCompletion
 if TYPE_CHECKING:
     from nodes.verbs.cm_interface import ConnectionManager
     from nodes.verbs.qp import QueuePair
-    from nodes.verbs.send import SendWqe
+    from nodes.verbs.queues.send import SendWqe
 
 
 class Transport(Protocol):

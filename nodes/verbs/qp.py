@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 from nodes.base.events import DROP_COUNTERS, Counters, DropReason, EventName
 from nodes.base.path import Path
 from nodes.verbs.attributes import RTS_ONLY, QpCaps, check_change, default_attributes
-from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.memory import AccessDenied, Scatter
-from nodes.verbs.resource import Resource
-from nodes.verbs.send import WC_OPCODES, SendWqe, admit_send, new_wqe
-from nodes.verbs.srq import SharedReceiveQueue
+from nodes.verbs.queues.cq import CompletionQueue
+from nodes.verbs.queues.send import WC_OPCODES, SendWqe, admit_send, new_wqe
+from nodes.verbs.queues.srq import SharedReceiveQueue
 from nodes.verbs.strict import Rule, Slots
 from nodes.verbs.types import (
     AsyncEventType,
@@ -23,6 +22,7 @@ from nodes.verbs.types import (
     QpState,
     QpType,
     RecvWR,
+    Resource,
     SendFlags,
     SendWR,
     Sge,

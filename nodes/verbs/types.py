@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum, IntFlag
-from typing import TYPE_CHECKING, TypeVar
+from ipaddress import IPv4Address, IPv6Address
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from msgspec import Struct
 
@@ -17,9 +19,24 @@ if TYPE_CHECKING:
 
 MAX_MESSAGE = 1 << 31
 MAX_CQE, MAX_RD_ATOMIC = 1 << 22, 128  # the most that the adapter's settings allow
-GRH_SIZE = 40
+GRH_SIZE, GID_SIZE = 40, 16
 
 E = TypeVar("E", bound=IntEnum)
+
+
+class Resource(ABC):
+    """A verbs object. A `with` block destroys it at its end. Destroying twice is harmless."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def destroy(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.destroy()
 
 
 class Access(IntFlag):
@@ -295,3 +312,13 @@ def size_within(name: str, asked: int | None, usual: int, limit: int, least: int
         return min(usual, limit)
     check_range(name, asked, least, limit)
     return asked
+
+
+def check_gid(gid: bytes) -> None:
+    if not isinstance(gid, bytes) or len(gid) != GID_SIZE:
+        raise invalid(f"a GID is {GID_SIZE} bytes, not {gid!r}")
+
+
+def address_of(gid: bytes) -> IPv4Address | IPv6Address:
+    address = IPv6Address(gid)
+    return address.ipv4_mapped or address

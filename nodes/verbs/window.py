@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nodes.verbs.memory import Grant, MemoryRegion
-from nodes.verbs.resource import Resource
-from nodes.verbs.types import KNOWN_ACCESS, WRITING_ACCESS, Access, MwBind, MwType
+from nodes.verbs.types import KNOWN_ACCESS, WRITING_ACCESS, Access, MwBind, MwType, Resource
 
 if TYPE_CHECKING:
     from nodes.verbs.pd import ProtectionDomain

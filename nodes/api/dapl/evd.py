@@ -12,7 +12,7 @@ import trio
 from nodes.api.dapl.handle import Handle, check_count, check_timeout, dat_errors
 from nodes.api.dapl.types import DAT_TIMEOUT_MAX, DatError, EvdFlags, Event, EventNumber, Return
 from nodes.base.waiting import Waiters
-from nodes.verbs.cq import CompletionQueue
+from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import WorkCompletion
 
 if TYPE_CHECKING:

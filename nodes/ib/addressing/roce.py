@@ -13,8 +13,7 @@ from nodes.link.ethernet.port import ResolvingPort
 from nodes.link.neighbours import ASK_INTERVAL, Neighbours
 from nodes.link.port import Port
 from nodes.verbs.cm_interface import Joined, Resolved, Route
-from nodes.verbs.gids import address_of
-from nodes.verbs.types import GRH_SIZE, VerbsError, invalid
+from nodes.verbs.types import GRH_SIZE, VerbsError, address_of, invalid
 from wire.codec.icrc import ICRC_SIZE
 from wire.codec.inet import DONT_FRAGMENT, PROTOCOL_UDP, UDP_SIZE, gid_of, ip_header
 from wire.layers.cm import PortSpace

@@ -17,8 +17,7 @@ from nodes.ib.sa.settings import IbSettings
 from nodes.link.framing.infiniband import global_route_header
 from nodes.link.port import Port
 from nodes.verbs.cm_interface import Joined, Resolved, Route
-from nodes.verbs.gids import address_of
-from nodes.verbs.types import invalid
+from nodes.verbs.types import address_of, invalid
 from wire.codec.inet import packed
 from wire.ib.mtu import MTUS, mtu_code, mtu_within
 from wire.ib.multicast import MULTICAST_LIDS, mgid_of

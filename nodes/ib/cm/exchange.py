@@ -45,7 +45,7 @@ class Exchange:
         self.tid = manager.transaction(self.local_id)
         self._manager = manager
         self._timer = manager.env.timer("a CM response", self._on_timer)
-        self._interval = self._max_retries = self._retries = self._tries = self._patience = 0
+        self._interval = self._max_retries = self._retries = self._tries = self._timeout = 0
         self._repeated = b""
         self._repeated_name = ""
 
@@ -104,9 +104,9 @@ class Exchange:
         self._retries = self._max_retries
         self._await_answer(self._interval)
 
-    def _await_answer(self, patience: int) -> None:
-        self._patience, self._tries = patience, self._retries + 1
-        self._timer.start(patience)
+    def _await_answer(self, timeout: int) -> None:
+        self._timeout, self._tries = timeout, self._retries + 1
+        self._timer.start(timeout)
 
     def _on_timer(self) -> None:
         if self._retries or not self._repeated:
@@ -128,10 +128,10 @@ class Exchange:
     def resend(self) -> None:
         self._retries -= 1
         self._manager.env.counters["cm_retries"] += 1
-        why = f"no answer to the {self._repeated_name} within {format_duration(self._patience)}"
+        why = f"no answer to the {self._repeated_name} within {format_duration(self._timeout)}"
         self._log("retry", why, message=self._repeated_name, left=self._retries)
         self._manager.gsi.send(self.path, self._repeated)
-        self._timer.start(self._patience)
+        self._timer.start(self._timeout)
 
     def tell_unreachable(self) -> None:
         self.consumer.report(CmEventType.UNREACHABLE, -errno.ETIMEDOUT)

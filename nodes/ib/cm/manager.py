@@ -18,10 +18,10 @@ from nodes.verbs.cm_interface import (
     ConnParam,
     Consumer,
     Endpoint,
+    Relistening,
     Resolver,
     Route,
 )
-from nodes.verbs.relistening import Relistening
 from nodes.verbs.types import QpType
 from wire.codec.inet import gid_of, packed
 from wire.ib.mtu import mtu_bytes, mtu_within

@@ -16,7 +16,7 @@ from nodes.ib.segmentation import Outbound
 from nodes.link.scheduler import Scheduler
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import Opcode, SendFlags, WcStatus
 from wire.ib.opcodes import (
     PSN_MASK,

@@ -6,7 +6,7 @@ from nodes.ib.rc.responder import Responder
 from nodes.ib.segmentation import Outbound
 from nodes.ib.service import Adapter
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import AsyncEventType, QpState, SendWR
 from wire.ib.opcodes import RC, Operation
 

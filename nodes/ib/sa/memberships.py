@@ -11,7 +11,7 @@ from nodes.base.timers import SECOND, Callback
 from nodes.ib.sa.client import SaClient
 from nodes.ib.sa.groups import CREATION
 from nodes.verbs.cm_interface import RDMA_UDP_QKEY, Joined
-from nodes.verbs.gids import address_of
+from nodes.verbs.types import address_of
 from wire.layers.mad import MAD
 from wire.layers.sa import JoinState, MCMemberComponent, MCMemberRecord, Method
 

@@ -4,7 +4,7 @@ from nodes.iwarp.cm.negotiation import Agreement
 from nodes.iwarp.rdmap.sender import MSN_MASK, Outbound, WorkFailed
 from nodes.verbs.memory import AccessDenied, Denial, Grant, MemoryFault, MemoryRegion, Scatter
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import Access, WcOpcode, WcStatus, WorkCompletion
 from nodes.verbs.window import MemoryWindow
 from wire.buffer import Buffer

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nodes.iwarp.mpa import MpaStream
 from nodes.verbs.memory import NO_MEMORY, MemoryFault, Scatter
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.strict import ResponseTime
 from nodes.verbs.types import Opcode, SendFlags
 from wire.iwarp.rdmap import (

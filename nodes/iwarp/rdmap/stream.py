@@ -9,7 +9,7 @@ from nodes.iwarp.mpa import MpaStream
 from nodes.iwarp.rdmap.receiver import Inbound
 from nodes.iwarp.rdmap.sender import Outbound, WorkFailed
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.strict import ResponseTime, Rule, Strictness
 from nodes.verbs.types import (
     Access,

@@ -7,7 +7,7 @@ from nodes.base.path import Path
 from nodes.iwarp.overlay import Flow, Neighbour, Overlay
 from nodes.iwarp.settings import TcpSettings
 from nodes.iwarp.tcp.connection import Connection
-from nodes.verbs.relistening import Relistening
+from nodes.verbs.cm_interface import Relistening
 from wire.iwarp.segment import Segment
 from wire.layers.overlay import ACK, FIN, RST, SYN
 

@@ -9,7 +9,7 @@ from nodes.kernel.adapter import PORT
 from nodes.kernel.descriptors import SharedFile
 from nodes.kernel.layout import swap
 from nodes.kernel.uverbs.rings import Ring
-from nodes.verbs.cq import CompletionQueue, sift
+from nodes.verbs.queues.cq import CompletionQueue, sift
 from nodes.verbs.types import WorkCompletion
 
 _WC = struct.Struct("Q8IHHBBBx")

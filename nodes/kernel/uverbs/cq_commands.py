@@ -10,7 +10,7 @@ from nodes.kernel.uverbs.context import Command, Context, EventFile, Object, Req
 from nodes.kernel.uverbs.device_commands import COMP_VECTORS
 from nodes.kernel.uverbs.process_memory import threads_of
 from nodes.kernel.uverbs.rings import MMAP_INFO, rounded
-from nodes.verbs.cq import CompletionQueue
+from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import invalid
 
 _EVENT = struct.Struct("Q")

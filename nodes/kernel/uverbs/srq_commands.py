@@ -10,7 +10,7 @@ from nodes.kernel.uverbs.cq_commands import Cq, granted
 from nodes.kernel.uverbs.memory_commands import Pd
 from nodes.kernel.uverbs.receives import RingReceives
 from nodes.kernel.uverbs.rings import MMAP_INFO
-from nodes.verbs.srq import SharedReceiveQueue
+from nodes.verbs.queues.srq import SharedReceiveQueue
 from nodes.verbs.types import RecvWR, check_range, invalid
 
 _MAX_WR, _LIMIT = 1, 2

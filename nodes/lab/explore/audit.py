@@ -15,7 +15,7 @@ from nodes.lab.explore.buffers import SendBuffers
 from nodes.lab.explore.memory import Access, MemoryWatch, digest
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import (
     GRH_SIZE,
     Opcode,

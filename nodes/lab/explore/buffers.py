@@ -5,7 +5,7 @@ from collections.abc import Callable
 from nodes.host.node import Node
 from nodes.lab.explore.memory import MOST_WATCHED, OUT_OF_REACH, digest
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import Opcode
 
 

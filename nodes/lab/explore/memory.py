@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from nodes.host.node import Node
 from nodes.verbs.memory import MemoryFault, Scatter
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import Opcode
 
 MOST_WATCHED = 256

@@ -9,7 +9,7 @@ from nodes.iwarp.cm.connection import Connection
 from nodes.iwarp.rdmap.stream import IwarpTransport
 from nodes.link.network.report import FlowReport
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.send import SendWqe
+from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import RecvWR, WcStatus, WorkCompletion
 
 

@@ -27,7 +27,7 @@ from nodes.link.directory import Directory
 from nodes.link.faults.hook import Hook
 from nodes.link.faults.spec import parse_pattern
 from nodes.link.network.report import NetworkReport
-from nodes.verbs.cq import CompletionQueue
+from nodes.verbs.queues.cq import CompletionQueue
 from wire.analysis import Packet, Report
 from wire.kinds import matches
 

@@ -7,7 +7,7 @@ reports each WQE's address in its CQE. From that address alone the library finds
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nodes.verbs.cq import CompletionQueue
+from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import RecvWR, Sge, WorkCompletion
 
 _SEGMENT, _SMALLEST_STRIDE = 16, 64

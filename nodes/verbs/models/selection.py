@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable
 
 from nodes.base.env import Env
-from nodes.verbs.cq import CompletionQueue
 from nodes.verbs.models.mthca import FetchedWqe, Ring, wqe_stride
-from nodes.verbs.receive import FifoQueue, ReceiveQueue
+from nodes.verbs.queues.cq import CompletionQueue
+from nodes.verbs.queues.receive import FifoQueue, ReceiveQueue
 from nodes.verbs.settings import AdapterSettings
 from nodes.verbs.types import RecvWR, WorkCompletion
 

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Protocol
 
-from nodes.verbs.cq import CompletionQueue
+from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import RecvWR, WorkCompletion
 
 

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sized
 from typing import TYPE_CHECKING, Protocol
 
-from nodes.verbs.resource import Resource
 from nodes.verbs.strict import Rule
 from nodes.verbs.types import (
     MAX_CQE,
     AsyncEventType,
+    Resource,
     VerbsError,
     WcOpcode,
     WorkCompletion,

@@ -6,12 +6,12 @@ import errno
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nodes.verbs.receive import FifoQueue
-from nodes.verbs.resource import Resource
+from nodes.verbs.queues.receive import FifoQueue
 from nodes.verbs.strict import Slots
 from nodes.verbs.types import (
     AsyncEventType,
     RecvWR,
+    Resource,
     VerbsError,
     check_range,
     invalid,
