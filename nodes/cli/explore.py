@@ -139,7 +139,7 @@ def _coverage(level: Level) -> str:
 
 
 def _summary(found: Exploration) -> list[str]:
-    from nodes.lab.explore.reach import describe
+    from nodes.lab.explore.report import describe
     from wire.analysis.formatting import count
 
     frames = count(found.frames, "frame")

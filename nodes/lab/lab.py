@@ -39,8 +39,8 @@ from nodes.link.faults.hook import Hook
 from nodes.link.network.report import NetworkReport
 
 if TYPE_CHECKING:
-    from nodes.lab.explore.audit import Audit
-    from nodes.lab.explore.census import Census
+    from nodes.lab.checks import Checks
+    from nodes.lab.explore.sites import FaultSites
 
 
 _NODES_NAMED = 8
@@ -73,8 +73,8 @@ class Lab:
         options: Options,
         block: str | None,
         imposed: Iterable[str] = (),
-        audit: Audit | None = None,
-        census: Census | None = None,
+        audit: Checks | None = None,
+        census: FaultSites | None = None,
         *,
         clock: Clock,
         directory: Directory | None = None,
@@ -292,8 +292,6 @@ class Lab:
         return total(handle.injector.counts()[index] for handle in self._handles.values())
 
     def hook(self, node: Node | str, hook: Hook | None) -> None:
-        if self._audit:
-            self._audit.data = False
         self._handle(node).node.port.intercept().hook = hook
 
     def kill(self, node: Node | str) -> None:
@@ -335,8 +333,8 @@ class Lab:
 async def open_lab(
     virtual: bool = True,
     imposed: Iterable[str] = (),
-    audit: Audit | None = None,
-    census: Census | None = None,
+    audit: Checks | None = None,
+    census: FaultSites | None = None,
     **options: Any,
 ) -> AsyncIterator[Lab]:
     """Takes a scenario's top-level keys. For virtual time, run it under `run_virtually`."""
@@ -358,8 +356,8 @@ async def open_lab(
 async def running_lab(
     options: Options,
     imposed: Iterable[str] = (),
-    audit: Audit | None = None,
-    census: Census | None = None,
+    audit: Checks | None = None,
+    census: FaultSites | None = None,
 ) -> AsyncIterator[Lab]:
     """For a caller who sees to the time limit itself."""
     with ExitStack() as stack:

@@ -14,15 +14,13 @@ from _pytest.runner import runtestprotocol
 
 from nodes.base.config import convert
 from nodes.base.errors import InputError, printable
-from nodes.lab.explore.audit import Audit
+from nodes.lab.checks import Checks
 from nodes.lab.explore.breaks import outage, parse_breaks, time_for_breaks
-from nodes.lab.explore.census import Census
 from nodes.lab.explore.diagnosis import is_clean_error
 from nodes.lab.explore.history import history_of
-from nodes.lab.explore.levels import Tried, deepen
-from nodes.lab.explore.plan import Choices, Plan, by_kind
-from nodes.lab.explore.reach import Met, describe, met_in, reached_in
-from nodes.lab.explore.report import Level
+from nodes.lab.explore.plan import Choices, Plan, Tried, by_kind, deepen
+from nodes.lab.explore.report import Level, Met, describe, met_in, reached_in
+from nodes.lab.explore.sites import FaultSites
 from nodes.lab.lab import Lab, running_lab
 from nodes.lab.results.model import NodeReport
 from nodes.lab.results.recording import TRACE
@@ -46,13 +44,13 @@ class LabTest:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._lab: Lab | None = None
-        self._audit: Audit | None = None
+        self._checks: Checks | None = None
         self._folders: pytest.TempPathFactory | None = None
         self._plan: Plan | None = None  # None unless the test runs under every loss
         self._searching = False
         self._breaks: tuple[str, ...] = ()
         self._extra_time = 0  # for the breaks
-        self._census = Census()
+        self._sites = FaultSites()
         self._met: Counter[Met] = Counter()  # by each run of the search
         self._runs = self._clean_errors = 0
         self._failing: dict[Plan, Plan] = {}  # each as a person would write it
@@ -64,7 +62,7 @@ class LabTest:
         """Stands in for trio.run."""
         if self._misuse:
             pytest.fail(self._misuse, pytrace=False)
-        self._lab = self._audit = None
+        self._lab = self._checks = None
         seed, instruments = self._options.get("seed", 1), trio_options.get("instruments", ())
         verdict, error = "", None
         watched = partial(self._watched, main)
@@ -108,7 +106,7 @@ class LabTest:
         return watch.verdict
 
     def _aftermath(self) -> str:
-        problems = [": ".join(broken) for broken in self._audit.close()] if self._audit else []
+        problems = list(map(str, self._checks.close())) if self._checks else []
         # A loss may keep the packet that a rule waits for from ever being sent.
         if self._lab and not (self._plan and self._plan.steps):
             problems += [f"the rule '{fault.text}' never fired" for fault in self._lab.unfired()]
@@ -122,12 +120,12 @@ class LabTest:
         self._folders = folders
         options: dict[str, Any] = self._options | {"fabric": fabric}
         if self._plan:
-            self._audit = Audit()
-            self._census = Census(bool(self._breaks), self._has_programs)
+            self._checks = Checks()
+            self._sites = FaultSites(bool(self._breaks), self._has_programs)
         if self._breaks:
-            options["batch"] = False  # as the census needs it
+            options["batch"] = False  # as FaultSites needs it
         chosen = convert({"virtual": True} | options, Options)
-        observed = (self._plan.rules, self._audit, self._census) if self._plan else ()
+        observed = (self._plan.rules, self._checks, self._sites) if self._plan else ()
         async with running_lab(chosen, *observed) as lab:
             self._lab = lab
             if self._watch and (self._plan or "time_limit" in self._options):
@@ -147,7 +145,7 @@ class LabTest:
             return
         self._searching = True
         root = self._try(item, Plan(self._options.get("seed", 1)))
-        choices = Choices(only=only, breaks=self._breaks, outage_ns=outage(self._census.retries_ns))
+        choices = Choices(only=only, breaks=self._breaks, outage_ns=outage(self._sites.retries_ns))
         if self._breaks:
             self._extra_time = time_for_breaks(depth, choices.outage_ns)
         if root and not choices.after(*root):
@@ -172,7 +170,7 @@ class LabTest:
 
     def _try(self, item: pytest.Item, plan: Plan) -> Tried | None:
         """None if the test failed."""
-        self._plan, self._lab, self._census = plan, None, Census()
+        self._plan, self._lab, self._sites = plan, None, FaultSites()
         self._runs += 1
         # With its parent as the next item, only the test's own fixtures are torn down.
         parent: Any = item.parent
@@ -182,7 +180,7 @@ class LabTest:
         if getattr(item, "cls", None):  # a method's next run gets a new `self`
             vars(item).pop("_instance", None)
             vars(item)["_obj"] = None
-        sites = self._census.sites
+        sites = self._sites.found
         self._met[met_in(self._lab.trace.events()) if self._lab else Met()] += 1
         if all(report.passed for report in reports):
             return Tried(plan, sites)
@@ -219,7 +217,7 @@ class LabTest:
         if self._searching:
             return
         if report.when == "teardown":
-            self._lab = self._audit = self._watch = None  # or every test's lab stays in memory
+            self._lab = self._checks = self._watch = None  # or every test's lab stays in memory
             self._scenarios = []
         if report.when != "call":
             return

@@ -1,9 +1,10 @@
 """What was wrong with a run, and whether its errors were only what its faults had to cause."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from nodes.base.env import Event
-from nodes.lab.explore.audit import Audit, Violation
+from nodes.lab.checks import Checks
 from nodes.lab.explore.history import History, history_of
 from nodes.lab.results.model import UNFINISHED, NodeReport, Problem, ProblemKind, Result
 from nodes.lab.runner.run import Run
@@ -18,8 +19,13 @@ _LAST_LINES = 3  # of a command's output
 _UNMET = (ProblemKind.UNMET_EXPECTATION, ProblemKind.UNFIRED_RULE)
 
 
+class Violation(NamedTuple):
+    kind: str  # data, completion, crash, program, hang, time-limit, expectation or leak
+    text: str
+
+
 def diagnose(
-    scenario: Scenario, run: Run, audit: Audit, harmed: bool, cut_off: bool
+    scenario: Scenario, run: Run, checks: Checks, harmed: bool, cut_off: bool
 ) -> tuple[tuple[Violation, ...], str]:
     """The violations, the most telling first, and the clean error that the run ended in, if any."""
     result = run.result
@@ -33,9 +39,9 @@ def diagnose(
     clean_error = ""
     if problems:
         clean_error = _clean_error(
-            reports, history_of(events_before_teardown(scenario, run), audit.deserted)
+            reports, history_of(events_before_teardown(scenario, run), checks.deserted)
         )
-    violations = audit.close()
+    violations = [Violation(misuse.kind, misuse.message) for misuse in checks.close()]
     if not clean_error:
         problems.sort(key=lambda problem: _remoteness(problem, result))
         violations += _classified(problems, result, cut_off)

@@ -1,13 +1,14 @@
-"""The faults that one run adds to its scenario."""
+"""The faults that one run adds to its scenario, and the search for them level by level."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
 from nodes.base.timers import SECOND
 from nodes.lab.explore.breaks import RESTART_AFTER
-from nodes.lab.explore.census import Frame, Passage, Site
+from nodes.lab.explore.report import Level
+from nodes.lab.explore.sites import Frame, Passage, Site
 from wire.kinds import matches
 
 _NODE_ACTIONS = ("pause", "link-down", "fail-qp", "restart")
@@ -140,3 +141,36 @@ def random_plan(
     if breaks:
         steps |= dict.fromkeys(rng.choices(breaks, k=rng.randint(1, MOST_RANDOM_BREAKS)))
     return Plan(rng.randrange(1 << 32), tuple(steps))
+
+
+class Tried(NamedTuple):
+    plan: Plan
+    sites: Sequence[Site]  # none, if more faults could tell us nothing new
+
+
+RunLevel = Callable[[Level, Iterable[Plan]], Iterable[Tried]]
+"""Runs the plans of a level. It may stop early, and may leave out the sites on the last level."""
+
+
+def deepen(roots: Iterable[Tried], choices: Choices, depth: int, run_level: RunLevel) -> None:
+    """Tries every set of up to `depth` faults on top of each root.
+
+    Each level takes every run of the one before, and adds one more fault after that run's last.
+    """
+    shared: dict[Step, Step] = {}  # most runs have most steps in common
+
+    def frontier(runs: Iterable[Tried], faults: int) -> list[tuple[Plan, list[Step]]]:
+        return [
+            (plan, [shared.setdefault(step, step) for step in steps])
+            for plan, sites in runs
+            # A run whose last fault hit nothing is one of the level before.
+            if len(plan.steps) == faults and (steps := choices.after(plan, sites))
+        ]
+
+    parents = frontier(roots, 0)
+    for faults in range(1, depth + 1):
+        if not parents:
+            return
+        level = Level(faults, sum(len(steps) for _, steps in parents))
+        plans = (Plan(plan.seed, (*plan.steps, step)) for plan, steps in parents for step in steps)
+        parents = frontier(run_level(level, plans), faults)

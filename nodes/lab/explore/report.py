@@ -1,7 +1,18 @@
-"""What an exploration gives: the structures of explore.json."""
+"""What an exploration gives: the structures of explore.json, and what its programs met."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from nodes.base.env import Event
+from nodes.base.giving_up import GAVE_UP, GiveUp
+from nodes.verbs.types import WcStatus
+from wire.analysis.formatting import count
+
+_HARMLESS = (WcStatus.SUCCESS, WcStatus.WR_FLUSH_ERR)  # an orderly disconnect flushes too
+_FATAL = frozenset({"QP_FATAL", "QP_REQ_ERR", "QP_ACCESS_ERR", "CQ_ERR", "DEVICE_FATAL"})
 FORMAT = 1
 
 
@@ -62,3 +73,78 @@ class Exploration(Struct, kw_only=True):
     clean_errors: list[CleanError] = []
     breaks: list[str] = []  # the kinds that were tried
     reached: Reached = field(default_factory=Reached)
+
+
+class Met(NamedTuple):
+    completions: frozenset[str] = frozenset()
+    cm_events: frozenset[str] = frozenset()
+    async_events: frozenset[str] = frozenset()
+    broke: bool = False  # whether a connection that was up failed, or lost one of its nodes
+
+
+def met_in(events: Iterable[Event]) -> Met:
+    completions, cm_events, async_events = set(), set(), set()
+    connected: set[tuple[str, int]] = set()
+    broke = False
+
+    def has_peer(node: str) -> bool:
+        """Retries that run out after the peer has disconnected are only a teardown."""
+        return any(other != node for other, _ in connected)
+
+    for event in events:
+        layer, name = event["layer"], event["event"]
+        if layer == "completion":
+            completions.add(event["name"])
+            if event["status"] == WcStatus.RETRY_EXC_ERR:
+                broke |= has_peer(event["node"])
+            else:
+                broke |= event["status"] not in _HARMLESS
+        elif layer == "rdma_cm" and "status" in event:
+            cm_events.add(name)
+        elif layer == "async":
+            async_events.add(name)
+            broke |= name in _FATAL
+        elif layer == "qp" and name == "qp-state":
+            change = connected.add if event["new"] == "RTS" else connected.discard
+            change((event["node"], event["qp"]))
+        elif layer == "fault" and name == "killed":
+            broke |= bool(connected)
+        elif layer == "tcp" and name == GAVE_UP:
+            broke |= has_peer(event["node"]) and event["cause"] == GiveUp.TCP_RETRIES
+    return Met(frozenset(completions), frozenset(cm_events), frozenset(async_events), broke)
+
+
+def reached_in(runs: Counter[Met]) -> Reached:
+    def tally(part: str) -> dict[str, int]:
+        counts: Counter[str] = Counter()
+        for met, number in runs.items():
+            counts.update(dict.fromkeys(getattr(met, part), number))
+        return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
+
+    broken = sum(number for met, number in runs.items() if met.broke)
+    return Reached(tally("completions"), tally("cm_events"), tally("async_events"), broken)
+
+
+def describe(reached: Reached, remedy: str) -> list[str]:
+    """`remedy` names the option that adds breaks, if it was not given."""
+    parts = {
+        "completions": reached.completions,
+        "CM events": reached.cm_events,
+        "async events": reached.async_events,
+    }
+    lines = ["What the programs met, and in how many runs:"]
+    for label, counts in parts.items():
+        cells = [f"{name} {runs:,}," for name, runs in counts.items()] or ["none"]
+        lines.append(f"  {label + ':':<13}")
+        for cell in cells:
+            if len(lines[-1]) + len(cell) >= 100:
+                lines.append(" " * 15)
+            lines[-1] += f" {cell}"
+        lines[-1] = lines[-1].removesuffix(",")
+    if reached.broken_runs:
+        verdict = f"A connection broke in {count(reached.broken_runs, 'run')}."
+        advice = f" Add {remedy} to break one at every packet."
+    else:
+        verdict = "No run broke a connection, so no code that recovers one was tried."
+        advice = f" Add {remedy} to reach it."
+    return [*lines, f"  {verdict}{advice if remedy else ''}"]

@@ -8,12 +8,18 @@ from itertools import islice
 
 from nodes.base.errors import InputError
 from nodes.lab.explore.breaks import outage, parse_breaks, time_for_breaks
-from nodes.lab.explore.census import Frame
-from nodes.lab.explore.levels import Tried, deepen
-from nodes.lab.explore.plan import MOST_RANDOM_BREAKS, Choices, Harm, Plan, random_plan
-from nodes.lab.explore.reach import Met, reached_in
-from nodes.lab.explore.report import CleanError, Exploration, Failure, Level
+from nodes.lab.explore.plan import (
+    MOST_RANDOM_BREAKS,
+    Choices,
+    Harm,
+    Plan,
+    Tried,
+    deepen,
+    random_plan,
+)
+from nodes.lab.explore.report import CleanError, Exploration, Failure, Level, Met, reached_in
 from nodes.lab.explore.shrink import shrink
+from nodes.lab.explore.sites import Frame
 from nodes.lab.explore.trial import Outcome, attempt, general
 from nodes.lab.explore.workers import spread
 from nodes.lab.results.verdict import version

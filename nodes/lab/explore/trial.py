@@ -16,11 +16,11 @@ import trio
 from nodes.base.errors import InputError
 from nodes.base.timers import SECOND, TimerHeap
 from nodes.host.node import Node
-from nodes.lab.explore.audit import Audit, Violation
-from nodes.lab.explore.census import Census, Site
-from nodes.lab.explore.diagnosis import diagnose, events_before_teardown
+from nodes.lab.checks import Checks
+from nodes.lab.explore.diagnosis import Violation, diagnose, events_before_teardown
 from nodes.lab.explore.plan import Plan
-from nodes.lab.explore.reach import Met, met_in
+from nodes.lab.explore.report import Met, met_in
+from nodes.lab.explore.sites import FaultSites, Site
 from nodes.lab.explore.workers import alone
 from nodes.lab.faults.parse import Fault, parse_fault
 from nodes.lab.runner.local_node import leaves
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
     ticks: int = 0
     cut_off_ns: int = 0
     met: Met = Met()
-    retries_ns: int = 0  # as the census found
+    retries_ns: int = 0  # as FaultSites found
 
     @property
     def signature(self) -> str:
@@ -101,15 +101,14 @@ def attempt(
         scenario.options, seed=plan.seed, virtual=True, capture=capture
     )
     faults = [*scenario.faults, *map(_fault, plan.rules)]
-    audit = Audit(data=not any(node.load_hook for node in scenario.nodes.values()))
-    meter, census = _Meter(budget, options.time_limit), Census(passages)
+    meter, checks, sites = _Meter(budget, options.time_limit), Checks(), FaultSites(passages)
 
     def prepare(node: Node) -> None:
         meter.heap = node.env.timers.heap
         trio.lowlevel.add_instrument(meter)
-        audit.attach(node)
+        checks.attach(node)
         if frames:
-            census.attach(node)
+            sites.attach(node)
 
     with alone(), ExitStack() as stack:
         # Nearly all that a run makes lives until its end, so collections on the way find little.
@@ -130,17 +129,17 @@ def attempt(
     added = run.result.faults[len(scenario.faults) :]
     steps = tuple(step for step, rule in zip(plan.steps, added, strict=True) if rule.fired)
     violations, clean_error = diagnose(
-        scenario, run, audit, harmed=bool(plan.steps), cut_off=bool(meter.cut_off_ns)
+        scenario, run, checks, harmed=bool(plan.steps), cut_off=bool(meter.cut_off_ns)
     )
     return Outcome(
         Plan(plan.seed, steps),
         violations,
         clean_error,
-        census.sites if frames else None,
+        sites.found if frames else None,
         meter.ticks,
         meter.cut_off_ns,
         met_in(events_before_teardown(scenario, run)),
-        census.retries_ns,
+        sites.retries_ns,
     )
 
 

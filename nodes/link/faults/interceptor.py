@@ -35,6 +35,7 @@ class Interceptor:
     def __init__(self, port: Port) -> None:
         self.faults = Faults(port.env)
         self.hook: hooks.Hook | None = None
+        self.hooked = False  # whether a hook has ever had a packet
         self.watchers: list[Callable[[Summary], None]] = []
         """Told of each packet just after it has left, or just before the stack gets it."""
         self._port = port
@@ -129,7 +130,7 @@ class Interceptor:
     ) -> tuple[bytes, Fate | None]:
         if self.hook is None:
             return body, None
-        port = self._port
+        port, self.hooked = self._port, True
         peer = port.directory.name(path.address)
         crossing = hooks.Crossing(
             summary, outgoing, peer, port.env.now(), partial(self._inject, path)

@@ -3,8 +3,8 @@
 import pytest
 
 from nodes.lab import load_scenario, run_scenario
+from nodes.lab.explore.history import really_spent
 from nodes.lab.explore.plan import Plan
-from nodes.lab.explore.retries import really_spent
 from nodes.lab.explore.trial import attempt
 
 PROGRAMS = """

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from nodes.lab.explore.audit import Violation
+from nodes.lab.explore.diagnosis import Violation
 from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.search import Space, explore
 from nodes.lab.explore.trial import Outcome

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from zlib_ng.zlib_ng import crc32
 
 from nodes.host.node import Node
+from nodes.lab.checks.misuse import Origin
 from nodes.verbs.memory import MemoryFault, Scatter
 from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import Opcode
@@ -37,6 +38,8 @@ def _value(memory: Scatter) -> int:
 @dataclass(eq=False, slots=True)
 class Access:
     wqe: SendWqe
+    sender: str
+    origin: Origin
     target: Scatter
     place: tuple[object, int]  # of the target
     source: int  # the digest of what a WRITE carries
@@ -67,9 +70,9 @@ class Access:
 class MemoryWatch:
     """Looks before and after a node's stack takes in packets."""
 
-    def __init__(self, node: Node, complain: Callable[[str], None]) -> None:
+    def __init__(self, node: Node, complain: Callable[[str, str, Origin], None]) -> None:
         self._device, self._name = node.device, node.name
-        self._complain = complain
+        self._note = complain
         self._accesses: list[Access] = []
         self._swamped = False
         node.port.observers.append(self)
@@ -82,13 +85,13 @@ class MemoryWatch:
         for access in self._accesses:
             self._note_engine(access)
 
-    def begin(self, wqe: SendWqe) -> Access | None:
+    def begin(self, wqe: SendWqe, sender: str, origin: Origin) -> Access | None:
         """None for a request that moves no byte, or that the peer should refuse."""
         grant, addr, length = self._device.grant(wqe.wr.rkey), wqe.wr.remote_addr, wqe.memory.length
         if self._swamped or not (grant and length and grant.holds(addr, length)):
             return None
         target = Scatter(grant.memory, addr - grant.origin, length, ())
-        access = Access(wqe, target, target.place(), digest(wqe.memory))
+        access = Access(wqe, sender, origin, target, target.place(), digest(wqe.memory))
         access.seen = access.look()
         access.landed = access.writes and access.seen == access.source
         self._swamped = len(self._accesses) >= MOST_WATCHED
@@ -111,7 +114,7 @@ class MemoryWatch:
         if access.reads:
             access.racy = True
         elif access.landed and not (access.writes and now != access.source):
-            self._complain(f"{self._describe(access)} was carried out twice")
+            self._complain(access, "was carried out twice")
         elif access.writes:
             access.landed = access.landed or now == access.source
         else:
@@ -120,21 +123,21 @@ class MemoryWatch:
     def confirm(self, access: Access) -> None:
         """Something has told a program that this access is done."""
         self._accesses.remove(access)
-        what, memory = self._describe(access), access.wqe.memory
+        memory = access.wqe.memory
         if access.writes:
             if not (access.racy or access.landed or access.look() == access.source):
-                self._complain(f"{what} counts as done, but its data is not there")
+                self._complain(access, "counts as done, but its data is not there")
             return
         self._note_program(access)
         if access.racy:
             return
         if access.reads:
             if digest(memory) != access.seen:
-                self._complain(f"{what} brought back other data than is there")
+                self._complain(access, "brought back other data than is there")
             return
         original = access.seen if access.original is None else access.original
         if _value(memory) != original:
-            self._complain(f"{what} brought back another value than it found")
+            self._complain(access, "brought back another value than it found")
 
     def abandon(self, access: Access) -> None:
         """It has failed, but its packets may still land, so it stays in the way of others."""
@@ -146,7 +149,6 @@ class MemoryWatch:
         for access in self._accesses:
             access.racy = True
 
-    def _describe(self, access: Access) -> str:
-        return (
-            f"{Opcode(access.wqe.wr.opcode).name} of {access.target.length} bytes at {self._name}"
-        )
+    def _complain(self, access: Access, why: str) -> None:
+        what = f"{Opcode(access.wqe.wr.opcode).name} of {access.target.length} bytes"
+        self._note(access.sender, f"{what} at {self._name} {why}", access.origin)

@@ -3,7 +3,6 @@
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
@@ -11,8 +10,18 @@ from nodes.base.env import Event
 from nodes.base.giving_up import GAVE_UP, GiveUp
 from nodes.host.node import Node
 from nodes.iwarp.cm.connection import Connection as IwarpConnection
-from nodes.lab.explore.buffers import SendBuffers
-from nodes.lab.explore.memory import Access, MemoryWatch, digest
+from nodes.lab.checks.buffers import SendBuffers
+from nodes.lab.checks.memory import Access, MemoryWatch, digest
+from nodes.lab.checks.misuse import (
+    BUFFER_IN_USE,
+    COMPLETION,
+    DATA,
+    NOWHERE,
+    Locator,
+    Misuse,
+    Origin,
+    python_caller,
+)
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
@@ -34,14 +43,10 @@ _CONNECTED = (QpState.RTR, QpState.RTS, QpState.SQD)
 _NAMES, _SIGNALED = {opcode: opcode.name for opcode in Opcode}, SendFlags.SIGNALED.value
 
 
-class Violation(NamedTuple):
-    kind: str  # data, completion, crash, program, hang, time-limit, expectation or leak
-    text: str
-
-
 @dataclass(eq=False, slots=True)
 class _Work:
     wqe: SendWqe
+    origin: Origin
     digests: set[int]  # of its buffer while it was posted
     access: Access | None = None
     completed: bool = False
@@ -73,50 +78,56 @@ class _Ledger:
     failed: bool = False
 
 
-class Audit:
-    """One for a run. `attach` it to each node. Hooks rewrite packets, so they rule out `data`."""
+class Checks:
+    """An observer for one run. `close` gives what it has found."""
 
-    def __init__(self, data: bool = True) -> None:
-        self.violations: list[Violation] = []
+    def __init__(self, locate: Locator = python_caller) -> None:
+        self.locate = locate
+        self.found: list[Misuse] = []
         self.deserted: list[Event] = []  # each gave-up of a QP whose peer had gone
-        self.data = data
+        self.lost_track = False  # of which message is which
         self.senders: dict[tuple[object, object], _Ledger] = {}
         self.watches: dict[str, MemoryWatch] = {}
         self.datagrams: set[int] = set()
         self._books: list[_Books] = []
+        self._nodes: list[Node] = []
 
     def attach(self, node: Node) -> None:
+        self._nodes.append(node)
         self._books.append(_Books(self, node))
         if earlier := self.watches.get(node.name):
             earlier.retire()
-        self.watches[node.name] = MemoryWatch(node, lambda text: self.note("data", text))
+        self.watches[node.name] = MemoryWatch(node, partial(self.note, DATA))
 
-    def note(self, kind: str, text: str) -> None:
-        if self.data or kind != "data":
-            self.violations.append(Violation(kind, text))
+    def note(self, rule: str, node: str, text: str, origin: Origin = NOWHERE) -> None:
+        # A hook may have rewritten packets, and then data need not arrive as it was sent.
+        hooked = any(n.port.interceptor and n.port.interceptor.hooked for n in self._nodes)
+        if rule != DATA or not (hooked or self.lost_track):
+            self.found.append(Misuse(rule, node, *origin, text))
 
-    def close(self) -> list[Violation]:
-        for books in self._books:
-            books.close()
-        return self.violations
+    def close(self) -> list[Misuse]:
+        while self._books:
+            self._books.pop(0).close()
+        return self.found
 
 
 class _Books:
-    """One node's part of the audit, as its device's observer."""
+    """One node's part of the checks, as its device's observer."""
 
-    def __init__(self, audit: Audit, node: Node) -> None:
-        self._audit, self._node = audit, node
+    def __init__(self, checks: Checks, node: Node) -> None:
+        self._checks, self._node = checks, node
         self._ledgers: dict[QueuePair, _Ledger] = {}
         self._receives: dict[object, deque[RecvWR]] = {}
         self._due = 0  # completions that should have reached a CQ
         self._overran = False
         self._streams = node.fabric == "iwarp"  # where a send completes before it arrives
-        self._buffers = SendBuffers(node, partial(self._note, "data"))
+        self._buffers = SendBuffers(node, partial(self._note, BUFFER_IN_USE))
         node.device.observers.append(self)
         node.env.observers.append(self._on_event)
 
-    def _note(self, kind: str, qp: QueuePair, text: str) -> None:
-        self._audit.note(kind, f"{self._node.name}, {qp}: {text}")
+    def _note(self, rule: str, qp: QueuePair, text: str, origin: Origin = NOWHERE) -> None:
+        name = qp.device.env.name
+        self._checks.note(rule, name, f"{name}, {qp}: {text}", origin)
 
     def _ledger(self, qp: QueuePair) -> _Ledger:
         if qp not in self._ledgers:
@@ -125,7 +136,7 @@ class _Books:
 
     def _peer(self, qp: QueuePair) -> _Ledger | None:
         ends = self._ledger(qp).ends
-        return self._audit.senders.get((ends[1], ends[0])) if ends else None
+        return self._checks.senders.get((ends[1], ends[0])) if ends else None
 
     def _on_event(self, event: Event) -> None:
         if event["layer"] == "program":
@@ -135,7 +146,7 @@ class _Books:
         elif event["event"] == GAVE_UP and event["cause"] == GiveUp.RC_RETRIES:
             peer = self._peer(self._node.device.qps[event["qp"]])
             if not peer or peer.qp.state not in _CONNECTED:
-                self._audit.deserted.append(event)
+                self._checks.deserted.append(event)
         elif event["event"] == "qp-state" and (qp := self._node.device.qps.get(event["qp"])):
             if event["old"] == "ERR":
                 self._check_flushed(qp)
@@ -154,21 +165,22 @@ class _Books:
             ledger.ends = (self._node.name, qp.qp_num), (peer, qp.attr.dest_qp_num)
         else:
             return
-        ledger.target = self._audit.watches.get(peer)
-        self._audit.senders[ledger.ends] = ledger
+        ledger.target = self._checks.watches.get(peer)
+        self._checks.senders[ledger.ends] = ledger
 
     def posted_send(self, qp: QueuePair, wqe: SendWqe) -> None:
         ledger, opcode = self._ledger(qp), wqe.wr.opcode
-        work = _Work(wqe, {digest(wqe.memory)} if opcode in _SENDS else set())
+        origin = self._checks.locate(self._node)
+        work = _Work(wqe, origin, {digest(wqe.memory)} if opcode in _SENDS else set())
         ledger.posted.append(work)
-        self._buffers.posted(qp, wqe)
+        self._buffers.posted(qp, wqe, origin)
         if qp.state != QpState.RTS or not wqe.sends:
             work.arrived = True
         elif qp.qp_type == QpType.UD:
-            self._audit.datagrams |= work.digests
+            self._checks.datagrams |= work.digests
         else:
             if ledger.target and opcode not in _SENDS:
-                work.access = ledger.target.begin(wqe)
+                work.access = ledger.target.begin(wqe, self._node.name, origin)
             ledger.travelling.append(work)
 
     def posted_recv(self, owner: object, slot: RecvWR) -> None:
@@ -179,10 +191,10 @@ class _Books:
         self._due += bool(status or wqe.flags & _SIGNALED)
         work = next((work for work in ledger.posted if work.wqe is wqe), None)
         if work is None:
-            self._note("completion", qp, f"{name} completed twice")
+            self._note(COMPLETION, qp, f"{name} completed twice")
             return
         if work is not ledger.posted[0]:
-            self._note("completion", qp, f"{name} completed before an earlier request")
+            self._note(COMPLETION, qp, f"{name} completed before an earlier request", work.origin)
         ledger.posted.remove(work)
         self._buffers.completed(wqe)
         work.completed = True
@@ -192,7 +204,9 @@ class _Books:
             self._failed(ledger, work)
             return
         if ledger.failed:
-            self._note("completion", qp, f"{name} succeeded after an earlier request had failed")
+            self._note(
+                COMPLETION, qp, f"{name} succeeded after an earlier request had failed", work.origin
+            )
         if (access := work.access) and access.writes and digest(wqe.memory) != access.source:
             access.racy = True
         acknowledged = qp.qp_type == QpType.RC and (wqe.fetches or not self._streams)
@@ -213,7 +227,9 @@ class _Books:
             ledger.travelling.remove(work)
             if reliable and work.takes_receive and not work.arrived and self._peer(ledger.qp):
                 name = Opcode(work.wqe.wr.opcode).name
-                self._note("data", ledger.qp, f"{name} counts as done, but never arrived")
+                self._note(
+                    DATA, ledger.qp, f"{name} counts as done, but never arrived", work.origin
+                )
             if work.access and ledger.target:
                 work.access.racy |= not reliable and work is not last
                 ledger.target.confirm(work.access)
@@ -227,10 +243,10 @@ class _Books:
         # By its memory, since a receive ring makes its own slots.
         index = next((i for i, wr in enumerate(posted) if wr.sg_list == slot.sg_list), None)
         if index is None:
-            self._note("completion", qp, "a receive completed twice")
+            self._note(COMPLETION, qp, "a receive completed twice")
             return
         if index and not qp.srq:
-            self._note("completion", qp, "a receive completed before an earlier one")
+            self._note(COMPLETION, qp, "a receive completed before an earlier one")
         del posted[index]
         if not wc.status:
             self._check_message(qp, slot, wc)
@@ -245,11 +261,13 @@ class _Books:
             try:
                 received = crc32(qp.recv_memory(slot).read(start, wc.byte_len - start))
             except MemoryFault:
-                self._audit.data = False  # without this message, the later ones cannot be matched
+                self._checks.lost_track = (
+                    True  # without this message, the later ones cannot be matched
+                )
         what = f"a message of {wc.byte_len - start} bytes"
         if qp.qp_type == QpType.UD:
-            if received not in self._audit.datagrams:
-                self._note("data", qp, f"{what} arrived that nobody sent")
+            if received not in self._checks.datagrams:
+                self._note(DATA, qp, f"{what} arrived that nobody sent")
         elif sender := self._peer(qp):
             waiting = (work for work in sender.travelling if work.takes_receive)
             for work in waiting:
@@ -259,7 +277,7 @@ class _Books:
                     return
                 if qp.qp_type == QpType.RC:
                     break
-            self._note("data", qp, f"{what} arrived changed, twice or out of turn")
+            self._note(DATA, qp, f"{what} arrived changed, twice or out of turn")
 
     def reset(self, qp: QueuePair) -> None:
         self._receives.pop(qp, None)
@@ -272,7 +290,7 @@ class _Books:
     def _check_flushed(self, qp: QueuePair) -> None:
         for queue, left in (("send", self._ledger(qp).posted), ("receive", self._receives.get(qp))):
             if left:
-                self._note("completion", qp, f"the error state left its {queue} queue unflushed")
+                self._note(COMPLETION, qp, f"the error state left its {queue} queue unflushed")
 
     def close(self) -> None:
         device = self._node.device
@@ -281,4 +299,4 @@ class _Books:
                 self._check_flushed(qp)
         if not self._overran and (pushed := sum(device.completions)) != self._due:
             text = f"{self._node.name}: its CQs got {pushed} completions, not {self._due}"
-            self._audit.note("completion", text)
+            self._checks.note(COMPLETION, self._node.name, text)

@@ -35,8 +35,8 @@ class Passage(NamedTuple):
 Site = Frame | Passage
 
 
-class Census:
-    """One for a run. `attach` it to each node.
+class FaultSites:
+    """An observer for one run.
 
     With `passages` it takes packets out of their batches, so that run must have no batches.
     """
@@ -44,7 +44,7 @@ class Census:
     def __init__(
         self, passages: bool = False, restartable: Callable[[str], bool] = lambda name: True
     ) -> None:
-        self.sites: list[Site] = []
+        self.found: list[Site] = []
         self.retries_ns = 0  # how long the most patient engine of the run would retry
         self._passages, self._restartable = passages, restartable
         self._sent: Counter[str] = Counter()
@@ -56,12 +56,12 @@ class Census:
         def sent(packet: Summary, hits: list[Rule]) -> None:
             self._sent[name] += 1
             lost = any(rule.fault.action == "drop" for rule in hits)
-            self.sites.append(Frame(name, self._sent[name], packet.kinds, lost))
+            self.found.append(Frame(name, self._sent[name], packet.kinds, lost))
 
         def passed(packet: Summary) -> None:
             self._passed[name] += 1
             qps, restartable = _qps_of(node, packet), self._restartable(name)
-            self.sites.append(Passage(name, self._passed[name], packet.kinds, qps, restartable))
+            self.found.append(Passage(name, self._passed[name], packet.kinds, qps, restartable))
 
         interceptor.faults.listeners.append(sent)
         if self._passages and name not in load_fabric(node.fabric).services:

@@ -1,11 +1,13 @@
 """A send buffer belongs to the adapter from its post to its completion."""
 
+import linecache
+
 import pytest
 import trio
 
 from nodes.api import Access, Opcode, SendFlags, SendWR
 from nodes.lab import open_lab, run_virtually
-from nodes.lab.explore.audit import Audit
+from nodes.lab.checks import Checks
 from tests.support.pairs import pair
 
 LOST = "drop rc.send,rc.write from=client nth=1"
@@ -14,7 +16,7 @@ UNACKNOWLEDGED = "drop rc.ack from=server nth=1"
 
 def violations(opcode, rule, flags=SendFlags.SIGNALED, by_the_peer=False):
     """Changes the buffer's last byte 1 ms after the post."""
-    audit = Audit()
+    audit = Checks()
 
     async def main():
         async with open_lab(audit=audit) as lab:
@@ -32,16 +34,22 @@ def violations(opcode, rule, flags=SendFlags.SIGNALED, by_the_peer=False):
             await trio.sleep(5)
 
     run_virtually(main, 1)
-    return [": ".join(violation) for violation in audit.close()]
+    return audit.close()
 
 
 @pytest.mark.parametrize("flags", [SendFlags.SIGNALED, 0])
 @pytest.mark.parametrize("rule", [LOST, UNACKNOWLEDGED])
 @pytest.mark.parametrize("opcode", [Opcode.SEND, Opcode.RDMA_WRITE])
 def test_a_change_before_the_completion_is_caught_and_names_the_request(opcode, rule, flags):
-    (text,) = violations(opcode, rule, flags)
+    (misuse,) = violations(opcode, rule, flags)
     request = f"{opcode.name} with wr_id 7"
+    text = str(misuse)
     assert text.startswith(f"data: client, QP 0x11: the buffer of the {request} (4 bytes at 0x")
+    assert (misuse.rule, misuse.node) == ("buffer-in-use", "client")
+    assert misuse.thread
+    file, line, _ = misuse.location
+    assert "active.qp.post_send(" in linecache.getline(file, line)
+    assert text.endswith(f"it was posted at test_buffers.py:{line} in main")
 
 
 def test_a_change_after_the_completion_is_allowed():
