@@ -1,11 +1,39 @@
-"""Where programs wait for the synchronous engines."""
+"""Where tasks wait, and declare what for, so that the lab can tell a stall."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Generic, TypeVar
 
 import trio
 
 T = TypeVar("T")
+
+declared: dict[trio.lowlevel.Task, bool] = {}
+"""For each task that has declared it, whether its wait is for something outside the run."""
+
+
+@contextmanager
+def _declaring(outside: bool) -> Iterator[None]:
+    task = trio.lowlevel.current_task()
+    declared[task] = outside
+    try:
+        yield
+    finally:
+        del declared[task]
+
+
+def ignored_wait() -> AbstractContextManager[None]:
+    """The block's wait for a descriptor or a thread does not keep the run from having stalled."""
+    return _declaring(outside=False)
+
+
+def outside_wait() -> AbstractContextManager[None]:
+    """The block waits for something outside the run, such as a user's input, so it never stalls.
+
+    While no timer of the lab is armed, virtual time waits with it.
+    """
+    return _declaring(outside=True)
 
 
 class Waiters:

@@ -52,7 +52,7 @@ def exec_command(
     from nodes.base.errors import InputError
     from nodes.cli.execute import Presentation, execute, flag_options, loss_rules
     from nodes.cli.lone_node import command_scenario, lone_directory
-    from nodes.lab.runner.run import plan_hosts
+    from nodes.lab.scenario.run import plan_hosts
     from nodes.link.directory import Directory
 
     among_peers = any((address, underlay, peers, frames, mac))

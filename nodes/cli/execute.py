@@ -20,8 +20,8 @@ from nodes.host.node import Node
 from nodes.lab.results import live
 from nodes.lab.results.out_dir import Busy
 from nodes.lab.results.recording import TRACE, Recording, encode_json
-from nodes.lab.runner.run import Run, RunHooks, run_scenario
 from nodes.lab.scenario.model import Scenario
+from nodes.lab.scenario.run import Run, RunHooks, run_scenario
 from nodes.lab.scenario.schema import Options
 from nodes.link.directory import Directory
 from nodes.link.faults.spec import loss_rule
@@ -104,7 +104,7 @@ def execute(scenario: Scenario, how: Presentation, directory: Directory | None =
                 show_lines(report.heading(scenario, directory))
 
         hooks = RunHooks(signals=True, began=began, directory=directory)
-        run = _run(scenario, how.out, replace(hooks, prepare=_narrate) if narrated else hooks)
+        run = _run(scenario, how.out, replace(hooks, observers=[_narrate]) if narrated else hooks)
         if command and not run.result.bad_input:
             reserve_stdout()  # until now it belonged to the command
             show_lines("", report.heading(scenario, directory).rstrip())

@@ -12,8 +12,8 @@ from nodes.base.units import format_duration
 from nodes.cli import network_report
 from nodes.lab.results.captures import HEADERS
 from nodes.lab.results.model import NodeReport, Result
-from nodes.lab.runner.run import Run
 from nodes.lab.scenario.model import Scenario
+from nodes.lab.scenario.run import Run
 from nodes.link.directory import Directory
 from wire.analysis import formatting as fmt
 from wire.analysis.render.ladder import ladder

@@ -1,4 +1,4 @@
-"""What a node needs of a clock, and the wall's. The lab's own is in lab/runner/virtual_time.py."""
+"""What a node needs of a clock, and the wall's. The lab's own is in lab/loop/virtual_clock.py."""
 
 import time
 from collections.abc import Callable

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nodes.base.errors import InputError
+    from nodes.lab.commands import Process
     from nodes.lab.lab import Lab, open_lab
+    from nodes.lab.loop.stalls import StallError
+    from nodes.lab.loop.watch import run_virtually
     from nodes.lab.results.model import Result
     from nodes.lab.results.trace import Trace
-    from nodes.lab.runner.commands import Process
-    from nodes.lab.runner.run import run_scenario
-    from nodes.lab.runner.stalls import StallError
-    from nodes.lab.runner.watchdog import run_virtually
     from nodes.lab.scenario.model import load_scenario
+    from nodes.lab.scenario.run import run_scenario
     from nodes.lab.workbench.frame_port import FramePort, SentFrame
     from nodes.lab.workbench.job import Job
     from nodes.lab.workbench.workbench import Workbench
@@ -39,16 +39,16 @@ _HOMES = {
     "InputError": "nodes.base.errors",
     "Job": "nodes.lab.workbench.job",
     "Lab": "nodes.lab.lab",
-    "Process": "nodes.lab.runner.commands",
+    "Process": "nodes.lab.commands",
     "Result": "nodes.lab.results.model",
     "SentFrame": "nodes.lab.workbench.frame_port",
-    "StallError": "nodes.lab.runner.stalls",
+    "StallError": "nodes.lab.loop.stalls",
     "Trace": "nodes.lab.results.trace",
     "Workbench": "nodes.lab.workbench.workbench",
     "load_scenario": "nodes.lab.scenario.model",
     "open_lab": "nodes.lab.lab",
-    "run_scenario": "nodes.lab.runner.run",
-    "run_virtually": "nodes.lab.runner.watchdog",
+    "run_scenario": "nodes.lab.scenario.run",
+    "run_virtually": "nodes.lab.loop.watch",
 }
 
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
@@ -19,17 +19,17 @@ from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
 from nodes.host.settings import Settings
 from nodes.kernel.command import parse_command
+from nodes.lab.commands import Process
 from nodes.lab.faults.counts import FaultCounts, took_effect, total
 from nodes.lab.faults.parse import Fault, NodeFault, parse_fault
+from nodes.lab.lives import Lives
+from nodes.lab.loop.virtual_clock import MockClock, VirtualClock
+from nodes.lab.loop.watch import watched
+from nodes.lab.network import Network, ethernet_host, loopback_block, plan_host
+from nodes.lab.node_handle import LocalNode, Notice, Nursery
 from nodes.lab.results.captures import node_captures
 from nodes.lab.results.recording import EVENTS, TRACE, MemoryRecording, encode_json
 from nodes.lab.results.trace import Trace
-from nodes.lab.runner.commands import Process
-from nodes.lab.runner.lives import Lives
-from nodes.lab.runner.local_node import LocalNode, Notice, Nursery
-from nodes.lab.runner.network import Network, ethernet_host, loopback_block, plan_host
-from nodes.lab.runner.virtual_time import MockClock, VirtualClock
-from nodes.lab.runner.watchdog import watched
 from nodes.lab.scenario.loader import Program
 from nodes.lab.scenario.model import NodeSpec, check_node_name, service_spec
 from nodes.lab.scenario.network import check_settings
@@ -38,10 +38,8 @@ from nodes.link.directory import Directory, Host
 from nodes.link.faults.hook import Hook
 from nodes.link.network.report import NetworkReport
 
-if TYPE_CHECKING:
-    from nodes.lab.checks import Checks
-    from nodes.lab.explore.sites import FaultSites
-
+Observer = Callable[[Node], object]
+"""Is given each node as it is powered on, and again after each restart."""
 
 _NODES_NAMED = 8
 
@@ -73,8 +71,7 @@ class Lab:
         options: Options,
         block: str | None,
         imposed: Iterable[str] = (),
-        audit: Checks | None = None,
-        census: FaultSites | None = None,
+        observers: Iterable[Observer] = (),
         *,
         clock: Clock,
         directory: Directory | None = None,
@@ -93,7 +90,7 @@ class Lab:
         self._optional: list[Fault] = []
         self._healed_unfired: list[Fault] = []
         self._imposed = [parse_fault(rule) for rule in imposed]
-        self._audit, self._census = audit, census
+        self._observers = list(observers)
         self.programs: dict[str, list[Callable[[Node], Awaitable[object]]]] = {}
         """By node, what `start` has run in its present life."""
         self.trace = Trace(self._recording, self._network.directory.hosts)
@@ -179,10 +176,15 @@ class Lab:
         handle.power_on()
         return handle.node
 
+    def observe(self, observer: Observer) -> None:
+        """Gives it the nodes that there are, and all that come."""
+        self._observers.append(observer)
+        for handle in self._handles.values():
+            observer(handle.node)
+
     def _prepare(self, node: Node) -> None:
-        for observer in (self._audit, self._census):
-            if observer:
-                observer.attach(node)
+        for observer in self._observers:
+            observer(node)
 
     def _on_notice(self, notice: Notice) -> None:
         error = self._handles[notice.node].error
@@ -332,9 +334,6 @@ class Lab:
 @asynccontextmanager
 async def open_lab(
     virtual: bool = True,
-    imposed: Iterable[str] = (),
-    audit: Checks | None = None,
-    census: FaultSites | None = None,
     **options: Any,
 ) -> AsyncIterator[Lab]:
     """Takes a scenario's top-level keys. For virtual time, run it under `run_virtually`."""
@@ -348,7 +347,7 @@ async def open_lab(
         if "time_limit" in map(fold, options):
             leaps = isinstance(trio.lowlevel.current_clock(), MockClock)
             stack.enter_context(watched(leaps, chosen.time_limit))
-        async with running_lab(chosen, imposed, audit, census) as lab:
+        async with running_lab(chosen) as lab:
             yield lab
 
 
@@ -356,8 +355,7 @@ async def open_lab(
 async def running_lab(
     options: Options,
     imposed: Iterable[str] = (),
-    audit: Checks | None = None,
-    census: FaultSites | None = None,
+    observers: Iterable[Observer] = (),
 ) -> AsyncIterator[Lab]:
     """For a caller who sees to the time limit itself."""
     with ExitStack() as stack:
@@ -365,7 +363,7 @@ async def running_lab(
         block = stack.enter_context(loopback_block()) if on_loopback else None
         async with trio.open_nursery() as nursery:
             clock = _choose_clock(options, nursery)
-            lab = Lab(nursery, options, block, imposed, audit, census, clock=clock)
+            lab = Lab(nursery, options, block, imposed, observers, clock=clock)
             try:
                 yield lab
             finally:

@@ -13,7 +13,7 @@ import trio
 from _pytest.runner import runtestprotocol
 
 from nodes.base.config import convert
-from nodes.base.errors import InputError, printable
+from nodes.base.errors import InputError, leaves, printable
 from nodes.lab.checks import Checks
 from nodes.lab.explore.breaks import outage, parse_breaks, time_for_breaks
 from nodes.lab.explore.diagnosis import is_clean_error
@@ -22,15 +22,15 @@ from nodes.lab.explore.plan import Choices, Plan, Tried, by_kind, deepen
 from nodes.lab.explore.report import Level, Met, describe, met_in, reached_in
 from nodes.lab.explore.sites import FaultSites
 from nodes.lab.lab import Lab, running_lab
+from nodes.lab.loop.abandon import abandon_after, abandonable
+from nodes.lab.loop.virtual_clock import run_seeded
+from nodes.lab.loop.watch import Watch
+from nodes.lab.node_handle import failure_of
 from nodes.lab.results.model import NodeReport
 from nodes.lab.results.recording import TRACE
 from nodes.lab.results.trace import Trace
-from nodes.lab.runner.abandon import abandon_after, abandonable
-from nodes.lab.runner.local_node import failure_of, leaves
-from nodes.lab.runner.run import Run, run_scenario
-from nodes.lab.runner.virtual_time import run_seeded
-from nodes.lab.runner.watchdog import Watch
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import Run, run_scenario
 from nodes.lab.scenario.schema import Options
 from nodes.link.faults.spec import parse_pattern
 
@@ -125,8 +125,8 @@ class LabTest:
         if self._breaks:
             options["batch"] = False  # as FaultSites needs it
         chosen = convert({"virtual": True} | options, Options)
-        observed = (self._plan.rules, self._checks, self._sites) if self._plan else ()
-        async with running_lab(chosen, *observed) as lab:
+        observers = [self._checks.attach, self._sites.attach] if self._checks else []
+        async with running_lab(chosen, self._plan.rules if self._plan else (), observers) as lab:
             self._lab = lab
             if self._watch and (self._plan or "time_limit" in self._options):
                 self._watch.limit(lab.options.time_limit + self._extra_time)

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import Scenario, build_scenario
 from nodes.lab.scenario.overrides import override
+from nodes.lab.scenario.run import run_scenario
 
 PAIRS = {
     "rping": ("rping -s -a {server} -C 3", "rping -c -a {server} -C 3 -V"),

@@ -11,8 +11,8 @@ import trio
 
 from nodes import api
 from nodes.lab.results.model import Result
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import build_scenario
+from nodes.lab.scenario.run import run_scenario
 from nodes.programs import perftest
 
 PORT = 7000

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from nodes.base.config import merge
-from nodes.lab.runner.network import loopback_block, plan_host
-from nodes.lab.runner.run import RunHooks, run_scenario
+from nodes.lab.network import loopback_block, plan_host
 from nodes.lab.scenario.model import build_scenario
+from nodes.lab.scenario.run import RunHooks, run_scenario
 from nodes.link.directory import Directory
 
 COMMAND = [sys.executable, "-m", "nodes.cli.main"]

@@ -14,6 +14,7 @@ import trio
 
 from nodes.base.progress import note_progress
 from nodes.base.timers import MS, NEVER, SECOND, US, Callback, Timer, TimerHeap, Timers
+from nodes.base.waiting import ignored_wait
 from nodes.kernel.pace import Pace
 from nodes.kernel.virtual.activity import CREEP, Activity, Endless, Observer
 
@@ -76,7 +77,8 @@ class Lockstep(Pace):
         """For threads that something outside the lab wakes."""
         async with self._listening:
             while True:
-                await trio.lowlevel.wait_readable(self._epoll.fileno())
+                with ignored_wait():  # while a thread can run, a timer is due
+                    await trio.lowlevel.wait_readable(self._epoll.fileno())
                 self.nudge()
 
     def in_turn(self, rank: tuple[int, ...], work: Callback) -> None:

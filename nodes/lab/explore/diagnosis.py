@@ -7,8 +7,8 @@ from nodes.base.env import Event
 from nodes.lab.checks import Checks
 from nodes.lab.explore.history import History, history_of
 from nodes.lab.results.model import UNFINISHED, NodeReport, Problem, ProblemKind, Result
-from nodes.lab.runner.run import Run
 from nodes.lab.scenario.model import Scenario
+from nodes.lab.scenario.run import Run
 from nodes.verbs.types import WcStatus
 
 _GIVING_UP = (WcStatus.RETRY_EXC_ERR, WcStatus.WR_FLUSH_ERR)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, leaves
 from nodes.base.timers import SECOND, TimerHeap
 from nodes.host.node import Node
 from nodes.lab.checks import Checks
@@ -23,11 +23,10 @@ from nodes.lab.explore.report import Met, met_in
 from nodes.lab.explore.sites import FaultSites, Site
 from nodes.lab.explore.workers import alone
 from nodes.lab.faults.parse import Fault, parse_fault
-from nodes.lab.runner.local_node import leaves
-from nodes.lab.runner.run import RunHooks, run_scenario
-from nodes.lab.runner.stalls import SpinMeter, watchdog
-from nodes.lab.runner.virtual_time import MockClock
+from nodes.lab.loop.stalls import SpinMeter, watchdog
+from nodes.lab.loop.virtual_clock import MockClock
 from nodes.lab.scenario.model import Scenario
+from nodes.lab.scenario.run import RunHooks, run_scenario
 
 _NUMBERS = re.compile(r"0x[0-9a-f]+|(?<!py:)(?<!\d)\d+")
 _OBJECTS_BEFORE_GC = 20_000
@@ -118,7 +117,7 @@ def attempt(
             stack.enter_context(watchdog(lambda: meter.ticks, options.hang_limit / SECOND))
         try:
             changed = replace(scenario, options=options, faults=faults)
-            run = run_scenario(changed, out, RunHooks(prepare=prepare))
+            run = run_scenario(changed, out, RunHooks(observers=[prepare]))
         except InputError:
             raise
         except Exception as error:

@@ -11,14 +11,14 @@ from pathlib import Path
 import msgspec
 import trio
 
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, leaves
 from nodes.host.clock import real_clock
+from nodes.lab.lives import Life
+from nodes.lab.network import Network
+from nodes.lab.node_handle import LocalNode
 from nodes.lab.processes.channel import Channel
-from nodes.lab.processes.whereabouts import answer_on
+from nodes.lab.processes.stack_dump import answer_on
 from nodes.lab.results.recording import FileRecording
-from nodes.lab.runner.lives import Life
-from nodes.lab.runner.local_node import LocalNode, leaves
-from nodes.lab.runner.network import Network
 from nodes.lab.scenario.model import build_scenario
 from nodes.link.directory import Directory, Host
 

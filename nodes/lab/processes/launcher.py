@@ -13,12 +13,12 @@ from nodes.base.errors import InputError
 from nodes.base.timers import SECOND
 from nodes.base.waiting import Mailbox
 from nodes.lab.faults.counts import FaultCounts
+from nodes.lab.lives import Life
+from nodes.lab.node_handle import Notice, Status
 from nodes.lab.processes.channel import Channel
+from nodes.lab.processes.signals import Interrupts
 from nodes.lab.processes.spawn import Started, describe_exit, spawn
 from nodes.lab.results.model import NodeReport, Outcome
-from nodes.lab.runner.lives import Life
-from nodes.lab.runner.local_node import Notice, Status
-from nodes.lab.runner.signals import Interrupts
 from nodes.lab.scenario.model import Scenario
 from nodes.link.directory import Host
 
@@ -104,7 +104,7 @@ class ProcessNode:
         self._last: NodeReport | None = None  # its final report, once it has ended
         self._process, self._channel = started.process, Channel(started.connection)
         self._descendants = started.descendants
-        self._whereabouts = started.whereabouts
+        self._stack_dump = started.stack_dump
 
     async def listen(self) -> None:
         with suppress(EOFError):
@@ -159,7 +159,7 @@ class ProcessNode:
                         return reply
             if interrupts.hurried:
                 break
-        where = self._whereabouts.ask(self._process.pid) if self._process.poll() is None else ""
+        where = self._stack_dump.ask(self._process.pid) if self._process.poll() is None else ""
         if interrupts.hurried:
             why = f"it was still{where or ' running'} at the second signal ({interrupts.why})"
         else:
@@ -199,4 +199,4 @@ class ProcessNode:
     def reap(self) -> None:
         self._process.wait()
         self._channel.close()
-        self._whereabouts.close()
+        self._stack_dump.close()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import nodes
 from nodes.base.descendants import Descendants
 from nodes.lab.processes import child
-from nodes.lab.processes.whereabouts import Whereabouts
+from nodes.lab.processes.stack_dump import StackDump
 
 # -P keeps a nodes.py in the user's directory from hiding this package.
 _BOOTSTRAP = (
@@ -47,23 +47,23 @@ class Started(NamedTuple):
 
     process: "subprocess.Popen[bytes] | Forked"
     connection: socket.socket
-    whereabouts: Whereabouts
+    stack_dump: StackDump
     descendants: Descendants
 
 
 def _started(
-    process: "subprocess.Popen[bytes] | Forked", connection: socket.socket, whereabouts: Whereabouts
+    process: "subprocess.Popen[bytes] | Forked", connection: socket.socket, stack_dump: StackDump
 ) -> Started:
     descendants = Descendants()
     descendants.add(process.pid)
-    return Started(process, connection, whereabouts, descendants)
+    return Started(process, connection, stack_dump, descendants)
 
 
 def spawn() -> Started:
     """A new interpreter, which is safe from anywhere but has to import everything again."""
     ours, theirs = socket.socketpair()
-    whereabouts = Whereabouts()
-    stack = whereabouts.descriptor
+    stack_dump = StackDump()
+    stack = stack_dump.descriptor
     with theirs:
         root = str(Path(nodes.__path__[0]).parent)
         process = subprocess.Popen(
@@ -72,7 +72,7 @@ def spawn() -> Started:
             stdin=subprocess.DEVNULL,
             start_new_session=True,
         )
-    return _started(process, ours, whereabouts)
+    return _started(process, ours, stack_dump)
 
 
 def fork(count: int) -> list[Started]:
@@ -81,13 +81,13 @@ def fork(count: int) -> list[Started]:
     forked: list[Started] = []
     for _ in range(count):
         ours, theirs = socket.socketpair()
-        whereabouts = Whereabouts()
+        stack_dump = StackDump()
         if (pid := os.fork()) == 0:
             _become_node(
-                theirs, whereabouts.descriptor, [ours, *(other.connection for other in forked)]
+                theirs, stack_dump.descriptor, [ours, *(other.connection for other in forked)]
             )
         theirs.close()
-        forked.append(_started(Forked(pid), ours, whereabouts))
+        forked.append(_started(Forked(pid), ours, stack_dump))
     return forked
 
 

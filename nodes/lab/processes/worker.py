@@ -19,14 +19,14 @@ from nodes.base.descendants import Descendants
 from nodes.base.errors import InputError
 from nodes.base.timers import SECOND
 from nodes.host.clock import Clock
+from nodes.lab.loop.stalls import TICK
 from nodes.lab.processes.child import flush_output
+from nodes.lab.processes.signals import Interrupts
 from nodes.lab.processes.spawn import Forked, describe_exit
-from nodes.lab.processes.whereabouts import Whereabouts, answer_on
+from nodes.lab.processes.stack_dump import StackDump, answer_on
 from nodes.lab.results.model import Problem, ProblemKind
-from nodes.lab.runner.signals import Interrupts
-from nodes.lab.runner.stalls import TICK
-from nodes.lab.runner.supervisor import Ending
 from nodes.lab.scenario.schema import Options
+from nodes.lab.scenario.supervisor import Ending
 
 _PULSE = struct.Struct("3q")
 _MARGIN = 1.0  # seconds, so that the worker's own and better report comes first
@@ -43,7 +43,7 @@ def in_worker(work: Callable[[Beat], Ending], options: Options, interrupts: Inte
         ours,
         theirs,
         mmap.mmap(-1, _PULSE.size) as pulse,
-        closing(Whereabouts()) as whereabouts,
+        closing(StackDump()) as stack_dump,
         Descendants() as descendants,
     ):
         _PULSE.pack_into(pulse, 0, 0, 0, time.time_ns())
@@ -52,14 +52,14 @@ def in_worker(work: Callable[[Beat], Ending], options: Options, interrupts: Inte
             pid = os.fork()
         if pid == 0:
             descendants.add()
-            answer_on(whereabouts.descriptor)
+            answer_on(stack_dump.descriptor)
             _work(work, pulse, theirs)
         theirs.close()
         worker = Forked(pid)
         try:
             hung = _await_answer(worker, ours, pulse, options, interrupts)
             answer = None if hung else _receive(ours)
-            where = whereabouts.ask(pid) if hung else ""
+            where = stack_dump.ask(pid) if hung else ""
         finally:
             worker.kill()
             worker.wait()

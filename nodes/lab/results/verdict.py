@@ -19,9 +19,9 @@ from nodes.lab.results.model import (
 )
 from nodes.lab.results.recording import Recording
 from nodes.lab.results.trace import Trace
-from nodes.lab.runner.supervisor import Ending
 from nodes.lab.scenario.expectations import Expectation, count_in_reports, misnamed_field
 from nodes.lab.scenario.model import Scenario
+from nodes.lab.scenario.supervisor import Ending
 from nodes.link.network.report import NetworkReport, describe_deadlock
 
 _KIND_OF_OUTCOME: dict[Outcome, ProblemKind] = {

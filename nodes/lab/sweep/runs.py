@@ -8,13 +8,12 @@ from concurrent.futures import Executor
 from typing import Any
 
 from nodes.base.config import fold, merge
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, leaves
 from nodes.lab.explore.workers import alone, spread
 from nodes.lab.results.model import ProblemKind
 from nodes.lab.results.verdict import version
-from nodes.lab.runner.local_node import leaves
-from nodes.lab.runner.run import RunHooks, run_scenario
 from nodes.lab.scenario.model import Scenario, build_scenario
+from nodes.lab.scenario.run import RunHooks, run_scenario
 from nodes.lab.sweep.grid import Point
 from nodes.lab.sweep.model import Row, Sweep, SweptRun
 from nodes.lab.sweep.numbers import numbers_of

@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from nodes.lab.runner.local_node import leaves
+from nodes.base.errors import leaves
 
 
 class Job:

@@ -13,10 +13,10 @@ import trio
 
 from nodes.base.errors import InputError, printable
 from nodes.lab.lab import Lab
-from nodes.lab.runner.network import loopback_block
-from nodes.lab.runner.stalls import SpinMeter, StallError, describe_waits, is_stuck
-from nodes.lab.runner.stepped_run import SteppedRun
-from nodes.lab.runner.virtual_time import VirtualClock
+from nodes.lab.loop.stalls import SpinMeter, StallError, describe_waits, is_stuck
+from nodes.lab.loop.step import SteppedRun
+from nodes.lab.loop.virtual_clock import VirtualClock
+from nodes.lab.network import loopback_block
 from nodes.lab.scenario.schema import Options
 from nodes.lab.workbench.job import Job
 from nodes.lab.workbench.tail import TailedRecording

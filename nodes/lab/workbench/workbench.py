@@ -15,9 +15,9 @@ from nodes.base.timers import NEVER, SECOND
 from nodes.base.units import format_duration, parse_duration
 from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
+from nodes.lab.commands import Process
 from nodes.lab.faults.parse import Fault
-from nodes.lab.runner.commands import Process
-from nodes.lab.runner.stalls import StallError, waited_for
+from nodes.lab.loop.stalls import StallError, waited_for
 from nodes.lab.scenario.loader import load_program
 from nodes.lab.scenario.schema import Options
 from nodes.lab.workbench.frame_port import FramePort

@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 import pytest
 
 from nodes.cli.main import main
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from tests.support.browser import page_data
 from tests.support.tools import LINUX_CAPTURES
 from tests.support.traffic import SECOND, Rc, pcap, recording

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from nodes.lab.runner.network import loopback_block
+from nodes.lab.network import loopback_block
 from tests.support.runs import rdmalab, started, write
 from wire.analysis.packets.packet import read_packets
 

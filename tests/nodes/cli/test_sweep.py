@@ -11,8 +11,8 @@ import time
 import pytest
 
 from nodes.lab.explore.workers import dask_workers, local_workers
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from nodes.lab.sweep import grid, page, runs, tables
 from tests.support.browser import chromium, watched_page
 from tests.support.runs import rdmalab, started, write

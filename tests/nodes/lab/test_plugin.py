@@ -109,7 +109,7 @@ def test_failures_come_with_their_evidence(pytester):
 MISTAKES = """
 import pytest, trio
 from nodes import api
-from nodes.lab.runner import stalls
+from nodes.lab.loop import stalls
 stalls.STILL_ROUNDS = 500
 
 async def knock(lab):

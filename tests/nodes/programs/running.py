@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import build_scenario
+from nodes.lab.scenario.run import run_scenario
 
 
 def run_nodes(nodes, **top):

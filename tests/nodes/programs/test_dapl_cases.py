@@ -2,8 +2,8 @@
 
 import pytest
 
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from tests.nodes.programs.running import pair, results, run_nodes
 from tests.support.pairs import FABRICS
 

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from tests.nodes.programs.running import pair, results, run_nodes
 
 

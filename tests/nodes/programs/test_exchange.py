@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from nodes.base.errors import InputError
-from nodes.lab.runner.network import loopback_block
+from nodes.lab.network import loopback_block
 from nodes.programs._common import DataMismatch
 from nodes.programs.rc_pingpong.exchange import Destination, answer, ask, parse
 

@@ -1,7 +1,7 @@
 import pytest
 
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from nodes.programs.peer import pattern
 from tests.nodes.programs.running import pair, results, run_nodes
 from tests.support.tools import tshark

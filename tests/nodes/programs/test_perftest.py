@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from nodes.lab.runner.run import RunHooks, run_scenario
 from nodes.lab.scenario.model import build_scenario, load_scenario
+from nodes.lab.scenario.run import RunHooks, run_scenario
 from tests.support.pairs import FABRICS
 from wire.capture.reader import read_frames
 
@@ -48,7 +48,7 @@ def test_one_wrong_bit_under_a_good_icrc_is_caught(test, kind):
             if len(seen) == 7:
                 packet.load = bytes([packet.load[0] ^ 1]) + packet.load[1:]
 
-    staging = RunHooks(prepare=lambda node: setattr(node.port.intercept(), "hook", spoil))
+    staging = RunHooks(observers=[lambda node: setattr(node.port.intercept(), "hook", spoil)])
     result = perftest(staging=staging, test=test, size="12k", iterations=20)
     assert any("message 6 is wrong" in problem for problem in result.problems)
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from tests.nodes.programs.running import pair, results, run_nodes
 from tests.nodes.programs.test_dapltest import OPS, one_test
 from tests.nodes.programs.test_programs import MANUAL_OR_UD, PROGRAMS

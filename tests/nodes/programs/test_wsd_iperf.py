@@ -2,8 +2,8 @@
 
 import pytest
 
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from nodes.programs import wsd_iperf
 from tests.support.tools import tshark
 

@@ -5,8 +5,8 @@ import io
 import pytest
 
 from nodes.lab.results.recording import TRACE
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from tests.support.commands import bundled
 from tests.support.traffic import pcap
 from wire.analysis import explain

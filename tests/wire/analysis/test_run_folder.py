@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from tests.support.traffic import flipped, only
 from wire.analysis import CaptureError, NoRdmaError, explain
 

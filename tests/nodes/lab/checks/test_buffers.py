@@ -19,7 +19,8 @@ def violations(opcode, rule, flags=SendFlags.SIGNALED, by_the_peer=False):
     audit = Checks()
 
     async def main():
-        async with open_lab(audit=audit) as lab:
+        async with open_lab() as lab:
+            lab.observe(audit.attach)
             passive, active = await pair(lab, lambda connection: connection.post_receives())
             target = passive.register(4, Access.ALL)
             source = active.register(bytearray(b"0000"), Access.ALL)

@@ -11,7 +11,7 @@ from nodes.lab.explore import trial
 from nodes.lab.explore.plan import Harm, Plan, Step
 from nodes.lab.explore.saving import claim_directory, save
 from nodes.lab.explore.search import Space, explore
-from nodes.lab.runner import stalls
+from nodes.lab.loop import stalls
 from nodes.lab.scenario.model import load_scenario
 from wire.analysis.packets.packet import read_packets
 

@@ -7,8 +7,8 @@ from nodes.lab.explore.search import Space, explore
 from nodes.lab.explore.shrink import shrink
 from nodes.lab.explore.trial import attempt
 from nodes.lab.explore.workers import dask_workers, local_workers
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from tests.support.pairs import FABRICS
 
 ONE_PING = ["nodes.client.args.count=1"]

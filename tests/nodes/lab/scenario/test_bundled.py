@@ -7,10 +7,10 @@ from functools import cache
 import pytest
 
 from nodes.lab.results.recording import TRACE
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.expectations import COMMON_EVENTS, COUNTERS
 from nodes.lab.scenario.files import bundled_scenarios, read_document
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from tests.support.commands import bundled, commands_of, stock
 from tests.support.tools import ROOT, need, tshark
 

@@ -5,8 +5,8 @@ import codecs
 import pytest
 
 from nodes.base.errors import InputError
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 
 SAMPLE = """\
 description = "Caf\u00e9"

@@ -13,8 +13,8 @@ import trio
 
 import rdmalab
 from nodes.base.timers import MS, SECOND, US
-from nodes.lab.runner import stalls
-from nodes.lab.runner.virtual_time import VIRTUAL_EPOCH_NS
+from nodes.lab.loop import stalls
+from nodes.lab.loop.virtual_clock import VIRTUAL_EPOCH_NS
 from rdmalab import InputError, Opcode, RecvWR, SendWR, StallError, Workbench
 
 ACK_TIMEOUT = 4096 << 14

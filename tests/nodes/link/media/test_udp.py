@@ -6,9 +6,9 @@ import subprocess
 import pytest
 from scapy.utils import RawPcapReader
 
-from nodes.lab.runner.network import loopback_block, plan_host
-from nodes.lab.runner.run import RunHooks, run_scenario
+from nodes.lab.network import loopback_block, plan_host
 from nodes.lab.scenario.model import build_scenario
+from nodes.lab.scenario.run import RunHooks, run_scenario
 from nodes.link.directory import Directory
 from nodes.link.media import udp
 from tests.support.runs import passing, pings

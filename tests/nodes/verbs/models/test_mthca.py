@@ -4,8 +4,8 @@ from random import Random
 import pytest
 
 from nodes.api import RecvWR, VerbsError
-from nodes.lab.runner.run import run_scenario
 from nodes.lab.scenario.model import load_scenario
+from nodes.lab.scenario.run import run_scenario
 from nodes.verbs.models.mthca import Ring
 from tests.support.pairs import connected
 

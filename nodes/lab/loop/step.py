@@ -17,7 +17,7 @@ from typing import Any
 import trio
 from trio._core import _run
 
-from nodes.lab.runner.virtual_time import MockClock
+from nodes.lab.loop.virtual_clock import MockClock
 
 _run_module: Any = _run  # its globals are replaced during a call
 

@@ -17,14 +17,17 @@ import trio
 
 import nodes
 from nodes.base import progress
-from nodes.base.waiting import Waiters
+from nodes.base.waiting import Waiters, declared
 
 _LIBRARIES = tuple(str(Path(package.__path__[0])) for package in (trio, nodes))
 _PROGRAMS = tuple(
     str(Path(nodes.__path__[0], *part)) for part in (["programs"], ["lab", "scenario", "bundled"])
 )
 _PROCESSES = str(Path(nodes.__path__[0], "lab", "processes"))
-_OUTSIDE = {"wait_readable", "wait_writable", "to_thread_run_sync"}
+_OUTSIDE = {
+    call.__code__
+    for call in (trio.lowlevel.wait_readable, trio.lowlevel.wait_writable, trio.to_thread.run_sync)
+}
 STILL_ROUNDS = 50_000
 TICK = 0.25  # seconds between two looks by the wall's clock
 
@@ -101,10 +104,9 @@ def is_stuck(program: trio.lowlevel.Task) -> bool:
 
 
 def _waits_outside(task: trio.lowlevel.Task) -> bool:
-    """Commands in virtual time do not count: while one can run, it keeps a timer of the lab due."""
-    codes = [frame.f_code for frame, _ in task.iter_await_frames()]
-    serves_commands = any(code.co_qualname == "Lockstep.serve" for code in codes)
-    return not serves_commands and any(code.co_name in _OUTSIDE for code in codes)
+    if task in declared:
+        return declared[task]
+    return any(frame.f_code in _OUTSIDE for frame, _ in task.iter_await_frames())
 
 
 def awaits_signal(program: trio.lowlevel.Task) -> bool:

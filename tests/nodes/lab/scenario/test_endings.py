@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nodes.lab.runner.network import loopback_block
+from nodes.lab.network import loopback_block
 from tests.support.runs import rdmalab, run, started, write
 
 PROGRAMS = """

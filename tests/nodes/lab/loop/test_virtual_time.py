@@ -9,7 +9,7 @@ import trio
 from nodes.base.timers import MS, SECOND
 from nodes.base.waiting import Waiters
 from nodes.lab import open_lab, run_virtually
-from nodes.lab.runner.virtual_time import VirtualClock
+from nodes.lab.loop.virtual_clock import VirtualClock
 
 
 class Rounds(trio.abc.Instrument):

@@ -7,7 +7,7 @@ import signal
 import time
 from contextlib import suppress
 
-from nodes.lab.runner.stalls import program_line
+from nodes.lab.loop.stalls import program_line
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 _LOOKS, _PAUSE = 50, 0.02
@@ -18,7 +18,7 @@ def answer_on(descriptor: int) -> None:
     faulthandler.register(signal.SIGUSR1, descriptor, all_threads=False)
 
 
-class Whereabouts:
+class StackDump:
     def __init__(self) -> None:
         self.descriptor = os.memfd_create("stack")
 

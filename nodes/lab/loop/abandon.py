@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from nodes.lab.runner.stalls import is_stuck
+from nodes.lab.loop.stalls import is_stuck
 
 T = TypeVar("T")
 

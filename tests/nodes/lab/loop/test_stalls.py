@@ -7,7 +7,8 @@ import pytest
 import trio
 
 from nodes.base.progress import note_progress
-from nodes.lab.runner import stalls, supervisor
+from nodes.lab.loop import stalls
+from nodes.lab.scenario import supervisor
 from tests.support.runs import passing, run, write
 
 PROGRAMS = """

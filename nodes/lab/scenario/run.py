@@ -4,7 +4,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,12 +14,19 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, leaves
 from nodes.base.progress import note_progress
 from nodes.base.timers import SECOND
 from nodes.host.clock import real_clock
 from nodes.host.node import Node
+from nodes.lab.lives import Life
+from nodes.lab.loop.abandon import abandon_after, abandonable
+from nodes.lab.loop.stalls import TICK, watchdog
+from nodes.lab.loop.virtual_clock import VirtualClock, run_seeded
+from nodes.lab.network import MAX_REAL_NODES, Network, loopback_block, plan_host
+from nodes.lab.node_handle import LocalNode, NodeHandle, Notice
 from nodes.lab.processes.launcher import Launcher
+from nodes.lab.processes.signals import Interrupts
 from nodes.lab.processes.spawn import Started, fork
 from nodes.lab.processes.worker import Beat, in_worker
 from nodes.lab.results.captures import past_the_limit, run_captures
@@ -37,16 +44,9 @@ from nodes.lab.results.recording import (
 )
 from nodes.lab.results.trace import Trace
 from nodes.lab.results.verdict import judge, lasted
-from nodes.lab.runner.abandon import abandon_after, abandonable
-from nodes.lab.runner.lives import Life
-from nodes.lab.runner.local_node import LocalNode, NodeHandle, Notice, leaves
-from nodes.lab.runner.network import MAX_REAL_NODES, Network, loopback_block, plan_host
-from nodes.lab.runner.signals import Interrupts
-from nodes.lab.runner.stalls import TICK, watchdog
-from nodes.lab.runner.supervisor import Ending, Supervisor
-from nodes.lab.runner.virtual_time import VirtualClock, run_seeded
 from nodes.lab.scenario.loader import staying_in_place
 from nodes.lab.scenario.model import Scenario, load_scenario
+from nodes.lab.scenario.supervisor import Ending, Supervisor
 from nodes.link.directory import Directory, Host
 
 
@@ -61,7 +61,7 @@ class RunHooks:
 
     signals: bool = False  # only for the main thread of a process that does nothing else
     began: Callable[[Recording], object] = lambda recording: None
-    prepare: Callable[[Node], object] = lambda node: None  # for each node in this process
+    observers: Sequence[Callable[[Node], object]] = ()  # of each node in this process
     directory: Directory | None = None  # runs the nodes here, on these addresses, among real peers
 
 
@@ -224,7 +224,8 @@ async def _in_this_process(
         note_progress()
         if hooks.signals:
             node.env.observers.append(lambda event: note_progress())
-        hooks.prepare(node)
+        for observer in hooks.observers:
+            observer(node)
 
     async def make_node(name: str, notify: Callable[[Notice], None], life: Life) -> NodeHandle:
         spec = scenario.nodes[name]

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import trio
 
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, leaves
 from nodes.base.progress import note_progress
 from nodes.base.timers import SECOND
 from nodes.base.units import format_duration
 from nodes.base.waiting import Mailbox
 from nodes.host.clock import Clock
+from nodes.lab.lives import Life, Lives
+from nodes.lab.node_handle import NodeHandle, Notice, Status
 from nodes.lab.results.model import FATAL, NodeReport, Problem, ProblemKind
-from nodes.lab.runner.lives import Life, Lives
-from nodes.lab.runner.local_node import NodeHandle, Notice, Status, leaves
 from nodes.lab.scenario.model import Scenario
 from nodes.link.network.report import NetworkReport
 

@@ -10,19 +10,19 @@ import msgspec
 import trio
 
 from nodes.api.events import Deadlock
-from nodes.base.errors import ApiError, InputError
+from nodes.base.errors import ApiError, InputError, leaves
 from nodes.base.timers import SECOND
 from nodes.host.node import Node
 from nodes.kernel.command import Command
+from nodes.lab.commands import Process
 from nodes.lab.faults.injector import Injector
 from nodes.lab.faults.parse import Fault
+from nodes.lab.lives import Life
+from nodes.lab.loop.stalls import Hung, describe_waits, is_stuck
+from nodes.lab.loop.virtual_clock import wait_all_tasks_blocked
+from nodes.lab.network import Network, power_off
 from nodes.lab.results.model import NodeReport, Outcome
 from nodes.lab.results.recording import encode_json
-from nodes.lab.runner.commands import Process
-from nodes.lab.runner.lives import Life
-from nodes.lab.runner.network import Network, power_off
-from nodes.lab.runner.stalls import Hung, describe_waits, is_stuck
-from nodes.lab.runner.virtual_time import wait_all_tasks_blocked
 from nodes.lab.scenario.model import NodeSpec
 from nodes.verbs.types import WcStatus
 
@@ -61,12 +61,6 @@ class NodeHandle(Protocol):
     async def status(self) -> Status: ...
 
     async def stop(self) -> NodeReport: ...
-
-
-def leaves(error: BaseException) -> list[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in leaves(inner)]
-    return [error]
 
 
 def failure_of(error: BaseException) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from wire.codec.compiler import CODECS
 from wire.codec.inet import ROCE_PORT
 
 if TYPE_CHECKING:
-    from nodes.lab.runner.timed import TimedLab
+    from nodes.lab.timed import TimedLab
 
 MAX_REAL_NODES = 250
 
@@ -126,7 +126,7 @@ class Network:
     def __post_init__(self) -> None:
         if self.options.network:
             check_virtual(self.clock.virtual and not self.directory.plug)
-            from nodes.lab.runner.timed import TimedLab  # which most runs need not load
+            from nodes.lab.timed import TimedLab  # which most runs need not load
 
             self.timed = TimedLab(self.fabric, self.options, self.recording, self.clock)
 

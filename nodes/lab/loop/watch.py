@@ -11,8 +11,8 @@ import trio
 from nodes.base.errors import printable
 from nodes.base.timers import SECOND
 from nodes.base.units import format_duration
-from nodes.lab.runner.stalls import SpinMeter, StallError, awaits_signal, describe_waits, is_stuck
-from nodes.lab.runner.virtual_time import run_seeded
+from nodes.lab.loop.stalls import SpinMeter, StallError, awaits_signal, describe_waits, is_stuck
+from nodes.lab.loop.virtual_clock import run_seeded
 
 T = TypeVar("T")
 
