@@ -31,7 +31,7 @@ def remove_device(node: Node, why: str) -> None:
         node.port.stack = _NoStack()
     if node.fabric == "ib":  # an InfiniBand port goes with its adapter
         node.port.intercept().faults.down.add(node.name)
-        node.port.roll_call.announce()
+        node.port.liveness.announce()
 
 
 def change_address(node: Node) -> None:

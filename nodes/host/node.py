@@ -1,25 +1,20 @@
 """What a program is given."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from nodes.base.errors import InputError
 from nodes.base.path import Path
 from nodes.base.timers import SECOND
 from nodes.base.waiting import Mailbox
+from nodes.host.adapter import Adapter
 from nodes.host.clock import Clock
-from nodes.host.driver import Driver
 from nodes.host.fabrics import Fabric
-from nodes.host.polling import TrioPollers
 from nodes.host.settings import Settings
 from nodes.link.port import Port
-from nodes.verbs.device import Device
-from nodes.verbs.models.selection import receive_queues
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.settings import DeviceAttr
-from nodes.verbs.strict import Strictness
 from nodes.verbs.types import AsyncEvent, invalid
 
 T = TypeVar("T")
@@ -27,7 +22,10 @@ _UNREAD_EVENTS = 4096
 
 
 class Node:
-    """One host with one RDMA adapter. `env`, `port`, `device` and `driver` are not for programs."""
+    """One host. Its verbs, `port`, `device` and `driver` are those of the first of its adapters.
+
+    `env`, `adapters` and their parts are not for programs.
+    """
 
     def __init__(self, fabric: Fabric, port: Port, clock: Clock, settings: Settings) -> None:
         self.name = port.host.name
@@ -38,16 +36,11 @@ class Node:
         self.env = port.env
         self.clock = clock
         self.rng = self.env.stream("program")
-        self.port = port
-        self.driver = Driver(port, clock)
-        pollers = partial(TrioPollers, virtual=clock.virtual, linger_for=self.driver.linger_for)
-        self.device = Device(self.env, settings.mtu, pollers, settings.adapter)
-        if settings.adapter.strict:
-            self.device.strict = Strictness(self.env, self.virtual)
+        first = Adapter(fabric, port, clock, settings)
+        self.adapters = [first]
+        self.port, self.device, self.driver = first.port, first.device, first.driver
         self.device.on_event = self._keep_event
         self._events: Mailbox[AsyncEvent] = Mailbox("an asynchronous event")
-        self.device.receive_queue = receive_queues(settings.adapter, self.env)
-        self.device.stack = port.stack = fabric.stack(self.env, port, self.device, settings)
         self.on_serving: Callable[[], object] = lambda: None
         self._services = fabric.services
         self._parts: dict[object, Any] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from nodes.base.env import Env
 from nodes.iwarp.cm.negotiation import Agreement
 from nodes.iwarp.settings import IwarpSettings
-from nodes.iwarp.tcp.connection import Connection
+from nodes.tcp.connection import Connection
 from wire.iwarp.fpdu import Deframer, Framer, mulpdu
 from wire.iwarp.terminate import Cause, StreamError
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from nodes.base.path import Path
-from nodes.base.timers import NEVER
+from nodes.base.timers import NEVER, Callback
 from nodes.iwarp.settings import IwarpSettings
 from nodes.link.neighbours import ASK_INTERVAL, Found, Neighbours
 from nodes.link.port import Port
+from nodes.link.scheduler import AcknowledgedFlow
+from nodes.tcp.table import Tcp
 from wire.codec.checksum import sums_for
 from wire.codec.inet import ETHERTYPE_IPV4, IPV4_SIZE, mac_address
 from wire.iwarp.segment import (
@@ -22,7 +24,7 @@ from wire.iwarp.segment import (
     arp_datagram,
     link_header,
 )
-from wire.layers.overlay import ARP_REPLY, ARP_REQUEST
+from wire.layers.overlay import ARP_REPLY, ARP_REQUEST, RST
 
 _MAX_NEIGHBOURS = 4096
 _DESTINATION_MAC = slice(VXLAN_SIZE, VXLAN_SIZE + 6)
@@ -92,11 +94,24 @@ class Overlay:
         self._env.counters["rx_not_for_us"] += 1
         return None
 
-    def sender_of(self, path: Path, segment: Segment, datagram: memoryview) -> Neighbour:
-        """The way back for a segment that belongs to no connection, which needs no ARP."""
-        neighbour = self.neighbour(segment.source, path.address)
-        self._learn(neighbour, datagram[_SOURCE_MAC].tobytes())
-        return neighbour
+    def deliver(self, tcp: Tcp, path: Path, data: memoryview, size: int, stride: int) -> None:
+        """Hands TCP the segments of a batch. Those that follow on from each other go as one."""
+        while data:
+            datagram, taken = data[:size], 1
+            if segment := self.open(path, datagram):
+                if connection := tcp.owner(segment):
+                    if len(data) >= 2 * stride:
+                        segment = self.reader.merge(segment, data, stride)
+                        taken = segment.merged
+                    connection.receive(segment)
+                elif not segment.flags & RST:
+                    sender = self.neighbour(segment.source, path.address)
+                    self._learn(sender, datagram[_SOURCE_MAC].tobytes())  # an answer needs no ARP
+                    tcp.receive_stray(segment)
+            data = data[taken * stride :]
+
+    def flow(self, sport: int, peer: str, dport: int) -> "Flow":
+        return Flow(self, self.neighbour(peer, self.underlay(peer) or peer), sport, dport)
 
     def find(self, neighbour: Neighbour, timeout_ns: int, found: Found) -> None:
         self._reachable.find(
@@ -135,9 +150,15 @@ class Flow:
     def __init__(self, overlay: Overlay, neighbour: Neighbour, sport: int, dport: int) -> None:
         self._overlay = overlay
         self._neighbour = neighbour
-        self._port = overlay.port
+        self._port = port = overlay.port
+        underlay = neighbour.path.address
+        may_wait = port.medium.overflows and underlay in port.directory.own
+        self.liveness = (port.liveness, underlay) if may_wait else None
         ends = (overlay.address, sport), (neighbour.address, dport)
-        self._writer = SegmentWriter(*ends, overlay.port.env.codec, overlay.sums)
+        self._writer = SegmentWriter(*ends, port.env.codec, overlay.sums)
+
+    def schedule(self, resume: Callback) -> AcknowledgedFlow:
+        return self._port.scheduler.acknowledged(self._neighbour.path, resume)
 
     def send(
         self, seq: int, ack: int, flags: int, window: int, payloads: Sequence[bytes], options: bytes

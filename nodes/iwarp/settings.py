@@ -6,21 +6,7 @@ from msgspec import Meta, Struct
 
 from nodes.base.timers import MS, SECOND
 from nodes.base.units import parse_duration, parse_size
-
-_Timeout = Annotated[int, parse_duration, Meta(ge=MS)]
-_Retries = Annotated[int, Meta(ge=0, le=127)]
-
-
-class TcpSettings(Struct, frozen=True, kw_only=True):
-    """The timers and limits are Linux's."""
-
-    receive_buffer: Annotated[int, parse_size, Meta(ge=256, le=1 << 29)] = 4 << 20
-    initial_rto: _Timeout = SECOND
-    min_rto: _Timeout = 200 * MS
-    syn_retries: _Retries = 6
-    retries: _Retries = 15
-    time_wait: _Timeout = 60 * SECOND
-    initial_sequence: Annotated[int, Meta(ge=0, le=0xFFFFFFFF)] | None = None
+from nodes.tcp.settings import TcpSettings, Timeout
 
 
 class IwarpSettings(Struct, frozen=True, kw_only=True):
@@ -31,8 +17,8 @@ class IwarpSettings(Struct, frozen=True, kw_only=True):
     markers: bool = False
     rtr: Literal["any", "write", "read", "send", "off"] = "any"
     startup_rule: Literal["hold", "send", "strict"] = "hold"
-    request_timeout: _Timeout = 5 * SECOND
-    reply_timeout: _Timeout = 10 * SECOND
+    request_timeout: Timeout = 5 * SECOND
+    reply_timeout: Timeout = 10 * SECOND
     foreign_pause: Annotated[int, parse_duration] = 250 * MS
     max_half_open: Annotated[int, Meta(ge=1)] = 1024
     max_ulpdu: Annotated[int, parse_size, Meta(ge=128, le=64768)] | None = None

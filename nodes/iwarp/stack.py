@@ -6,8 +6,8 @@ from nodes.iwarp.cm.manager import IwarpCm
 from nodes.iwarp.overlay import Overlay
 from nodes.iwarp.rdmap.stream import IwarpTransport, lacks
 from nodes.iwarp.settings import IwarpSettings
-from nodes.iwarp.tcp.table import Tcp
 from nodes.link.port import Port
+from nodes.tcp.table import Tcp
 from nodes.verbs.device import Device
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import QpType
@@ -18,12 +18,12 @@ class IwarpStack:
 
     def __init__(self, device: Device, port: Port, settings: IwarpSettings) -> None:
         self.gid, self.lid = port.host.hardware_address.ljust(16, b"\0"), 0
-        overlay = Overlay(port, settings)
-        self.tcp = Tcp(overlay, settings.tcp)
+        self._overlay = overlay = Overlay(port, settings)
+        self.tcp = Tcp(port.env, overlay, settings.tcp)
         self.cm = IwarpCm(device, overlay, self.tcp, settings)
 
     def receive(self, path: Path, data: memoryview, size: int, stride: int) -> None:
-        self.tcp.receive(path, data, size, stride)
+        self._overlay.deliver(self.tcp, path, data, size, stride)
 
     def end_of_burst(self) -> None:
         self.tcp.end_of_burst()

@@ -36,7 +36,7 @@ class Adapter:
         self.name = "rxe0" if self.has_rings else "hfi1_0"
         self.guid = node.port.host.guid
         self.is_infiniband, self.is_iwarp = node.fabric == "ib", node.fabric == "iwarp"
-        self.gids = 1 if self.is_iwarp else 2  # one GID twice: Soft-RoCE users pass index 1
+        self.gids = node.adapters[0].gids
         self._shown_active = True
 
     def require_provider(self, executable: str, environment: Mapping[str, str]) -> None:
@@ -93,7 +93,8 @@ class Adapter:
             "pkeys/0": hex(DEFAULT_PKEY),
         }
         for index in range(GID_TABLE_SIZE):
-            port[f"gids/{index}"] = (node.gid if index < self.gids else bytes(16)).hex(":", 2)
+            gid = self.gids[index] if index < len(self.gids) else bytes(16)
+            port[f"gids/{index}"] = gid.hex(":", 2)
             port[f"gid_attrs/types/{index}"] = "RoCE v2" if node.fabric == "roce" else "IB/RoCE v1"
             if not self.is_infiniband:
                 port[f"gid_attrs/ndevs/{index}"] = interface

@@ -20,7 +20,6 @@ from nodes.lab.scenario.network import check_virtual
 from nodes.lab.scenario.schema import Options
 from nodes.link.directory import Directory, Host, parse_address, parse_hardware_address
 from nodes.link.ethernet.interface import Interface
-from nodes.link.ethernet.port import ResolvingPort
 from nodes.link.framing import Framing
 from nodes.link.media import Medium, MemoryMedium
 from nodes.link.media.udp import UdpMedium, require_linux
@@ -140,10 +139,7 @@ class Network:
             return self.timed.create_node(env, host, self.directory, settings)
         framing, medium = self._attach(env, host, settings)
         recorder = make_recorder(self.recording, options, name, framing, self.clock.wall)
-        # A tunnelled fabric's stack has an ARP of its own.
-        resolves = isinstance(medium, Interface) and not self.fabric.tunnelled
-        kind = ResolvingPort if resolves else Port
-        port = kind(env, host, self.directory, framing, medium, recorder)
+        port = Port(env, host, self.directory, framing, medium, recorder)
         return Node(self.fabric, port, self.clock, settings)
 
     def _attach(self, env: Env, host: Host, settings: Settings) -> tuple[Framing, Medium]:

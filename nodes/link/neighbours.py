@@ -1,16 +1,11 @@
 """Which peers have lately been heard from, as a host's neighbour table knows it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from nodes.base.giving_up import GiveUp, log_giving_up
 from nodes.base.timers import MS, NEVER, SECOND, Callback, Timer
-
-if TYPE_CHECKING:
-    from nodes.link.port import Port
+from nodes.link.port import Port
 
 REACHABLE_TIME = 30 * SECOND  # Linux's base_reachable_time
 ASK_INTERVAL = 500 * MS  # half of Linux's, so that a lookup of 2 s outlasts three losses
@@ -33,7 +28,7 @@ class Neighbours:
 
     def look_up(self, underlay: str) -> bool:
         """Whether one of the lab's nodes has been heard from, or is up now. It sends nothing."""
-        if not self.known(underlay) and self._port.roll_call.is_up(underlay):
+        if not self.known(underlay) and self._port.liveness.is_up(underlay):
             self.confirm(underlay)
         return self.known(underlay)
 
@@ -70,14 +65,14 @@ class Neighbours:
 
     def _call(self, underlay: str) -> None:
         if underlay in self._port.directory.own:
-            self._port.roll_call.call(underlay)
+            self._port.liveness.call(underlay)
 
     def _give_up(self, underlay: str, timer: Timer, tries: int) -> None:
         found = self._searches[underlay].pop(timer)
         if not self._searches[underlay]:
             del self._searches[underlay]
         # A real host's kernel would have answered, however busy its program was.
-        there = self._port.roll_call.is_held_up(underlay)
+        there = self._port.liveness.is_held_up(underlay)
         if not there:
             self._call(underlay)  # for a caller that tries again
             peer = self._port.directory.name(underlay)

@@ -11,9 +11,9 @@ from nodes.base.path import Path
 from nodes.link.directory import Directory, Host
 from nodes.link.faults.interceptor import Interceptor
 from nodes.link.framing import Framing, Receiver, Refused, split
+from nodes.link.liveness import LivenessProbe
 from nodes.link.media import MAX_DATAGRAM, MAX_SEGMENTS, Medium
 from nodes.link.recorder import Datagrams, Recorder
-from nodes.link.roll_call import RollCall
 from nodes.link.scheduler import Scheduler
 from nodes.link.scheduler.socket_buffer import SocketBufferScheduler
 from wire.buffer import Buffer
@@ -51,10 +51,13 @@ class Port:
         self.recorder = recorder
         self.scheduler = scheduler or SocketBufferScheduler(env, medium)
         self.interceptor: Interceptor | None = None
-        self.roll_call = RollCall(self)
+        self.liveness = LivenessProbe(
+            env, host, directory, self.is_linked, medium.has_node, self.transmit
+        )
         self.observers: list[ReceiveObserver] = []
-        self.send = self.send_plain
-        """What the engines call. An interceptor puts itself here."""
+        self.send = self.send_resolved = self.send_plain
+        """The engines call the first, where address resolution may put itself in front of the
+        second. An interceptor puts itself in front of the third."""
         self._powered = True
         self._flush_timer = env.timer("writing the capture", self.flush)
         self._counters = env.counters
@@ -64,7 +67,9 @@ class Port:
         """Wraps the port, the first time that a fault, a hook or a watcher needs it."""
         if self.interceptor is None:
             self.interceptor = Interceptor(self)
-            self.send = self.interceptor.send
+            if self.send == self.send_resolved:
+                self.send = self.interceptor.send
+            self.send_resolved = self.interceptor.send
             self.medium.attach(self.interceptor.arrive, self.end_of_burst)
         return self.interceptor
 
@@ -192,7 +197,7 @@ class Port:
             self.recorder.flush()
 
     def refuse(self, packet: Datagrams, refusal: Refused, traced: bool) -> None:
-        if self.roll_call.take(packet.source, packet.data):
+        if self.liveness.take(packet.source, packet.data):
             return
         self.saw(packet, traced)
         self.env.drop(

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from nodes.base.path import Path
 from nodes.base.timers import MS, Callback
 from nodes.ib.gsi import Gsi
-from nodes.link.ethernet.port import ResolvingPort
+from nodes.link.ethernet.interface import Interface
+from nodes.link.ethernet.resolution import Resolution
 from nodes.link.neighbours import ASK_INTERVAL, Neighbours
 from nodes.link.port import Port
 from nodes.verbs.cm_interface import Joined, Resolved, Route
@@ -30,8 +31,8 @@ class RoceAddressing:
         self._port = port
         self._mtu = mtu
         self._neighbours = Neighbours(port)
-        if isinstance(port, ResolvingPort):
-            port.on_resolved = self._neighbours.confirm
+        if isinstance(port.medium, Interface):
+            port.send = Resolution(port, port.medium, self._neighbours.confirm).send
 
     def start(self, gsi: Gsi, ready: Callback) -> None:
         ready()
@@ -65,8 +66,8 @@ class RoceAddressing:
         elif not port.reaches(address):
             port.env.soon(partial(done, -errno.ENETUNREACH, None))
         else:
-            by_roll_call = address in port.directory.own and not port.directory.plug
-            ask = self._neighbours.look_up if by_roll_call else self._ask_medium
+            probed = address in port.directory.own and not port.directory.plug
+            ask = self._neighbours.look_up if probed else self._ask_medium
             self._neighbours.find(address, timeout_ns, found, partial(ask, address))
 
     def _ask_medium(self, address: str, pause: int = MS) -> None:

@@ -15,7 +15,7 @@ from nodes.iwarp.cm import negotiation
 from nodes.iwarp.mpa import MpaStream
 from nodes.iwarp.overlay import gid_of_mac
 from nodes.iwarp.rdmap.stream import CONNECTED_ACCESS, IwarpTransport, RdmapStream
-from nodes.iwarp.tcp.connection import Connection as TcpConnection
+from nodes.tcp.connection import Connection as TcpConnection
 from nodes.verbs.cm_interface import NO_PARAM, CmEventType, ConnParam, Consumer, Endpoint, Route
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import QpState, VerbsError, invalid

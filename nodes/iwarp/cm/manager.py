@@ -10,8 +10,8 @@ from nodes.iwarp.cm.negotiation import make_request
 from nodes.iwarp.overlay import Overlay, gid_of_mac
 from nodes.iwarp.rdmap.stream import IwarpTransport, lacks
 from nodes.iwarp.settings import IwarpSettings
-from nodes.iwarp.tcp.connection import Connection as TcpConnection
-from nodes.iwarp.tcp.table import Tcp
+from nodes.tcp.connection import Connection as TcpConnection
+from nodes.tcp.table import Tcp
 from nodes.verbs.cm_interface import (
     CmListener,
     ConnParam,
@@ -88,9 +88,7 @@ class IwarpCm:
         old = self._tcp.connections.get((local.port, *remote))
         if old and old.user:
             raise VerbsError(errno.EADDRINUSE, f"{old.name} is connected already")
-        assert route.path is not None
-        neighbour = self._overlay.neighbour(remote.address, route.path.address)
-        tcp = self._tcp.create(local.port, neighbour, remote.port)
+        tcp = self._tcp.create(local.port, *remote)
         connection = Connection(self, tcp, local, remote)
         connection.consumer = consumer
         self._owned[connection] = None

@@ -99,7 +99,7 @@ def alloc_mw(request: Request) -> Any:
 def path_of(context: Context, attr: Any) -> Path:
     """For an ib_uverbs_ah_attr or an ib_uverbs_qp_dest, which name their fields alike."""
     check_port(attr.port_num)
-    if attr.is_global and attr.sgid_index >= context.adapter.gids:
+    if attr.is_global and attr.sgid_index >= len(context.adapter.gids):
         raise invalid(f"the port has no GID of index {attr.sgid_index}; use 0")
     if not (attr.is_global or context.adapter.is_infiniband or context.adapter.is_iwarp):
         raise invalid("RoCE needs a GID, so give the program a GID index, as in -g 0")

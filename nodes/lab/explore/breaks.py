@@ -7,7 +7,7 @@ from nodes.base.errors import InputError, unknown
 from nodes.base.timers import SECOND
 from nodes.host.node import Node
 from nodes.ib.cm.timing import duration
-from nodes.iwarp.tcp.sender import MAX_RTO_NS
+from nodes.tcp.sender import MAX_RTO_NS
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import QpType
 from wire.ib.opcodes import timeout_ns

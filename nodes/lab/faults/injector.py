@@ -214,7 +214,7 @@ class Injector:
             event = AsyncEventType.PORT_ERR if down else AsyncEventType.PORT_ACTIVE
             node.device.raise_event(event, None, fault.text)
             if not _timed_link(fault):
-                node.port.roll_call.announce()
+                node.port.liveness.announce()
 
     def _restart_delay(self) -> int | None:
         for armed in self._armed:

@@ -151,7 +151,7 @@ class Interface:
 
     def transmit(self, address: str, batch: bytes, stride: int) -> None:
         if len(batch) < SHORTEST_FRAME:
-            return  # a roll call datagram, which has no place on an Ethernet
+            return  # a liveness probe, which has no place on an Ethernet
         if address == self.address or is_ipv4_group(address):
             self._env.soon(lambda: self._loop_back(batch))
         if address != self.address:

@@ -16,8 +16,8 @@ from nodes.base.env import Env
 from nodes.base.errors import InputError
 from nodes.base.timers import NEVER, SECOND
 from nodes.link.directory import Directory
+from nodes.link.liveness import CALL
 from nodes.link.media import Deliver, kernel_tables
-from nodes.link.roll_call import CALL
 from wire.codec.inet import VXLAN_PORT
 from wire.ib.mtu import largest_mtu
 

@@ -1,7 +1,7 @@
 """A buffer that ports share, with tail drop or PFC."""
 
 from nodes.base.config import at
-from nodes.link.network.agenda import BYTE_PS
+from nodes.link.network.event_queue import BYTE_PS
 from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.ports import LinkPort
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from nodes.base.timers import NEVER, US
 from nodes.base.units import Duration, Probability, Rate
-from nodes.link.network.agenda import PS
+from nodes.link.network.event_queue import PS
 
 _Interval = Annotated[Duration, Meta(ge=1)]
 _NO_TIME = NEVER * PS

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from msgspec import Struct
 
-from nodes.link.network.agenda import BYTE_PS, PS, Agenda, wire_time
+from nodes.link.network.event_queue import BYTE_PS, PS, EventQueue, wire_time
 from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.timeline import PauseSeries, QueueSeries, RateSeries
 from nodes.link.network.topology import Link
 from wire.layers.pfc import LONGEST_PAUSE, QUANTUM_BYTES
-
-if TYPE_CHECKING:
-    from nodes.link.network.buffer import SharedBuffer
 
 _MOST_IDLE_REFRESHES = 32
 
@@ -54,20 +51,28 @@ class Witness(Protocol):
         """It has kept its peer paused for long, and none of its frames has moved on."""
 
 
+class FrameBuffer(Protocol):
+    """Holds the frames that have come in by a port, until they move on."""
+
+    def admit(self, now: int, port: LinkPort, size: int) -> bool: ...
+
+    def release(self, now: int, port: LinkPort, size: int) -> None: ...
+
+
 class LinkPort(ABC):
     peer: LinkPort
 
     def __init__(
         self,
-        agenda: Agenda,
+        events: EventQueue,
         layer: LinkLayer,
         witness: Witness,
         link: Link,
         device: str,
         mac: bytes,
-        buffer: SharedBuffer,
+        buffer: FrameBuffer,
     ) -> None:
-        self.agenda = agenda
+        self.events = events
         self.device = device
         self.mac = mac
         self.rate = link.rate
@@ -110,7 +115,7 @@ class LinkPort(ABC):
         """There may be something to send."""
         if not self.awake:
             self.awake = True
-            self.agenda.at(max(now, self.free_at), self._send_next)
+            self.events.at(max(now, self.free_at), self._send_next)
 
     def send_now(self, now: int) -> None:
         """As `wake`, but within the present event, which saves scheduling another."""
@@ -131,7 +136,7 @@ class LinkPort(ABC):
             if frame is not None:
                 self.transmit(now, frame)
         if (self.paused_at is None and self._has_data()) or self.urgent or self._owes_pause:
-            self.agenda.then(self.free_at if self.free_at > now else now, self._send_next)
+            self.events.then(self.free_at if self.free_at > now else now, self._send_next)
         else:
             self.awake = False
 
@@ -139,7 +144,7 @@ class LinkPort(ABC):
         self.tx_packets += 1
         self.tx_bytes += frame.size
         self.free_at = end = now - (-(frame.size + self._gap) * BYTE_PS // self.rate)
-        self.agenda.then(end + self.latency, self.peer.receive, frame)
+        self.events.then(end + self.latency, self.peer.receive, frame)
 
     def drop(self, frame: Frame, why: str) -> None:
         self.drops += 1
@@ -156,7 +161,7 @@ class LinkPort(ABC):
     def _send_pause(self, now: int) -> None:
         self._owes_pause = False
         self.free_at = now + wire_time(self.layer.smallest + self._gap, self.rate)
-        self.agenda.at(self.free_at + self.latency, self.peer._on_pause, self.pausing)
+        self.events.at(self.free_at + self.latency, self.peer._on_pause, self.pausing)
         self._witness.sent_pause(self, LONGEST_PAUSE if self.pausing else 0)
         if self.pausing:
             self.pauses_sent += 1
@@ -164,7 +169,7 @@ class LinkPort(ABC):
             self._refresh_at = now + wire_time(LONGEST_PAUSE * QUANTUM_BYTES // 2, self.rate)
             if not self._refreshing:
                 self._refreshing = True
-                self.agenda.at(self._refresh_at, self._refresh)
+                self.events.at(self._refresh_at, self._refresh)
 
     def _refresh(self, now: int, _: object) -> None:
         """Repeats a pause before it runs out.
@@ -173,7 +178,7 @@ class LinkPort(ABC):
         Otherwise a deadlock would fill the capture, and the run could never be seen to stall.
         """
         if self.pausing and now < self._refresh_at:
-            self.agenda.at(self._refresh_at, self._refresh)
+            self.events.at(self._refresh_at, self._refresh)
             return
         self._refreshing = False
         if not self.pausing:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from nodes.link.network.agenda import PS
+from nodes.link.network.event_queue import PS
 from nodes.link.network.ports import LinkPort
 
 

@@ -9,11 +9,11 @@ from nodes.base.config import join
 from nodes.base.env import Env
 from nodes.link.directory import Host
 from nodes.link.faults.fate import Action, Fate
-from nodes.link.network.adapter import HostPort, NetworkMedium
-from nodes.link.network.agenda import PS, Agenda
 from nodes.link.network.buffer import SWITCH_SHARE, SharedBuffer, headroom
 from nodes.link.network.dcqcn import DcqcnSettings
 from nodes.link.network.deadlock import find_cycle
+from nodes.link.network.event_queue import PS, EventQueue
+from nodes.link.network.host_port import HostPort, NetworkMedium
 from nodes.link.network.link_layer import DATA_PRIORITY, LinkLayer
 from nodes.link.network.ports import Frame, LinkPort, Route
 from nodes.link.network.report import PortReport, describe_deadlock, port_report
@@ -51,7 +51,7 @@ class TimedNetwork:
         self._layer = layer
         self._env = env
         self._capture = capture
-        self._agenda = Agenda(env.timers)
+        self._events = EventQueue(env.timers)
         self._ports: dict[tuple[str, str], LinkPort] = {}
         self._buffers: dict[str, SharedBuffer] = {}
         self._host_ports: dict[str, HostPort] = {}
@@ -71,9 +71,10 @@ class TimedNetwork:
         if (largest := self._layer.largest_frame(mtu)) > self._largest:
             self._largest, ports = largest, list(self._ports.values())
         for port in ports:
+            buffer = self._buffers[port.device]
             if isinstance(port, HostPort) and not self._written_buffer(port.device):
-                port.buffer.resize(_RECEIVE_BUFFER + headroom(port, self._layer, self._largest))
-            port.buffer.fit(self._layer, self._largest, port)
+                buffer.resize(_RECEIVE_BUFFER + headroom(port, self._layer, self._largest))
+            buffer.fit(self._layer, self._largest, port)
 
     def check_buffers(self) -> None:
         for buffer in self._buffers.values():
@@ -94,14 +95,14 @@ class TimedNetwork:
         for port in (near, far):
             self._ports[port.device, port.peer.device] = port
             self.names[port.mac.hex(":")] = port.device
-            port.buffer.ports.append(port)
+            self._buffers[port.device].ports.append(port)
         return near, far
 
     def _host_port(self, link: Link, host: Host) -> HostPort:
         name, mac = host.name, mac_address(host.underlay)
         size, key = self._written_buffer(name) or 0, join("network.receivers", f"{name}.buffer")
         buffer = self._buffers[name] = SharedBuffer(name, size, self._spec.pfc, 1, key)
-        port = HostPort(self._agenda, self._layer, self, link, name, mac, buffer)
+        port = HostPort(self._events, self._layer, self, link, name, mac, buffer)
         if receiver := self.topology.receiver(name):
             port.intake_rate = receiver.rate
         self._host_ports[name] = port
@@ -115,7 +116,7 @@ class TimedNetwork:
         buffer = self._buffers[switch]
         number = list(self.topology.neighbours).index(switch) + 1
         mac = b"\x02\x01" + number.to_bytes(2) + (len(buffer.ports) + 1).to_bytes(2)
-        port = SwitchPort(self._agenda, self._layer, self, link, switch, mac, buffer)
+        port = SwitchPort(self._events, self._layer, self, link, switch, mac, buffer)
         if ecn := spec.marking:
             port.mark_by(ecn, self._env.stream(f"marks from {switch} to {peer}"))
         return port

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from nodes.link.network.agenda import BYTE_PS, PS
+from nodes.link.network.event_queue import BYTE_PS, PS
 
 _NARROWEST = 20  # a bin is 2 ** this picoseconds wide: about a microsecond
 _MOST_BINS = 512

@@ -135,8 +135,7 @@ class Bench:
     def raw_client(self):
         """A bare TCP connection to the server's port."""
         tcp = self.client.stack.tcp
-        neighbour = tcp.overlay.neighbour(SERVER, SERVER)
-        peer = RawPeer(self, tcp.create(next(self._ports), neighbour, PORT))
+        peer = RawPeer(self, tcp.create(next(self._ports), SERVER, PORT))
         peer.tcp.connect()
         self.run(MS)
         return peer

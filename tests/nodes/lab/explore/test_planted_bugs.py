@@ -10,9 +10,9 @@ from nodes.ib.cm.manager import IbConnectionManager
 from nodes.ib.cm.table import TABLE, Input, Row, State
 from nodes.ib.rc.requester import Requester
 from nodes.ib.rc.responder import Responder
-from nodes.iwarp.tcp.sender import Sender
 from nodes.lab.explore.search import Space, explore
 from nodes.lab.scenario.model import load_scenario
+from nodes.tcp.sender import Sender
 from nodes.verbs.qp import QueuePair
 
 pytestmark = pytest.mark.slow

@@ -10,9 +10,9 @@ from typing import Protocol
 from nodes.base.env import Env
 from nodes.base.events import IwarpEvent
 from nodes.base.timers import Callback
-from nodes.iwarp.settings import TcpSettings
-from nodes.iwarp.tcp.timer import RetransmissionTimer
 from nodes.link.scheduler import AcknowledgedFlow
+from nodes.tcp.settings import TcpSettings
+from nodes.tcp.timer import RetransmissionTimer
 from wire.layers.overlay import ACK, FIN, PSH
 
 MAX_RTO_NS = 120_000_000_000

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nodes.base.env import Env
-from nodes.link import roll_call
+from nodes.link import liveness
 from nodes.link.media import Deliver
-from nodes.link.network.agenda import PS, wire_time
 from nodes.link.network.dcqcn import DcqcnSettings
-from nodes.link.network.line import Line
+from nodes.link.network.event_queue import PS, wire_time
+from nodes.link.network.line_rate import LineRateScheduler
 from nodes.link.network.link_layer import CNP_DSCP, DATA_DSCP
 from nodes.link.network.ports import Frame, LinkPort, Route
 from nodes.link.recorder import Datagrams
@@ -30,7 +30,7 @@ class HostPort(LinkPort):
         self.queue.clear()
         self.urgent.clear()
         while self.received:
-            self._release(self.agenda.now(), self.received.popleft())
+            self._release(self.events.now(), self.received.popleft())
         self.medium = medium
 
     # Sending
@@ -84,7 +84,7 @@ class HostPort(LinkPort):
         if self.received and not self._draining and self.medium and self.medium.runs():
             self._draining = True
             size = self.received[0].size + self._gap
-            self.agenda.at(now + wire_time(size, self.intake_rate or self.rate), self._take_in)
+            self.events.at(now + wire_time(size, self.intake_rate or self.rate), self._take_in)
 
     def _take_in(self, now: int, _: object) -> None:
         self._draining = False
@@ -115,7 +115,7 @@ class NetworkMedium:
     ) -> None:
         self.env = env
         self._timers = env.timers
-        self.line = Line(port, dcqcn)
+        self.line = LineRateScheduler(port, dcqcn)
         self._port = port
         self.layer = port.layer
         self._udp_port = udp_port
@@ -135,7 +135,7 @@ class NetworkMedium:
         return False
 
     def _go_on(self) -> None:
-        now = self._port.agenda.now()
+        now = self._port.events.now()
         self._port.wake(now)
         self._port.drain(now)
 
@@ -154,15 +154,15 @@ class NetworkMedium:
         if size < layer.smallest:
             size = layer.smallest
         frame = Frame(batch, size, route, urgent, self.env.now(), port)
-        if not route.ports or len(batch) <= roll_call.LONGEST:
+        if not route.ports or len(batch) <= liveness.LONGEST:
             self._bypass(frame)
             return
         (port.urgent if urgent else port.queue).append(frame)
         if not port.awake:
-            port.wake(port.agenda.now())
+            port.wake(port.events.now())
 
     def _bypass(self, frame: Frame) -> None:
-        """An adapter loops back what it sends to its own node. The roll call is on no wire."""
+        """An adapter loops back what it sends to its own node. A liveness probe is on no wire."""
         ports, own = frame.route.ports, self._port
         last = ports[-1].peer if ports else own
         delay = sum(port.latency for port in (own, *ports)) if ports else 0
@@ -170,7 +170,7 @@ class NetworkMedium:
             medium.env.later(
                 (delay + wire_time(frame.size, own.rate)) // PS + 1,
                 "a packet's flight",
-                lambda: medium.deliver(own.agenda.now(), frame),
+                lambda: medium.deliver(own.events.now(), frame),
             )
 
     def deliver(self, now: int, frame: Frame) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from nodes.base.path import Path
 from nodes.base.timers import Callback
-from nodes.link.network.agenda import wire_time
 from nodes.link.network.dcqcn import DcqcnSettings, NotificationPoint, ReactionPoint
+from nodes.link.network.event_queue import wire_time
 from nodes.link.network.ports import LinkPort
 
 _NO_CEILING = 1 << 20
@@ -32,7 +32,7 @@ class LineFlow:
 
     __slots__ = ("_line", "ack_interval", "ceiling", "limiter", "resume", "room", "waiting")
 
-    def __init__(self, line: "Line", resume: Callback, limiter: _Limiter) -> None:
+    def __init__(self, line: "LineRateScheduler", resume: Callback, limiter: _Limiter) -> None:
         self._line = line
         self.resume = resume
         self.limiter = limiter
@@ -69,13 +69,13 @@ class LineFlow:
     release = acknowledged = rewind = back_off = serve = overran = stop = _ignore
 
 
-class Line:
+class LineRateScheduler:
     def __init__(self, port: LinkPort, dcqcn: DcqcnSettings | None) -> None:
         self.rate: int | None = port.rate
         self.ready: deque[LineFlow] = deque()
         self.send_cnp: Callable[[int], None] = lambda qpn: None
         self._port = port
-        self._agenda = port.agenda
+        self._events = port.events
         self._dcqcn = dcqcn
         self._notification = NotificationPoint(dcqcn) if dcqcn else None
         self._limiters: dict[int, _Limiter] = {}
@@ -92,7 +92,7 @@ class Line:
         flow.waiting = True
         self.ready.append(flow)
         if not self._port.awake:
-            self._port.wake(self._agenda.now())
+            self._port.wake(self._events.now())
 
     def next_turn(self, now: int) -> LineFlow | None:
         """Those that their rate holds back leave the round until their time."""
@@ -101,7 +101,7 @@ class Line:
             if flow.limiter.next_at <= now:
                 flow.waiting, flow.room = False, 1
                 return flow
-            self._agenda.at(flow.limiter.next_at, self._rejoin, flow)
+            self._events.at(flow.limiter.next_at, self._rejoin, flow)
         return None
 
     def _rejoin(self, now: int, flow: LineFlow) -> None:
@@ -114,11 +114,11 @@ class Line:
         if reaction := limiter.reaction:
             limiter.next_at = now + wire_time(wire_bytes, reaction.rate(now))
             if ready and ready[-1] is flow:
-                self._agenda.then(limiter.next_at, self._rejoin, ready.pop())
+                self._events.then(limiter.next_at, self._rejoin, ready.pop())
 
     def congested(self, qpn: int) -> None:
         if self._dcqcn and (limiter := self._limiters.get(qpn)):
-            now = self._agenda.now()
+            now = self._events.now()
             if limiter.reaction:
                 limiter.reaction.on_cnp(now)
             else:

@@ -7,8 +7,9 @@ from typing import Protocol
 
 from nodes.base.env import Env
 from nodes.base.giving_up import GiveUp, log_giving_up
-from nodes.iwarp.settings import TcpSettings
-from nodes.iwarp.tcp.sender import OpenFlow, Sender
+from nodes.tcp.ip import Flow
+from nodes.tcp.sender import Sender
+from nodes.tcp.settings import TcpSettings
 from wire.iwarp.reassembly import SEQ_MASK, Reassembly, unwrap
 from wire.iwarp.segment import Segment, parse_options, syn_options
 from wire.layers.overlay import ACK, FIN, RST, SYN
@@ -64,13 +65,6 @@ class User(Protocol):
         """With 0 the peer has sent all it will; with an errno the connection is gone."""
 
 
-class Output(Protocol):
-    def __call__(
-        self, seq: int, ack: int, flags: int, window: int, payloads: Sequence[bytes], options: bytes
-    ) -> None:
-        """Sends consecutive segments, the first of which starts at `seq`."""
-
-
 class Connection:
     def __init__(
         self,
@@ -78,20 +72,20 @@ class Connection:
         settings: TcpSettings,
         name: str,
         mss: int,
-        open_flow: OpenFlow,
-        output: Output,
+        flow: Flow,
         forget: Callable[[], None],
     ) -> None:
         self.name = name
         self.state = State.CLOSED
         self.user: User | None = None
         self._env, self._settings = env, settings
-        self._output, self._forget = output, forget
+        self._output, self._forget = flow.send, forget
         fixed = settings.initial_sequence
         self._iss = env.rng.getrandbits(32) if fixed is None else fixed
         self.sender = Sender(
-            env, settings, name, self._iss + 1, open_flow, self._emit, self._give_up
+            env, settings, name, self._iss + 1, flow.schedule, self._emit, self._give_up
         )
+        self.sender.timer.peer = flow.liveness
         self._state_timer = env.timer("a TCP handshake or timewait", self._state_expired)
         self._ack_timer = env.timer("a delayed TCP ACK", self._acknowledge)
         self._syns = 0

@@ -6,7 +6,7 @@ computes or the machine is busy, and that silence is no loss.
 
 from nodes.base.env import Env
 from nodes.base.timers import MS, SECOND, Callback
-from nodes.link.roll_call import RollCall
+from nodes.link.liveness import LivenessProbe
 
 _GRACE = 50 * MS  # after the peer has caught up: longer than it delays an ACK
 _PATIENCE = 5 * SECOND
@@ -14,7 +14,7 @@ _PATIENCE = 5 * SECOND
 
 class RetransmissionTimer:
     def __init__(self, env: Env, expired: Callback) -> None:
-        self.peer: tuple[RollCall, str] | None = None
+        self.peer: tuple[LivenessProbe, str] | None = None
         """Set in real time, for one of the lab's own nodes."""
         self._expired = expired
         self._timer = env.timer("TCP retransmission", self._fired)
@@ -40,11 +40,11 @@ class RetransmissionTimer:
             self._silent, self._calling = self._silent or self._calling, False
             self._expired()
             return
-        roll_call, underlay = self.peer
-        self._will_call, self._calling = False, roll_call.is_up(underlay)
+        liveness, underlay = self.peer
+        self._will_call, self._calling = False, liveness.is_up(underlay)
         self._timer.start(_PATIENCE if self._calling else _GRACE)
         if self._calling:
-            roll_call.call(underlay, self._answered)
+            liveness.call(underlay, self._answered)
 
     def _answered(self) -> None:
         self._silent = False

@@ -6,39 +6,46 @@ packet of a fabric. They are not captured, no packet fault touches them, and the
 once a link has failed or an answer is overdue.
 """
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
+from nodes.base.env import Env
 from nodes.base.timers import Callback
+from nodes.link.directory import Directory, Host
 from wire.buffer import Buffer
-
-if TYPE_CHECKING:
-    from nodes.link.port import Port
 
 CALL, _UP, _DOWN = b"who?", b"up", b"down"
 LONGEST = max(map(len, (CALL, _UP, _DOWN)))
 
 
-class RollCall:
-    def __init__(self, port: Port) -> None:
-        self._port = port
+class LivenessProbe:
+    def __init__(
+        self,
+        env: Env,
+        host: Host,
+        directory: Directory,
+        is_linked: Callable[[str], bool],
+        has_node: Callable[[str], bool],
+        transmit: Callable[[str, bytes, int], None],
+    ) -> None:
+        self._env, self._host, self._directory = env, host, directory
+        self._is_linked, self._has_node, self._transmit = is_linked, has_node, transmit
         self._waiting: dict[str, dict[Callback, None]] = {}
         self._down: set[str] = set()
 
     def is_up(self, underlay: str) -> bool:
         """Whether one of the lab's nodes is running, and both its link and ours are up."""
-        port = self._port
         if underlay in self._down:
             self.call(underlay)  # a node that restarts comes up without saying so
             return False
-        linked = port.is_linked(port.host.name) and port.is_linked(port.directory.name(underlay))
-        return linked and port.medium.has_node(underlay)
+        linked = self._is_linked(self._host.name) and self._is_linked(
+            self._directory.name(underlay)
+        )
+        return linked and self._has_node(underlay)
 
     def announce(self) -> None:
         """Tells the others that this node's link has gone down, or come up."""
-        for underlay in sorted(self._port.directory.own - {self._port.host.underlay}):
+        for underlay in sorted(self._directory.own - {self._host.underlay}):
             self._answer(underlay)
 
     def call(self, underlay: str, answered: Callback | None = None) -> None:
@@ -46,20 +53,20 @@ class RollCall:
         waiting = self._waiting.setdefault(underlay, {})
         if answered:
             waiting[answered] = None
-        self._port.transmit(underlay, CALL, len(CALL))
+        self._transmit(underlay, CALL, len(CALL))
 
     def is_held_up(self, underlay: str) -> bool:
         """Whether a node that owes an answer is there all the same: paused, or computing."""
         return underlay in self._waiting and self.is_up(underlay)
 
     def take(self, source: str, datagram: Buffer) -> bool:
-        """False for a datagram that is not the roll call's."""
-        if source not in self._port.directory.own:
+        """False for a datagram that is not the probe's."""
+        if source not in self._directory.own:
             return datagram == CALL  # another machine's node, probing to make its kernel send ARP
         if datagram not in (CALL, _UP, _DOWN):
             return False
         if datagram == CALL:
-            self._port.env.soon(partial(self._answer, source))
+            self._env.soon(partial(self._answer, source))
             return True
         if datagram == _DOWN:
             self._down.add(source)
@@ -70,5 +77,5 @@ class RollCall:
         return True
 
     def _answer(self, underlay: str) -> None:
-        answer = _UP if self._port.is_linked(self._port.host.name) else _DOWN
-        self._port.transmit(underlay, answer, len(answer))
+        answer = _UP if self._is_linked(self._host.name) else _DOWN
+        self._transmit(underlay, answer, len(answer))

@@ -1,15 +1,13 @@
-"""A port that finds its peers' MAC addresses, for a stack that knows only IP addresses."""
+"""A stage in front of a port, which finds MAC addresses for a stack that knows only IP's."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from nodes.base.path import Path
 from nodes.base.timers import SECOND, Callback, Timer
 from nodes.link.ethernet.interface import Interface
-from nodes.link.faults.interceptor import Interceptor
 from nodes.link.port import Port
 from wire.buffer import Buffer
 from wire.codec.neighbours import Query, query_frame
@@ -25,31 +23,19 @@ class _Unresolved:
     held: deque[Callback] = field(default_factory=lambda: deque(maxlen=_MOST_HELD))
 
 
-class ResolvingPort(Port):
+class Resolution:
     """Packets wait ahead of faults and the capture, so the trace shows frames as they left."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        assert isinstance(self.medium, Interface)
-        self._interface = interface = self.medium
+    def __init__(self, port: Port, interface: Interface, resolved: Callable[[str], None]) -> None:
+        self._port, self._interface, self._resolved = port, interface, resolved
         self._unresolved: dict[str, _Unresolved] = {}
         interface.on_query, interface.on_neighbour = self._answer, self._release
         interface.resolve = self._resolve
-        self.on_resolved: Callable[[str], None] = lambda address: None
-        self.send = self._send_when_resolved
 
-    def intercept(self) -> Interceptor:
-        interceptor = super().intercept()
-        self.send = self._send_when_resolved
-        return interceptor
-
-    def _send_when_resolved(
-        self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]
-    ) -> None:
+    def send(self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]) -> None:
         address = path.address
         if self._interface.mac_of(address):
-            send = self.interceptor.send if self.interceptor else self.send_plain
-            send(path, headers, payloads)
+            self._port.send_resolved(path, headers, payloads)
             return
         self._resolve(address)
         held = self._unresolved[address].held
@@ -57,7 +43,7 @@ class ResolvingPort(Port):
 
     def _resolve(self, address: str) -> None:
         if address not in self._unresolved:
-            timer = self.env.timer("an unanswered ARP request", partial(self._ask, address))
+            timer = self._port.env.timer("an unanswered ARP request", partial(self._ask, address))
             self._unresolved[address] = _Unresolved(timer)
             self._ask(address)
 
@@ -67,7 +53,7 @@ class ResolvingPort(Port):
             del self._unresolved[address]
             if waiting.held:
                 why = f"{address} answered none of {_TRIES} requests for its MAC address"
-                self.env.drop("link", "no_route", why)
+                self._port.env.drop("link", "no_route", why)
             return
         waiting.tries += 1
         waiting.timer.start(_INTERVAL)
@@ -75,7 +61,7 @@ class ResolvingPort(Port):
 
     def _answer(self, query: Query, frame: memoryview) -> None:
         if self._is_up():
-            self._record(query.sender, frame, traced=query.sender not in self.directory.own)
+            self._record(query.sender, frame, traced=query.sender not in self._port.directory.own)
             if query.is_request:
                 reply = Query(False, query.target, self._interface.mac, query.sender)
                 self._send_query(reply, query.sender_mac)
@@ -84,12 +70,12 @@ class ResolvingPort(Port):
         if address in self._unresolved and self._interface.mac_of(address):
             waiting = self._unresolved.pop(address)
             waiting.timer.stop()
-            self.on_resolved(address)
+            self._resolved(address)
             for send in waiting.held:
                 send()
 
     def _is_up(self) -> bool:
-        return self.powered and self.is_linked(self.host.name)
+        return self._port.powered and self._port.is_linked(self._port.host.name)
 
     def _send_query(self, query: Query, asker_mac: bytes = b"") -> None:
         if self._is_up():
@@ -98,6 +84,6 @@ class ResolvingPort(Port):
             self._interface.transmit(query.target, frame, len(frame))
 
     def _record(self, sender: str, frame: Buffer, traced: bool) -> None:
-        if self.recorder:
-            self.recorder.record(self.incoming(sender, 0, 0, frame), traced=traced)
-            self.recorder.flush()
+        if self._port.recorder:
+            self._port.recorder.record(self._port.incoming(sender, 0, 0, frame), traced=traced)
+            self._port.recorder.flush()

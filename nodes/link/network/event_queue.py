@@ -20,7 +20,7 @@ def wire_time(size: int, rate: int) -> int:
     return -(-size * BYTE_PS // rate)
 
 
-class Agenda:
+class EventQueue:
     def __init__(self, timers: Timers) -> None:
         self._clock = timers.now
         self._advance = timers.heap.advance
