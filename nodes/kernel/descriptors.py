@@ -18,6 +18,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from nodes.base.errors import InputError
 from nodes.base.timers import Callback
 from nodes.kernel.linux.seccomp import Call
 from nodes.kernel.linux.syscalls import syscall
@@ -28,10 +29,16 @@ _SELECT_LIMIT = 1024  # FD_SETSIZE
 _OVERFLOW = range(12288, 16384)
 _LAST_RESORT = range(56, 64)  # for a program that has lowered its own limit
 _IN_CLOSE_WRITE = 8
+_INOTIFY_LIMITS = {
+    errno.EMFILE: "fs.inotify.max_user_instances (or ulimit -n)",
+    errno.ENOSPC: "fs.inotify.max_user_watches",
+}
 _INOTIFY_EVENT = struct.Struct("iIII")
 _SPAN = 1 << 42  # of a shared file; its pages exist only once they are touched
 _ARENA = 1 << 24
 _MADV_REMOVE = 9
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
 
 def reserved_ranges() -> list[range]:
@@ -152,10 +159,10 @@ class SharedFile:
     """Memory that a program maps through its descriptor, at the offsets that we tell it."""
 
     def __init__(self, descriptors: "Descriptors", on_release: Callback) -> None:
-        self._ours = os.memfd_create("uverbs", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._ours = syscall("memfd_create", b"uverbs", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
         os.ftruncate(self._ours, _SPAN)
         # Cutting the file short under our own mappings would kill the node.
-        fcntl.fcntl(self._ours, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(self._ours, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         self.inode = os.fstat(self._ours).st_ino
         self._path = f"/proc/self/fd/{self._ours}"
         self._descriptors = descriptors
@@ -194,10 +201,16 @@ class SharedFile:
 
 
 class Descriptors:
-    def __init__(self, pace: Pace, release: Callable[[int, Callback], None]) -> None:
+    def __init__(
+        self,
+        pace: Pace,
+        release: Callable[[int, Callback], None],
+        on_forbidden: Callable[[int], None],
+    ) -> None:
         """`release` runs a file's clean-up in its turn, given the file's rank."""
         self.pace = pace
         self.release = release
+        self._on_forbidden = on_forbidden
         self.ranges = reserved_ranges()
         self.devices: dict[int, DeviceFile] = {}  # by inode, as are the next two
         self.names: dict[int, str] = {}
@@ -214,6 +227,9 @@ class Descriptors:
         """Asked each time, since a number says nothing after a fork, a dup2 or an exec."""
         try:
             return os.stat(f"/proc/{tid}/fd/{number}").st_ino
+        except PermissionError:
+            self._on_forbidden(tid)
+            return 0
         except OSError:
             return 0
 
@@ -231,10 +247,19 @@ class Descriptors:
         raise VerbsError(errno.EMFILE, "every descriptor that is kept for devices is in use")
 
     def on_last_close(self, path: str, callback: Callback) -> None:
-        if self._inotify is None:
-            self._inotify = syscall("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
-            self.pace.watch(self._inotify, select.EPOLLIN, self._closed)
-        watch = syscall("inotify_add_watch", self._inotify, os.fsencode(path), _IN_CLOSE_WRITE)
+        try:
+            if self._inotify is None:
+                self._inotify = syscall("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+                self.pace.watch(self._inotify, select.EPOLLIN, self._closed)
+            watch = syscall("inotify_add_watch", self._inotify, os.fsencode(path), _IN_CLOSE_WRITE)
+        except OSError as error:
+            if error.errno not in _INOTIFY_LIMITS:
+                raise
+            # As an errno of its open, this would make the program look at fault.
+            raise InputError(
+                "rdmalab needs inotify for each open device, and the limit "
+                f"{_INOTIFY_LIMITS[error.errno]} is used up; raise it, or run fewer nodes at once"
+            ) from None
         self._on_close[watch] = callback
 
     def _closed(self, events: int) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import select
-import signal
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -21,7 +20,7 @@ _FEW = 1000  # new IDs, beyond which listing /proc is quicker than trying each
 class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.pidfd = os.pidfd_open(pid)
+        self.pidfd = syscall("pidfd_open", pid, 0)
         self.alive = True
 
     def borrow(self, number: int) -> int:
@@ -31,7 +30,7 @@ class Process:
     def signal(self, number: int) -> None:
         if self.alive:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self.pidfd, number)
+                syscall("pidfd_send_signal", self.pidfd, number, 0, 0)
 
 
 class Thread:

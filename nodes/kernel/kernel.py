@@ -19,6 +19,7 @@ from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.scheduling import ask_for_short_turns, give_way
 from nodes.kernel.linux.seccomp import Call, Trap, Within, compile_filter, take_turns
 from nodes.kernel.linux.syscalls import architecture, signed
+from nodes.kernel.obstacles import Obstacles
 from nodes.kernel.pace import Pace
 from nodes.kernel.paths import Paths
 from nodes.kernel.services import Services
@@ -59,13 +60,14 @@ class Kernel:
         self.adapter = Adapter(node, pace.virtual)
         self.family = Family(env, pace, descendants, self._process_ended)
         self.waits = Waits(env, pace, self._in_turn)
-        self.descriptors = Descriptors(pace, partial(self._later, _RELEASES))
+        self._obstacles = obstacles = Obstacles(env)
+        self.descriptors = Descriptors(pace, partial(self._later, _RELEASES), obstacles.forbidden)
         self.observer: Observer | None = None
         self.checks: list[Callable[[], bool]] = []
         """For virtual time: each looks for a change that tells nobody, before the clock moves."""
         self._rank = node.port.host.lid
         self._on_exit, self._on_crash = on_exit, on_crash
-        self._copier = Copier()
+        self._copier = Copier(obstacles.forbidden)
         self._listener: int | None = None
         self._doorbells = Doorbells(pace, self._copier, self._dispatch)
         self._closed = False
@@ -172,7 +174,10 @@ class Kernel:
         thread.call = call
         if self.observer:
             self.observer.called(thread)
-        if handler := self._ordered.get(call.number):
+        if call.abi != architecture().audit:
+            self._obstacles.foreign(call.tid)
+            call.proceed()
+        elif handler := self._ordered.get(call.number):
             self._in_turn(call, partial(handler, call))
         else:
             self._run(call, partial(self._at_once[call.number], call))

@@ -17,7 +17,6 @@ from nodes.kernel.linux import procfs
 from nodes.kernel.linux.seccomp import install_filter
 from nodes.kernel.linux.syscalls import ARCHITECTURES, syscall
 
-_OLDEST = (5, 9)  # for SECCOMP_IOCTL_NOTIF_ADDFD
 _FILTER, _EXEC = b"f", b"x"  # the step that failed
 _RESET = ("SIGPIPE", "SIGXFSZ", "SIGINT", "SIGTERM")  # Python or a node process ignores these
 _CHILD_SUBREAPER = 36
@@ -39,10 +38,6 @@ def require_support() -> None:
             f"commands need a 64-bit Python on x86-64 or arm64, and this is {platform.machine()}; "
             "Python programs run anywhere"
         )
-    release = platform.release()
-    version = tuple(int(part) for part in release.split(".")[:2] if part.isdigit())
-    if len(version) == 2 and version < _OLDEST:
-        raise InputError(f"commands need Linux 5.9 or newer, and this is {release}; upgrade it")
     if int(procfs.read("/proc/sys/kernel/yama/ptrace_scope") or 0) > (1 if os.geteuid() else 2):
         raise InputError(
             "rdmalab has to read its commands' memory, which Yama forbids here; "
@@ -104,6 +99,11 @@ def _refusal(message: bytes, executable: str) -> InputError:
         return InputError(
             "this process is under a seccomp listener already, and Linux allows only one; "
             "run rdmalab outside the other supervisor, such as rdmalab exec or WSL's mirrored mode"
+        )
+    if message[:1] == _FILTER and number == errno.EINVAL:  # not by version, for backports' sake
+        return InputError(
+            f"commands need Linux 5.19 or newer, and this is {platform.release()}, whose seccomp "
+            "lacks WAIT_KILLABLE_RECV, so that a signal could make a verb run twice; upgrade it"
         )
     if message[:1] == _FILTER:
         return InputError(

@@ -1,8 +1,9 @@
 """Copies to and from another process."""
 
 import ctypes
+import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from nodes.kernel.linux.syscalls import libc
@@ -16,7 +17,8 @@ _CHUNK = 1 << 20
 class Copier:
     """process_vm_readv and process_vm_writev, through a buffer whose address is known."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_forbidden: Callable[[int], None] = lambda pid: None) -> None:
+        self._on_forbidden = on_forbidden
         self._buffer = ctypes.create_string_buffer(_CHUNK)
         self.view = memoryview(self._buffer).cast("B")
         self._vectors = (ctypes.c_size_t * 4)(ctypes.addressof(self._buffer))
@@ -31,8 +33,8 @@ class Copier:
             starts = range(0, length, _CHUNK)
             return b"".join(self.read(pid, address + at, min(_CHUNK, length - at)) for at in starts)
         self._aim(address, length)
-        if self._readv(pid, *self._arguments) != length:
-            raise _fault("read", address, length)
+        if (copied := self._readv(pid, *self._arguments)) != length:
+            raise self._fault("read", pid, copied)
         return self.view[:length].tobytes()
 
     def write(self, pid: int, address: int, data: Buffer) -> None:
@@ -46,8 +48,14 @@ class Copier:
     def send(self, pid: int, address: int, length: int) -> None:
         """Writes what the caller has put at the start of `view`."""
         self._aim(address, length)
-        if self._writev(pid, *self._arguments) != length:
-            raise _fault("write", address, length)
+        if (copied := self._writev(pid, *self._arguments)) != length:
+            raise self._fault("write", pid, copied)
+
+    def _fault(self, verb: str, pid: int, copied: int) -> MemoryFault:
+        address, length = self._fields[2:]
+        if copied < 0 and ctypes.get_errno() == errno.EPERM:
+            self._on_forbidden(pid)
+        return MemoryFault(f"cannot {verb} the program's {length} bytes at {address:#x}")
 
     def _aim(self, address: int, length: int) -> None:
         if address >> 64:
@@ -62,10 +70,6 @@ class Copier:
         if b"\0" not in text:
             text += self.read(pid, address + len(text), PAGE)
         return text.partition(b"\0")[0]
-
-
-def _fault(verb: str, address: int, length: int) -> MemoryFault:
-    return MemoryFault(f"cannot {verb} the program's {length} bytes at {address:#x}")
 
 
 class Mapping(NamedTuple):

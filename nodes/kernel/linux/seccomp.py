@@ -1,7 +1,6 @@
 """Seccomp user notification: a filter chooses system calls, and a listener answers them."""
 
 import ctypes
-import errno
 import fcntl
 import os
 import struct
@@ -56,7 +55,7 @@ def compile_filter(traps: Iterable[Trap]) -> bytes:
     program = [
         _instruction(_LOAD, 0, 0, _ARCHITECTURE_AT),
         _instruction(_EQUAL, 1, 0, machine.audit),
-        _instruction(_RETURN, 0, 0, _ALLOW),
+        _instruction(_RETURN, 0, 0, _NOTIFY),  # a 32-bit program, which the report must name
     ]
     for name, conditions, error in traps:
         if name not in machine.numbers:
@@ -84,14 +83,9 @@ def install_filter(program: bytes) -> int:
     code = ctypes.create_string_buffer(program, len(program))
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
     syscall("prctl", _NO_NEW_PRIVS, 1, 0, 0, 0)
-    flags = _NEW_LISTENER | _SPEC_ALLOW
-    try:
-        # A signal must not end a call that we have begun, or its restart would run it twice.
-        return syscall("seccomp", _SET_MODE_FILTER, flags | _WAIT_KILLABLE_RECV, header)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        return syscall("seccomp", _SET_MODE_FILTER, flags, header)  # before Linux 5.19
+    # A signal must not end a call that we have begun, or its restart would run it twice.
+    flags = _NEW_LISTENER | _SPEC_ALLOW | _WAIT_KILLABLE_RECV
+    return syscall("seccomp", _SET_MODE_FILTER, flags, header)
 
 
 def take_turns(listener: int) -> None:
@@ -103,7 +97,7 @@ def take_turns(listener: int) -> None:
 class Call:
     """A trapped system call. Its thread waits until the call is answered, once."""
 
-    __slots__ = ("_id", "_listener", "answered", "args", "copier", "number", "tid")
+    __slots__ = ("_id", "_listener", "abi", "answered", "args", "copier", "number", "tid")
 
     def __init__(self, listener: int, copier: Copier, notification: Buffer) -> None:
         self._listener = listener
@@ -112,8 +106,10 @@ class Call:
         self._id: int
         self.tid: int
         self.number: int
+        self.abi: int  # as in Architecture.audit
         self.args: list[int]
-        self._id, self.tid, _, self.number, _, _, *self.args = _NOTIFICATION.unpack(notification)
+        fields = _NOTIFICATION.unpack(notification)
+        self._id, self.tid, _, self.number, self.abi, _, *self.args = fields
 
     @classmethod
     def receive(cls, listener: int, copier: Copier) -> "Call | None":

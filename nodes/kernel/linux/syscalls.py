@@ -1,4 +1,4 @@
-"""System call numbers, and a way to make the calls that Python lacks."""
+"""System call numbers, and a way to make the calls that some or all Pythons lack."""
 
 import ctypes
 import os
@@ -65,7 +65,10 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "process_vm_writev": (311, 271),
     "sched_setattr": (314, 274),
     "seccomp": (317, 277),
+    "memfd_create": (319, 279),
     "statx": (332, 291),
+    "pidfd_send_signal": (424, 424),
+    "pidfd_open": (434, 434),
     "pidfd_getfd": (438, 438),
     "faccessat2": (439, 439),
     "epoll_pwait2": (441, 441),

@@ -4,6 +4,7 @@ import faulthandler
 import os
 import re
 import signal
+import tempfile
 import time
 from contextlib import suppress
 
@@ -20,7 +21,8 @@ def answer_on(descriptor: int) -> None:
 
 class StackDump:
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("stack")
+        self.descriptor, path = tempfile.mkstemp(prefix="rdmalab-")
+        os.unlink(path)
 
     def ask(self, pid: int) -> str:
         """Words such as " at kv.py:31" for the innermost line of a program, if there is one."""

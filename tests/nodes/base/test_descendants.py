@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from nodes.base.descendants import Descendants
+from nodes.kernel.linux.syscalls import syscall
 from tests.support.tools import ROOT
 
 # An orphan, in a session of its own, with no environment.
@@ -23,7 +24,7 @@ else:
 
 
 def watch(process):
-    return os.fdopen(os.pidfd_open(int(process.stdout.readline())))
+    return os.fdopen(syscall("pidfd_open", int(process.stdout.readline()), 0))
 
 
 def ends_within(seconds, watched):

@@ -86,13 +86,9 @@ def test_a_script_that_cannot_start_is_bad_input(tmp_path, text, hint):
     assert hint in run(commands(node="./script"), base=tmp_path).result.bad_input
 
 
-@pytest.mark.parametrize(
-    ("function", "value", "message"),
-    [("machine", "riscv64", "x86-64 or arm64"), ("release", "5.4.0-42-generic", "5.9 or newer")],
-)
-def test_an_unfit_machine_is_named(monkeypatch, function, value, message):
-    monkeypatch.setattr(platform, function, lambda: value)
-    with pytest.raises(InputError, match=message):
+def test_an_unfit_machine_is_named(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "riscv64")
+    with pytest.raises(InputError, match="x86-64 or arm64"):
         launch.require_support.__wrapped__()
 
 

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from nodes.kernel.linux.syscalls import syscall
 from tests.support.runs import rdmalab, started, write
 from wire.analysis.packets.packet import read_packets
 
@@ -43,7 +44,7 @@ def scenario(folder, then, hang_limit=60):
 def next_process(launcher):
     """A descriptor that becomes readable when the process has ended."""
     line = next(line for line in launcher.stdout if line.startswith("pid "))
-    return os.pidfd_open(int(line.split()[1]))
+    return syscall("pidfd_open", int(line.split()[1]), 0)
 
 
 def has_ended(process):
@@ -99,7 +100,7 @@ def test_a_nodes_child_does_not_outlive_a_kill(tmp_path, victim, clock):
     ) as launcher:
         node, its_child = next_process(launcher), next_process(launcher)
         if victim == "node":
-            signal.pidfd_send_signal(node, signal.SIGKILL)
+            syscall("pidfd_send_signal", node, signal.SIGKILL, 0, 0)
             assert "process was ended by signal 9" in launcher.stdout.read()
         else:
             launcher.kill()
