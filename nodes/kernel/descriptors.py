@@ -1,8 +1,9 @@
 """The descriptors that a program gets from us, and what stands behind each.
 
 Trapping every write would slow a program down, so device files get numbers in a reserved range,
-and only calls on those numbers are trapped. Each file hears when its last user has gone, whether
-by close, exec or death, as a kernel's driver does.
+where every write is trapped. A copy may have any number, so elsewhere a write is trapped if it has
+the size of a command. Each file hears when its last user has gone, whether by close, exec or death,
+as a kernel's driver does.
 """
 
 import errno
@@ -20,7 +21,7 @@ from typing import NamedTuple
 
 from nodes.base.errors import InputError
 from nodes.base.timers import Callback
-from nodes.kernel.linux.seccomp import Call
+from nodes.kernel.linux.seccomp import Call, Trap, Within
 from nodes.kernel.linux.syscalls import syscall
 from nodes.kernel.pace import Pace
 from nodes.verbs.types import VerbsError
@@ -28,6 +29,8 @@ from nodes.verbs.types import VerbsError
 _SELECT_LIMIT = 1024  # FD_SETSIZE
 _OVERFLOW = range(12288, 16384)
 _LAST_RESORT = range(56, 64)  # for a program that has lowered its own limit
+_COMMAND_SIZED = Within(2, 12, 512), Within(2, 0, 0, 3)
+_RDMA_IOCTL = Within(1, 0x1B00, 0x1B00, 0xFF00)
 _IN_CLOSE_WRITE = 8
 _INOTIFY_LIMITS = {
     errno.EMFILE: "fs.inotify.max_user_instances (or ulimit -n)",
@@ -218,6 +221,19 @@ class Descriptors:
         self._count = 0
         self._inotify: int | None = None
         self._on_close: dict[int, Callback] = {}
+
+    def traps(self) -> list[Trap]:
+        reserved = [Within(0, numbers.start, numbers.stop - 1) for numbers in self.ranges]
+        others = Within(0, 0, 0), Within(0, 3)  # printing stays at full speed
+        return [
+            *(Trap("write", [numbers]) for numbers in reserved),
+            *(Trap("write", [numbers, *_COMMAND_SIZED]) for numbers in others),
+            # This makes libibverbs fall back to the write commands.
+            Trap("ioctl", [_RDMA_IOCTL], errno.ENOTTY),
+        ]
+
+    def is_reserved(self, number: int) -> bool:
+        return any(number in numbers for numbers in self.ranges)
 
     def count(self) -> int:
         self._count += 1

@@ -11,13 +11,12 @@ from nodes.base.descendants import Descendants
 from nodes.base.timers import SECOND, Callback
 from nodes.host.node import Node
 from nodes.kernel.adapter import RDMA_CM, UVERBS, Adapter
-from nodes.kernel.descriptors import Descriptors, DeviceFile, Pipe
+from nodes.kernel.descriptors import Descriptors, DeviceFile
 from nodes.kernel.doorbells import Doorbells
 from nodes.kernel.family import Family
-from nodes.kernel.linux import procfs
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.scheduling import ask_for_short_turns, give_way
-from nodes.kernel.linux.seccomp import Call, Trap, Within, compile_filter, take_turns
+from nodes.kernel.linux.seccomp import Call, compile_filter, take_turns
 from nodes.kernel.linux.syscalls import architecture, signed
 from nodes.kernel.obstacles import Obstacles
 from nodes.kernel.pace import Pace
@@ -38,8 +37,6 @@ from nodes.verbs.memory import MemoryFault
 Handler = Callable[[Call], None]
 _CALLS, _RELEASES, _EXITS = range(3)  # the order of what comes at one time
 _RELISTENING = 2 * SECOND  # in virtual time a program always wins that race
-_F_DUPFD, _F_DUPFD_CLOEXEC = 0, 1030
-_RDMA_IOCTL = Within(1, 0x1B00, 0x1B00, 0xFF00)
 
 
 class Kernel:
@@ -87,10 +84,10 @@ class Kernel:
         }
         paths = Paths(root, self.adapter, self.descriptors, devices)
         sockets = Sockets(node, self.family, pace.virtual, on_listen)
-        self._traps = self._device_traps() + paths.traps() + sockets.traps()
+        self._traps = self.descriptors.traps() + paths.traps() + sockets.traps()
         # What does not act on the node is answered at once, even while the node is paused.
-        at_once = paths.handlers | {"dup": self._dup, "fcntl": self._dup}
-        in_turn = sockets.handlers | {"write": self._write}
+        at_once = paths.handlers | sockets.at_once | {"write": self._sort_write}
+        in_turn = dict(sockets.handlers)
         if isinstance(pace, Lockstep):
             clocks = Clocks(env, node.clock.epoch_ns, self.waits)
             alarms = Alarms(env, clocks, self.family, self.waits, pace)
@@ -106,19 +103,6 @@ class Kernel:
         numbers = architecture().numbers
         self._at_once = {numbers[name]: at_once[name] for name in at_once if name in numbers}
         self._ordered = {numbers[name]: in_turn[name] for name in in_turn if name in numbers}
-
-    def _device_traps(self) -> list[Trap]:
-        traps = []
-        for numbers in self.descriptors.ranges:
-            reserved = Within(0, numbers.start, numbers.stop - 1)
-            traps += [
-                Trap("write", [reserved]),
-                # This makes libibverbs fall back to the write commands.
-                Trap("ioctl", [reserved, _RDMA_IOCTL], errno.ENOTTY),
-                Trap("dup", [reserved]),
-                *(Trap("fcntl", [reserved, Within(1, n, n)]) for n in (_F_DUPFD, _F_DUPFD_CLOEXEC)),
-            ]
-        return traps
 
     def may_lack_extended_verbs(self) -> bool:
         """The library refuses those by itself, so all that we see is a program that gives up."""
@@ -234,30 +218,16 @@ class Kernel:
             file.release()
             raise
 
+    def _sort_write(self, call: Call) -> None:
+        """A write to an ordinary file waits for no turn."""
+        number = signed(call.args[0])
+        if self.descriptors.is_reserved(number) or self.descriptors.device(call.tid, number):
+            self._in_turn(call, partial(self._write, call))
+        else:
+            call.proceed()
+
     def _write(self, call: Call) -> None:
         if file := self.descriptors.device(call.tid, call.args[0]):
             file.write(call)
         else:
             call.proceed()
-
-    def _dup(self, call: Call) -> None:
-        """The copy needs a reserved number too."""
-        number = signed(call.args[0])
-        if (file := self.descriptors.device(call.tid, number)) is None:
-            call.proceed()
-            return
-        is_fcntl = call.number == architecture().numbers["fcntl"]
-        cloexec = is_fcntl and signed(call.args[1]) == _F_DUPFD_CLOEXEC
-        try:
-            descriptor = self.family.borrow(call.tid, number)
-        except PermissionError:
-            if not isinstance(file.opened, Pipe):  # another open of it would count as its last
-                call.proceed()
-                return
-            descriptor = file.opened.reopen(os.O_RDONLY)
-            flags = procfs.descriptor_flags(call.tid, number)
-            os.set_blocking(descriptor, not flags & os.O_NONBLOCK)
-        try:
-            call.answer(self.descriptors.give_reserved(call, cloexec, descriptor))
-        finally:
-            os.close(descriptor)

@@ -2,12 +2,15 @@
 
 import errno
 import os
+import struct
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from nodes.kernel.adapter import Adapter
 from nodes.kernel.descriptors import Descriptors
+from nodes.kernel.linux.injection import change_directory
 from nodes.kernel.linux.seccomp import Call, Trap, Within
 from nodes.kernel.linux.syscalls import architecture, signed, syscall
 from nodes.verbs.memory import MemoryFault
@@ -21,6 +24,7 @@ _OURS = (
 )
 _AT_FDCWD, _AT_STATX_SYNC = -100, 0x6000
 _STAT_SIZES, _STATX_SIZE = {"x86_64": 144, "aarch64": 128}, 256
+_STATFS_SIZE = 120
 _CHARACTER_DEVICE = os.fsencode(os.devnull)  # lends our device files its type and numbers
 
 Opener = Callable[[Call, int], int]
@@ -35,11 +39,14 @@ class Paths:
         descriptors: Descriptors,
         devices: Mapping[bytes, Opener],
     ) -> None:
-        self._root = os.fsencode(root)
+        self._root = os.fsencode(root.resolve())
         self._refresh = partial(adapter.refresh_sysfs, root)
         self._descriptors = descriptors
         self._devices = devices
-        self.handlers: dict[str, Callable[[Call], None]] = {"fstat": self._fstat}
+        self.handlers: dict[str, Callable[[Call], None]] = {
+            "fstat": self._fstat,
+            "getcwd": self._getcwd,
+        }
         # Each call with the place of its path. In each row, the same arguments follow it.
         for action, places in (
             (self._open, {"open": 0, "openat": 1}),
@@ -47,6 +54,11 @@ class Paths:
             (self._statx, {"statx": 1}),
             (self._access, {"access": 0, "faccessat": 1, "faccessat2": 1}),
             (self._readlink, {"readlink": 0, "readlinkat": 1}),
+            (self._openat2, {"openat2": 1}),
+            (self._chdir, {"chdir": 0}),
+            (self._statfs, {"statfs": 0}),
+            (self._getxattr, {"getxattr": 0, "lgetxattr": 0}),
+            (self._listxattr, {"listxattr": 0, "llistxattr": 0}),
         ):
             for name, place in places.items():
                 self.handlers[name] = partial(self._redirect, action, place)
@@ -57,50 +69,99 @@ class Paths:
             "open": [Within(1, 0, 0, os.O_CREAT)],
             "openat": [Within(2, 0, 0, os.O_CREAT)],
         }
-        by_path = [
-            Trap(name, conditions.get(name, ())) for name in self.handlers if name != "fstat"
-        ]
-        ranges = self._descriptors.ranges
-        return by_path + [Trap("fstat", [Within(0, r.start, r.stop - 1)]) for r in ranges]
+        return [Trap(name, conditions.get(name, ())) for name in self.handlers]
 
     def _redirect(self, action: Callable[..., int], place: int, call: Call) -> None:
         address = call.args[place]
         try:
-            path = call.copier.string(call.tid, address) if address else b""
+            given = call.copier.string(call.tid, address) if address else b""
         except MemoryFault:  # perhaps only for us, as with a process that is not dumpable
             call.proceed()
             return
-        if b"infiniband" in path or b"rdma_cm" in path:
-            path = b"/" + os.path.normpath(path).lstrip(b"/") if path[:1] == b"/" else b""
-            if (path + b"/").startswith(_OURS):
-                self._refresh()
-                call.answer(action(call, path, *call.args[place + 1 :]))
-                return
-        elif not path and place and action in (self._stat, self._statx) and self._is_device(call):
-            call.answer(action(call, b"", *call.args[place + 1 :]))
+        folder = signed(call.args[0]) if place else _AT_FDCWD
+        if given:
+            path = self._resolve(call.tid, folder, given)
+        else:
+            path = b"" if action in (self._stat, self._statx) and self._is_device(call) else None
+        if path is None:
+            call.proceed()
             return
-        call.proceed()
+        self._refresh()
+        result = action(call, path, *call.args[place + 1 :])
+        if not call.answered:
+            call.answer(result)
+
+    def _resolve(self, tid: int, folder: int, path: bytes) -> bytes | None:
+        """The absolute path, or None if Linux finds the right file without us."""
+        if path[:1] != b"/":
+            if not (start := _location(tid, folder)):
+                return None
+            path = start + b"/" + path
+        if path.startswith(self._root + b"/"):
+            path = path.removeprefix(self._root)
+        elif not _passes_through_ours(path):
+            return None
+        path = _normal(path)
+        # ".." may lead out again. There we open nothing that could block.
+        return path if _is_ours(path) or path.startswith(b"/sys/") or os.path.isdir(path) else None
 
     def _is_device(self, call: Call) -> bool:
-        number = signed(call.args[0])
-        reserved = any(number in numbers for numbers in self._descriptors.ranges)
-        return reserved and self._descriptors.device(call.tid, number) is not None
+        descriptors = self._descriptors
+        return bool(descriptors.devices and descriptors.device(call.tid, signed(call.args[0])))
 
     def _real(self, path: bytes) -> bytes:
         """A device file is a link to the character device, for as long as it exists."""
-        return self._root + path if path else _CHARACTER_DEVICE
+        return self._root + path if _is_ours(path) else path or _CHARACTER_DEVICE
 
     def _open(self, call: Call, path: bytes, flags: int, *_: int) -> int:
-        if opener := self._devices.get(path):
+        if flags & os.O_PATH:  # Linux cannot pass such a descriptor on, so it is one for reading
+            flags &= os.O_DIRECTORY | os.O_CLOEXEC
+        elif (opener := self._devices.get(path)) and not flags & os.O_DIRECTORY:
             os.stat(self._real(path))
             return opener(call, flags)
-        if flags & os.O_ACCMODE:
+        if flags & (os.O_ACCMODE | os.O_TRUNC | os.O_CREAT):
             raise OSError(errno.EACCES, "sysfs is read-only")
-        descriptor = os.open(self._real(path), signed(flags))
+        descriptor = os.open(self._real(path), signed(flags) & ~os.O_NOFOLLOW)
         try:
             return call.give(descriptor, bool(flags & os.O_CLOEXEC))
         finally:
             os.close(descriptor)
+
+    def _openat2(self, call: Call, path: bytes, how: int, *_: int) -> int:
+        return self._open(call, path, *struct.unpack("Q", call.read(how, 8)))
+
+    def _chdir(self, call: Call, path: bytes, *_: int) -> int:
+        folder = os.open(self._real(path), os.O_DIRECTORY)
+        try:
+            change_directory(call, folder)
+        finally:
+            os.close(folder)
+        return 0
+
+    def _getcwd(self, call: Call) -> None:
+        real = _location(call.tid, _AT_FDCWD)
+        if not real.startswith(self._root + b"/"):
+            call.proceed()
+        elif len(path := real.removeprefix(self._root) + b"\0") > call.args[1]:
+            call.fail(errno.ERANGE)
+        else:
+            call.write(call.args[0], path)
+            call.answer(len(path))
+
+    def _statfs(self, call: Call, path: bytes, result: int, *_: int) -> int:
+        os.stat(self._real(path))
+        buffer = bytearray(_STATFS_SIZE)
+        syscall("statfs", b"/" + path.split(b"/")[1], buffer)  # of /sys or /dev
+        call.write(result, buffer)
+        return 0
+
+    def _listxattr(self, call: Call, path: bytes, *_: int) -> int:
+        os.stat(self._real(path))
+        return 0
+
+    def _getxattr(self, call: Call, path: bytes, *_: int) -> int:
+        os.stat(self._real(path))
+        raise OSError(errno.ENODATA, "the file has no attributes")
 
     def _fstat(self, call: Call) -> None:
         if self._is_device(call):
@@ -129,3 +190,25 @@ class Paths:
         target = os.readlink(self._real(path))[: max(signed(size), 0)]
         call.write(result, target)
         return len(target)
+
+
+def _is_ours(path: bytes) -> bool:
+    return (path + b"/").startswith(_OURS)
+
+
+def _passes_through_ours(path: bytes) -> bool:
+    if b"infiniband" not in path and b"rdma_cm" not in path:
+        return False
+    return _is_ours(_normal(path)) or _is_ours(_normal((path + b"/").partition(b"/../")[0]))
+
+
+def _normal(path: bytes) -> bytes:
+    return b"/" + os.path.normpath(path).lstrip(b"/")
+
+
+def _location(tid: int, folder: int) -> bytes:
+    """Of a thread's open folder or its working one. Empty if there is none."""
+    with suppress(OSError):
+        link = b"cwd" if folder == _AT_FDCWD else b"fd/%d" % folder
+        return os.readlink(b"/proc/%d/%s" % (tid, link))
+    return b""

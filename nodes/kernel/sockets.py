@@ -1,34 +1,49 @@
 """A program's own TCP and UDP, which it often uses to swap QP numbers.
 
 Every run shares the machine's one network stack. So a bind to any address or to localhost is given
-the node's address, and two nodes, or two runs, can use the same fixed port.
+the node's address, and two nodes, or two runs, can use the same fixed port. What
+the node's programs send to that port of localhost follows it there.
 """
 
+import ctypes
 import errno
 import fcntl
 import os
 import socket
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from nodes.base.timers import Callback
 from nodes.host.node import Node
 from nodes.kernel import sockaddr
 from nodes.kernel.family import Family
-from nodes.kernel.linux.seccomp import Call, Trap, Within
+from nodes.kernel.linux.seccomp import UNTRAPPED_SEND, Call, Trap, Within
 from nodes.kernel.linux.syscalls import signed, syscall
 from nodes.kernel.sockaddr import Address
 from nodes.verbs.memory import MemoryFault
 
 _NETLINK_RDMA = 20
 _LONGEST = 128
+_MESSAGE = struct.Struct("QI4xQQQQ8x")  # msghdr: the name, the pieces and the control data
+_PIECE, _MANY = struct.Struct("QQ"), _MESSAGE.size + 8  # iovec, and the size of mmsghdr
+_MOST_PIECES, _LARGEST_DATAGRAM = 1024, 0xFFFF
+
+
+class _Datagram(NamedTuple):
+    """Each pair is a place in the program, and a length."""
+
+    name: tuple[int, int]
+    pieces: list[tuple[int, int]]
+    control: tuple[int, int] = (0, 0)
 
 
 class _Rebound:
     """The ports that the commands of one node have bound under its address."""
 
     def __init__(self, node: Node) -> None:
-        self.ports: set[int] = set()
+        self.ports: dict[int, set[int]] = {}  # each with the types of its sockets
 
 
 class Sockets:
@@ -39,8 +54,14 @@ class Sockets:
         self._on_listen = on_listen
         self._ports = node.part(_Rebound).ports
         self.handlers: dict[str, Callable[[Call], None]] = {"listen": self._listen}
+        self.at_once: dict[str, Callable[[Call], None]] = {}
         if node.in_lab:  # among real peers, the machine's addresses are the right ones
             self.handlers |= {"bind": self._bind, "connect": self._connect}
+            self.at_once = {
+                "sendto": self._sendto,
+                "sendmsg": self._sendmsg,
+                "sendmmsg": self._sendmmsg,
+            }
 
     def traps(self) -> list[Trap]:
         # libibverbs would ask netlink first, and so find the machine's real adapters.
@@ -48,7 +69,9 @@ class Sockets:
             Within(0, socket.AF_NETLINK, socket.AF_NETLINK),
             Within(2, _NETLINK_RDMA, _NETLINK_RDMA),
         ]
-        return [Trap("socket", netlink, errno.EPROTONOSUPPORT), *map(Trap, self.handlers)]
+        conditions = {"sendto": [Within(5, 1)], "sendmsg": [Within(2, 0, 0, UNTRAPPED_SEND)]}
+        ours = (Trap(name, conditions.get(name, ())) for name in self.handlers | self.at_once)
+        return [Trap("socket", netlink, errno.EPROTONOSUPPORT), *ours]
 
     @contextmanager
     def _borrowed(self, call: Call) -> Iterator[socket.socket | None]:
@@ -66,24 +89,18 @@ class Sockets:
         with borrowed:
             yield borrowed if borrowed.family in (socket.AF_INET, socket.AF_INET6) else None
 
-    def _address(self, call: Call) -> Address | None:
-        with suppress(MemoryFault):
-            return sockaddr.parse(call.read(call.args[1], min(call.args[2] & 0xFFFF, _LONGEST)))
-        return None
-
     def _proceed_to_own(self, call: Call, address: Address) -> None:
-        """Where the socket cannot be borrowed, this rewrites the address in the program."""
-        with suppress(MemoryFault):
-            call.write(call.args[1], address.at(self._node.address).pack()[: call.args[2] & 0xFFFF])
+        _rewrite(call, call.args[1], call.args[2], address.at(self._node.address))
         call.proceed()
 
     def _bind(self, call: Call) -> None:
-        address = self._address(call)
+        address = _read_address(call, *call.args[1:3])
         if not (address and address.port and address.means_this_host):
             call.proceed()
             return
-        self._ports.add(address.port)
         with self._borrowed(call) as borrowed:
+            types = [borrowed.type] if borrowed else [socket.SOCK_STREAM, socket.SOCK_DGRAM]
+            self._ports.setdefault(address.port, set()).update(types)
             if borrowed is None:
                 self._proceed_to_own(call, address)
                 return
@@ -104,8 +121,8 @@ class Sockets:
             self._on_listen()
 
     def _connect(self, call: Call) -> None:
-        address = self._address(call)
-        own = address and address.means_this_host and address.port in self._ports
+        address = _read_address(call, *call.args[1:3])
+        own = self._has_moved(address)
         if not address or not (own or str(address.ip) in self._node.port.directory.by_address):
             call.proceed()
             return
@@ -114,6 +131,9 @@ class Sockets:
                 self._proceed_to_own(call, address)
                 return
             if borrowed is None:
+                call.proceed()
+                return
+            if own and not self._has_moved(address, borrowed.type):
                 call.proceed()
                 return
             self._hurry(borrowed)
@@ -126,11 +146,104 @@ class Sockets:
             else:
                 call.answer()
 
+    def _has_moved(self, address: Address | None, kind: int | None = None) -> bool:
+        """Whether this is a port of localhost that was bound under the node's address."""
+        types = self._ports.get(address.port, ()) if address and address.means_this_host else ()
+        return kind in types if kind else bool(types)
+
+    # Datagrams
+
+    def _sendto(self, call: Call) -> None:
+        _, start, length, flags, name, size = call.args
+        datagram = _Datagram((name, size), [(start, length)])
+        if sent := self._send_moved(call, [datagram], flags):
+            call.answer(sent[0])
+
+    def _sendmsg(self, call: Call) -> None:
+        if sent := self._send_messages(call, 1, call.args[2]):
+            call.answer(sent[0])
+
+    def _sendmmsg(self, call: Call) -> None:
+        if sent := self._send_messages(call, min(signed(call.args[2]), _MOST_PIECES), call.args[3]):
+            for index, length in enumerate(sent):
+                call.write(call.args[1] + index * _MANY + _MESSAGE.size, struct.pack("I", length))
+            call.answer(len(sent))
+
+    def _send_messages(self, call: Call, count: int, flags: int) -> list[int]:
+        datagrams = []
+        with suppress(MemoryFault):
+            for index in range(count if self._ports else 0):
+                header = call.read(call.args[1] + index * _MANY, _MESSAGE.size)
+                name, size, table, entries, control, length = _MESSAGE.unpack(header)
+                if entries > _MOST_PIECES:
+                    break
+                pieces = list(_PIECE.iter_unpack(call.read(table, entries * _PIECE.size)))
+                datagrams.append(_Datagram((name, size), pieces, (control, length)))
+        return self._send_moved(call, datagrams, flags)
+
+    def _send_moved(self, call: Call, datagrams: list[_Datagram], flags: int) -> list[int]:
+        """The length of each that we sent for the program. If none, its own call has gone ahead."""
+        sent: list[int] = []
+        targets = [_read_address(call, *datagram.name) for datagram in datagrams]
+        if any(self._has_moved(to, socket.SOCK_DGRAM) for to in targets):
+            with self._borrowed(call) as borrowed:
+                for datagram, to in zip(datagrams, targets, strict=True):
+                    if to and self._has_moved(to, socket.SOCK_DGRAM):
+                        to = to.at(self._node.address)
+                    if to and not self._family.can_borrow:
+                        _rewrite(call, *datagram.name, to)
+                    elif borrowed and borrowed.type == socket.SOCK_DGRAM:
+                        try:
+                            sent.append(_send(call, borrowed, datagram, to, flags))
+                        except (OSError, MemoryFault):
+                            if not sent:
+                                raise
+                            break
+        if not sent:
+            call.proceed()
+        return sent
+
     def _hurry(self, borrowed: socket.socket) -> None:
         """Nagle's delay is on the wall's clock, and the lab's would run on meanwhile."""
         if self._virtual:
             with suppress(OSError):
                 borrowed.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _read_address(call: Call, at: int, size: int) -> Address | None:
+    with suppress(MemoryFault):
+        return sockaddr.parse(call.read(at, min(size & 0xFFFF, _LONGEST)))
+    return None
+
+
+def _rewrite(call: Call, at: int, size: int, address: Address) -> None:
+    """Where the socket cannot be borrowed, this changes the address in the program."""
+    with suppress(MemoryFault):
+        call.write(at, address.pack()[: size & 0xFFFF])
+
+
+def _send(
+    call: Call, borrowed: socket.socket, datagram: _Datagram, to: Address | None, flags: int
+) -> int:
+    """Never blocks, and a datagram to loopback has no need to."""
+    if max(sum(length for _, length in datagram.pieces), datagram.control[1]) > _LARGEST_DATAGRAM:
+        raise OSError(errno.EMSGSIZE, "the datagram is too long")
+    data = b"".join(call.read(*piece) for piece in datagram.pieces)
+    name, control = to.pack() if to else b"", call.read(*datagram.control)
+    piece = _PIECE.pack(_pointer(data), len(data))
+    header = _MESSAGE.pack(
+        _pointer(name) if name else 0,
+        len(name),
+        _pointer(piece),
+        1,
+        _pointer(control),
+        len(control),
+    )
+    return syscall("sendmsg", borrowed.fileno(), header, signed(flags) | socket.MSG_DONTWAIT)
+
+
+def _pointer(data: bytes) -> int:
+    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
 
 
 def _call(name: str, borrowed: socket.socket, address: Address) -> None:

@@ -40,6 +40,8 @@ class CmEventType(IntEnum):
     MULTICAST_ERROR = 13
     ADDR_CHANGE = 14
     TIMEWAIT_EXIT = 15
+    USER = 18  # a command's own, from rdma_write_cm_event
+    INTERNAL = 19  # librdmacm's own, by the same way
 
 
 BAD_NEWS = (

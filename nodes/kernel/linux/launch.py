@@ -5,6 +5,7 @@ import os
 import platform
 import signal
 import socket
+import struct
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import NamedTuple, NoReturn
 
 from nodes.base.errors import InputError
 from nodes.kernel.linux import procfs
-from nodes.kernel.linux.seccomp import install_filter
+from nodes.kernel.linux.seccomp import UNTRAPPED_SEND, install_filter
 from nodes.kernel.linux.syscalls import ARCHITECTURES, syscall
 
 _FILTER, _EXEC = b"f", b"x"  # the step that failed
@@ -132,7 +133,8 @@ def _become(
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         prepare()
         step = _FILTER
-        socket.send_fds(parent, [b"ok"], [install_filter(seccomp_filter)])
+        listener = struct.pack("i", install_filter(seccomp_filter))
+        parent.sendmsg([b"ok"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, listener)], UNTRAPPED_SEND)
         step = _EXEC
         os.execve(executable, list(argv), environment)
     except OSError as error:

@@ -28,6 +28,9 @@ _EMPTY = bytes(_NOTIFICATION.size)
 _response = struct.Struct("QqiI").pack
 _descriptor = struct.Struct("QIIII").pack
 
+UNTRAPPED_SEND = 0x40000000
+"""MSG_CMSG_CLOEXEC, which sendmsg ignores. It marks the call that hands the listener over."""
+
 RESTART, RESTART_UNLESS_HANDLED = 512, 514
 """ERESTARTSYS and ERESTARTNOHAND. For a thread with a signal pending, the kernel acts on them."""
 

@@ -30,6 +30,7 @@ GetEvent = layout("response:u64")
 EventResp = layout("uid:u64 id,event:u32 status:s32 param:u8[304] reserved:u32 ece:u32[2]")
 SetOption = layout("optval:u64 id,level,optname,optlen:u32")
 JoinMcast = layout("response,uid:u64 id:u32 addr_size,join_flags:u16 addr:u8[128]")
+WriteCmEvent = layout("id,reserved,event:u32 status:s32 arg:u8[8]")
 
 UNSUPPORTED = {
     2: "bind_ip",

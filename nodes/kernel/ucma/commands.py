@@ -12,7 +12,7 @@ from nodes.kernel.linux.seccomp import Call
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.ucma import abi, queries
 from nodes.kernel.ucma.ids import BY_GID, Id, Join, is_own, read_address
-from nodes.verbs.cm_interface import ConnParam
+from nodes.verbs.cm_interface import CmEventType, ConnParam
 from nodes.verbs.types import AsyncEventType, QpType, VerbsError, invalid, member
 from wire.layers.cm import PortSpace
 
@@ -25,6 +25,7 @@ _TOS, _REUSEADDR, _AFONLY, _ACK_TIMEOUT, _IB_PATH = 0, 1, 2, 3, 1
 _OPTION_SIZES = {_TOS: 1, _REUSEADDR: 4, _AFONLY: 4, _ACK_TIMEOUT: 1}
 _SEND_ONLY = 1
 _XRC = 9, 10
+WRITTEN_EVENTS = CmEventType.USER, CmEventType.INTERNAL
 
 
 class Request(NamedTuple):
@@ -218,6 +219,14 @@ def leave_mcast(request: Request) -> Any:
     return abi.Number(value=join.events_reported)
 
 
+def write_cm_event(request: Request) -> None:
+    owner, fields = request.id, request.fields
+    if fields.event not in WRITTEN_EVENTS or not owner.uid:
+        raise invalid("only RDMA_CM_EVENT_USER can be written, and not before a request's accept")
+    arg = ConnParam(private_data=bytes(fields.arg))
+    owner.engine.report(CmEventType(fields.event), fields.status, arg)
+
+
 def query(request: Request) -> Any:
     return queries.query(request.file.services.adapter, request.id, request.fields.value)
 
@@ -244,4 +253,5 @@ COMMANDS = {
     20: Command("bind_addr", bind, abi.Bind),
     21: Command("resolve_addr", resolve_addr, abi.ResolveAddr),
     22: Command("join_multicast", join_mcast, abi.JoinMcast, 4),
+    24: Command("write_cm_event", write_cm_event, abi.WriteCmEvent),
 }

@@ -13,7 +13,7 @@ from nodes.kernel.linux import procfs
 from nodes.kernel.linux.seccomp import Call
 from nodes.kernel.services import Services
 from nodes.kernel.ucma import abi
-from nodes.kernel.ucma.commands import COMMANDS, Request
+from nodes.kernel.ucma.commands import COMMANDS, WRITTEN_EVENTS, Request
 from nodes.kernel.ucma.ids import Id, Join, Table
 from nodes.kernel.uverbs.memory_commands import ah_attr
 from nodes.kernel.waits import Wait
@@ -37,7 +37,7 @@ class UcmaFile(DeviceFile):
         self.channel = EventChannel()
         self.channel.on_ready = self._on_event
         self.opened = Pipe(services.descriptors, self.release)
-        self._readable = False
+        self._readable = self._fresh = False
         self._blocked: list[Wait] = []
 
     def release(self) -> None:
@@ -95,6 +95,7 @@ class UcmaFile(DeviceFile):
         return None
 
     def _on_event(self) -> None:
+        self._fresh = True
         self.node.env.soon(self._announce)
 
     def _announce(self) -> None:
@@ -106,13 +107,18 @@ class UcmaFile(DeviceFile):
             self.services.waits.stir()
 
     def show_readiness(self) -> None:
-        """The descriptor is a pipe, which holds one byte for as long as an event waits."""
+        """The descriptor is a pipe, which holds bytes for as long as an event waits.
+
+        Each new event adds one, since that is what gives edge-triggered epoll an edge.
+        """
         readable = self._next_event() is not None
-        if readable and not self._readable:
-            self.opened.put(b"e")
+        if readable and (self._fresh or not self._readable):
+            if not self.opened.put(b"e"):
+                self.opened.take_back()
+                self.opened.put(b"e")
         elif self._readable and not readable:
             self.opened.take_back()
-        self._readable = readable
+        self._readable, self._fresh = readable, False
 
     def _get_event(self, call: Call, response: int, room: int) -> None:
         waits = self.services.waits
@@ -144,6 +150,10 @@ class UcmaFile(DeviceFile):
             join.events_reported += 1
             uid = join.uid
         given = event.param
+        response = abi.EventResp(uid=uid, id=subject.number, event=event.type, status=event.status)
+        if event.type in WRITTEN_EVENTS:
+            response.param = given.private_data
+            return bytes(response)
         if event.id.qp_type == QpType.UD:
             param = abi.UdParam(qp_num=given.qp_num, qkey=given.qkey)
             if given.ah:
@@ -160,15 +170,8 @@ class UcmaFile(DeviceFile):
             )
         private_data = given.private_data[:_MOST_PRIVATE]
         param.private_data, param.private_data_len = private_data, len(private_data)
-        return bytes(
-            abi.EventResp(
-                uid=uid,
-                id=subject.number,
-                event=event.type,
-                status=event.status,
-                param=bytes(param),
-            )
-        )
+        response.param = bytes(param)
+        return bytes(response)
 
 
 def _make_room(call: Call, response: int, room: int, least: int) -> None:

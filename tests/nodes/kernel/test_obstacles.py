@@ -10,7 +10,7 @@ import pytest
 from nodes.kernel import descriptors
 from nodes.kernel.linux import seccomp
 from nodes.kernel.linux.syscalls import syscall
-from tests.support.commands import as_user, commands, need_compiler, stock, succeeding
+from tests.support.commands import as_user, commands, compiled, need_compiler, stock, succeeding
 from tests.support.runs import run
 from tests.support.tools import ROOT
 
@@ -62,16 +62,12 @@ def test_a_limit_of_inotify_is_named(monkeypatch, name, number, limit, clock):
     assert limit in run(commands(node=stock("ibv_devinfo")), clock).result.bad_input
 
 
-def built(source, path, *flags):
-    command = [need_compiler(), *flags, "-xc", "-", "-o", path]
-    subprocess.run(command, input=source, text=True, check=True)
-
-
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the program is x86 code")
 @pytest.mark.parametrize("clock", ["virtual", "udp"])
 def test_a_32_bit_program_is_named_even_behind_a_shell(tmp_path, clock):
     source = 'void _start(void) { asm("int $0x80" : : "a"(1), "b"(0)); }'
-    built(source, tmp_path / "old", "-m32", "-nostdlib", "-static")
+    build = [need_compiler(), "-m32", "-nostdlib", "-static", "-xc", "-", "-o", tmp_path / "old"]
+    subprocess.run(build, input=source, text=True, check=True)
     done = succeeding(commands(node=["sh", "-c", "./old && ./old"]), clock, base=tmp_path)
     (note,) = done.trace.events("note")
     assert note["why"].startswith("old is a 32-bit program")
@@ -80,11 +76,6 @@ def test_a_32_bit_program_is_named_even_behind_a_shell(tmp_path, clock):
 @pytest.mark.slow
 @pytest.mark.parametrize("clock", [[], ["--virtual"]])
 def test_a_program_that_is_not_dumpable_is_named(tmp_path, clock):
-    source = """#include <fcntl.h>
-    #include <sys/prctl.h>
-    int main(void) { return prctl(PR_SET_DUMPABLE, 0) || open("/dev/infiniband/uverbs0", 2) < 0; }
-    """
-    built(source, tmp_path / "shy")
-    done = as_user("exec", *clock, "--", "./shy", cwd=tmp_path)
+    done = as_user("exec", *clock, "--", compiled("files"), "undumpable", cwd=tmp_path)
     assert done.returncode == 1
-    assert done.stderr.count("shy is not dumpable") == 1
+    assert done.stderr.count("files is not dumpable") == 1
