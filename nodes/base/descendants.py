@@ -48,24 +48,17 @@ class Descendants:
             start_new_session=True,
         )
         _open.add(self)
-        self._set_mark(self._guard.pid, -1)  # it must outlive an owner that is itself marked
+        unmark(self._guard.pid)
 
     def add(self, pid: int = 0) -> None:
         """Takes in a child that has started nothing yet, or by default the calling process."""
-        self._set_mark(pid, self._mark)
+        _set_mark(pid, self._limit, self._mark)
 
     def includes(self, pid: int) -> bool:
         """Also takes the ID of a thread."""
         with suppress(OSError):
             return b" %d " % self._mark in _read(str(pid), "limits")
         return False
-
-    def _set_mark(self, pid: int, mark: int) -> None:
-        if self._limit is not None:
-            import resource
-
-            with suppress(ProcessLookupError):
-                resource.prlimit(pid, self._limit, (mark, resource.RLIM_INFINITY))
 
     def close(self) -> None:
         """Kills them all, and returns once they are dead. Their parents still reap them."""
@@ -85,6 +78,19 @@ def close_all(several: Iterable[Descendants]) -> None:
         _open.difference_update(closing)
         for descendants in closing:
             descendants._guard.communicate(b"\n")
+
+
+def unmark(pid: int) -> None:
+    """For a guard, which must outlive an owner that is itself marked."""
+    _set_mark(pid, _spare_limit(), -1)
+
+
+def _set_mark(pid: int, limit: int | None, mark: int) -> None:
+    if limit is not None:
+        import resource
+
+        with suppress(ProcessLookupError):
+            resource.prlimit(pid, limit, (mark, resource.RLIM_INFINITY))
 
 
 def _spare_limit() -> int | None:

@@ -1,13 +1,12 @@
 """What `run`, `node` and `exec` do once they have a scenario."""
 
-import errno
-import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TypeVar
 
 import typer
 
@@ -16,6 +15,7 @@ from nodes.base.env import Event
 from nodes.base.errors import InputError, printable
 from nodes.base.units import parse_probability
 from nodes.cli import report
+from nodes.cli.streams import reserve_stdout
 from nodes.host.node import Node
 from nodes.lab.results import live
 from nodes.lab.results.out_dir import Busy
@@ -26,6 +26,7 @@ from nodes.lab.scenario.schema import Options
 from nodes.link.directory import Directory
 from nodes.link.faults.spec import loss_rule
 
+T = TypeVar("T")
 DEFAULT_OUT = Path("rdmalab-out")
 
 
@@ -65,14 +66,6 @@ def flag_options(
     }
 
 
-def reserve_stdout() -> TextIO:
-    """Takes standard output for ourselves. What programs print goes to standard error."""
-    sys.stdout.flush()
-    reserved = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(2, 1)
-    return reserved
-
-
 def execute(scenario: Scenario, how: Presentation, directory: Directory | None = None) -> None:
     if how.as_json and how.live == "-":
         raise InputError("--json and --live - both want standard output")
@@ -104,7 +97,8 @@ def execute(scenario: Scenario, how: Presentation, directory: Directory | None =
                 show_lines(report.heading(scenario, directory))
 
         hooks = RunHooks(signals=True, began=began, directory=directory)
-        run = _run(scenario, how.out, replace(hooks, observers=[_narrate]) if narrated else hooks)
+        hooks = replace(hooks, observers=[_narrate]) if narrated else hooks
+        run = in_free_folder(how.out, scenario.name, lambda out: run_scenario(scenario, out, hooks))
         if command and not run.result.bad_input:
             reserve_stdout()  # until now it belonged to the command
             show_lines("", report.heading(scenario, directory).rstrip())
@@ -120,27 +114,20 @@ def execute(scenario: Scenario, how: Presentation, directory: Directory | None =
     raise typer.Exit(status or run.result.exit_status)
 
 
-def _run(scenario: Scenario, out: Path | None, hooks: RunHooks) -> Run:
-    if out is not None:
-        return run_scenario(scenario, out, hooks)
-    numbers = count(2)
-    folder = DEFAULT_OUT / scenario.name
+def in_free_folder(out: Path | None, name: str, use: Callable[[Path], T]) -> T:
+    """Without --out, a run takes the next name if another holds the usual one."""
+    folder, numbers = out or DEFAULT_OUT / name, count(2)
     while True:
         try:
-            return run_scenario(scenario, folder, hooks)
+            return use(folder)
         except Busy:  # as when a server and a client are started from one directory
-            folder = DEFAULT_OUT / f"{scenario.name}-{next(numbers)}"
+            if out:
+                raise
+            folder = DEFAULT_OUT / f"{name}-{next(numbers)}"
 
 
 def show_lines(*lines: str) -> None:
-    encoding = sys.stdout.encoding or "ascii"
-    text = printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding)
-    try:
-        print(text, flush=True)
-    except OSError as error:  # as under `| head`, or once the terminal has been closed
-        if error.errno not in (errno.EPIPE, errno.EIO):
-            raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print(printable("\n".join(lines)), flush=True)
 
 
 def _narrate(node: Node) -> None:

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import datetime
@@ -14,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Annotated
 import typer
 
 from nodes.base.errors import InputError
+from nodes.base.scratch import scratch_folder
 from nodes.base.units import parse_seconds
 
 if TYPE_CHECKING:
@@ -187,7 +187,7 @@ def _rereadable(source: str | IO[bytes], stack: ExitStack) -> str:
     if isinstance(source, str) and not Path(source).is_fifo():
         return source
     name = Path(source).name if isinstance(source, str) else "standard input"
-    copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
+    copy = Path(stack.enter_context(scratch_folder()), name)
     try:
         with (
             open(source, "rb") if isinstance(source, str) else nullcontext(source) as pipe,

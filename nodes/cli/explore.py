@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import ExitStack
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from nodes.base.errors import printable
 from nodes.cli import options
 from nodes.cli.progress import Progress
 
 if TYPE_CHECKING:
     from nodes.lab.explore.report import Exploration, Failure, Level
 
-_INTERRUPTED = 130
 _UNREPEATABLE = (
     "the replay passed: does a program keep state between runs, or use the real time or os.urandom?"
 )
@@ -64,14 +60,23 @@ def explore(
     sets: options.Sets = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a scenario under every loss, and shrink and save what fails."""
+    """Run a scenario under every loss, and shrink what fails."""
     from nodes.base.config import within
     from nodes.base.units import parse_duration
-    from nodes.cli.execute import flag_options
+    from nodes.cli.execute import flag_options, in_free_folder, show_lines
+    from nodes.cli.json_output import prints_aside
+    from nodes.cli.streams import reserve_stdout
     from nodes.lab.explore import saving, search
     from nodes.lab.explore.breaks import parse_breaks
     from nodes.lab.explore.plan import Harm
-    from nodes.lab.explore.workers import cores, dask_workers, local_workers
+    from nodes.lab.explore.workers import (
+        INTERRUPTED,
+        WorkerDied,
+        cores,
+        dask_workers,
+        interruptible,
+        local_workers,
+    )
     from nodes.lab.results.recording import encode_json
     from nodes.lab.scenario.model import load_scenario
     from nodes.link.faults.spec import parse_pattern
@@ -89,40 +94,33 @@ def explore(
         within("--break", lambda: parse_breaks(some_breaks or breaks)),
     )
     flags = flag_options(seed, fabric, None, False, False)
-    loaded = load_scenario(scenario, sets=sets or (), faults=faults or (), virtual=True, **flags)
-    with ExitStack() as stack:
-        out = _claim(stack, out, loaded.name)
-        number = workers or cores()
+    with prints_aside(as_json):
+        loaded = load_scenario(
+            scenario, sets=sets or (), faults=faults or (), virtual=True, **flags
+        )
+    reserved = reserve_stdout() if as_json else None
+    with interruptible() as stops, ExitStack() as stack:
+        name, number = f"{loaded.name}-explore", workers or cores()
+        out = in_free_folder(out, name, lambda at: stack.enter_context(saving.claim_directory(at)))
         pool = dask_workers(dask, number) if dask else local_workers(number)
         with pool as executor, Progress() as progress:
 
             def advance(level: Level) -> None:
                 progress.show(level.runs, level.planned, lambda: _coverage(level))
 
-            found = search.explore(loaded, space, executor, advance)
-        saving.save(loaded, found, out)
-    text = encode_json(found).decode() if as_json else printable("\n".join(_summary(found)))
-    encoding = sys.stdout.encoding or "ascii"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
-    interrupted = found.stopped == search.INTERRUPTED
-    raise typer.Exit(1 if not found.ok else _INTERRUPTED if interrupted else 0)
-
-
-def _claim(stack: ExitStack, out: Path | None, name: str) -> Path:
-    from nodes.cli.execute import DEFAULT_OUT
-    from nodes.lab.explore.saving import claim_directory
-    from nodes.lab.results.out_dir import Busy
-
-    numbers = count(2)
-    folder = out or DEFAULT_OUT / f"{name}-explore"
-    while True:
-        try:
-            stack.enter_context(claim_directory(folder))
-            return folder
-        except Busy:
-            if out:
+            try:
+                found = search.explore(loaded, space, executor, advance)
+            except WorkerDied as error:
+                saving.save_report(loaded, error.found, out)
                 raise
-            folder = DEFAULT_OUT / f"{name}-explore-{next(numbers)}"
+            saving.save_report(loaded, found, out)  # at once, since a SIGKILL may follow
+        with local_workers(min(number, len(found.failures)) or 1) as executor:
+            saving.add_captures(loaded, found, out, executor)
+        if reserved:
+            print(encode_json(found).decode(), file=reserved, flush=True)
+        else:
+            show_lines(*_summary(found))
+    raise typer.Exit(1 if not found.ok else stops.status if found.stopped == INTERRUPTED else 0)
 
 
 def _coverage(level: Level) -> str:
@@ -140,6 +138,7 @@ def _coverage(level: Level) -> str:
 
 def _summary(found: Exploration) -> list[str]:
     from nodes.lab.explore.report import describe
+    from nodes.lab.explore.workers import INTERRUPTED
     from wire.analysis.formatting import count
 
     frames = count(found.frames, "frame")
@@ -155,6 +154,8 @@ def _summary(found: Exploration) -> list[str]:
         lines += ["", f"Failure {number} ({failure.kind}), in {count(failure.runs, 'run')}:"]
         lines += _failure(failure)
     verdict = "ok: no failure" if found.ok else f"FAILED: {count(len(found.failures), 'failure')}"
+    if found.ok and found.stopped == INTERRUPTED:
+        verdict = "STOPPED: no failure"
     return [*lines, "", f"{verdict} in {count(found.runs, 'run')}"]
 
 

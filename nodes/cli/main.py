@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from nodes.base.errors import InputError, printable
+from nodes.base.scratch import guarded
+from nodes.cli import streams
 from nodes.cli.exec import exec_command
 from nodes.cli.explain import explain
 from nodes.cli.explore import explore
@@ -58,18 +60,23 @@ app.command()(sweep)
 
 
 def main() -> None:
+    streams.protect()
     earlier = threading.enumerate()
     try:
         with refusals_as_json(app, sys.argv[1:]):
             try:
-                app(prog_name="rdmalab")
+                with guarded():
+                    app(prog_name="rdmalab")
             except (InputError, OSError) as error:  # a full disk, say, is an OSError
                 print(f"rdmalab: {printable(describe(error))}", file=sys.stderr)
                 sys.exit(2)
     except SystemExit as ending:
+        sys.stdout.flush()
+        for failure in streams.failures[:1]:
+            print(f"rdmalab: cannot write to standard output: {describe(failure)}", file=sys.stderr)
+            ending.code = 2
         left = [t for t in threading.enumerate() if not t.daemon and t not in earlier]
         if left and isinstance(ending.code, int):
-            sys.stdout.flush()
             threading.Thread(target=_exit_despite, args=(left, ending.code), daemon=True).start()
         raise
 

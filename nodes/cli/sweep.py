@@ -6,7 +6,7 @@ import io
 import shutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 from typer import Option
@@ -17,7 +17,6 @@ from nodes.cli import options
 if TYPE_CHECKING:
     from nodes.lab.sweep.model import Sweep
 
-_INTERRUPTED = 130
 _PLOTS = 12
 
 
@@ -52,17 +51,23 @@ def sweep(
     faults: options.Faults = None,
     sets: options.Sets = None,
 ) -> None:
-    """Run a scenario over values and seeds, and tabulate and plot its numbers.
+    """Run a scenario over values and seeds, and plot its numbers.
 
     \b
     rdmalab sweep rping --vary loss=0,1%,5% --vary mtu=1024,4096 --seeds 5 --html sweep.html
     """
-    from nodes.cli.execute import flag_options, loss_rules, reserve_stdout, show_lines
+    from nodes.cli.execute import flag_options, loss_rules
     from nodes.cli.json_output import prints_aside
     from nodes.cli.progress import Progress
-    from nodes.lab.explore.workers import cores, dask_workers, local_workers
-    from nodes.lab.results.recording import encode_json
-    from nodes.lab.sweep import grid, page, runs, tables
+    from nodes.cli.streams import reserve_stdout
+    from nodes.lab.explore.workers import (
+        INTERRUPTED,
+        cores,
+        dask_workers,
+        interruptible,
+        local_workers,
+    )
+    from nodes.lab.sweep import grid, runs
 
     axes = [grid.parse_axis(text) for text in vary or ()]
     rules = [*(faults or ()), *loss_rules(loss)]
@@ -76,15 +81,28 @@ def sweep(
     planned = len(points) * seeds
     number = min(number, planned)
     pool = dask_workers(dask, number) if dask else local_workers(number)
-    with pool as executor, Progress() as progress:
+    with interruptible() as stops, pool as executor:
+        progress = Progress()
 
         def advance(ended: int, failed: int) -> None:
             progress.show(
                 ended, planned, lambda: f"{ended:,} of {planned:,} runs, {failed:,} failed"
             )
 
-        found = runs.sweep(scenario, points, seeds, executor, advance)
-    chosen, complaints = _chosen(found, show or [])
+        with progress:
+            found = runs.sweep(scenario, points, seeds, executor, advance)
+        _present(found, show or [], reserved, csv, html)
+    raise typer.Exit(stops.status if found.stopped == INTERRUPTED else 0 if found.ok else 1)
+
+
+def _present(
+    found: Sweep, show: list[str], reserved: TextIO | None, csv: Path | None, html: Path | None
+) -> None:
+    from nodes.cli.execute import show_lines
+    from nodes.lab.results.recording import encode_json
+    from nodes.lab.sweep import page, tables
+
+    chosen, complaints = _chosen(found, show)
     columns = chosen or tables.telling(found)
     if reserved:
         print(encode_json(found).decode(), file=reserved, flush=True)
@@ -99,7 +117,6 @@ def sweep(
     if complaints:  # known only now, and no reason to lose the runs
         print(*(f"rdmalab: {printable(one)}" for one in complaints), sep="\n", file=sys.stderr)
         raise typer.Exit(2)
-    raise typer.Exit(_INTERRUPTED if found.stopped == runs.INTERRUPTED else 0 if found.ok else 1)
 
 
 def _chosen(found: Sweep, show: list[str]) -> tuple[list[str], list[str]]:

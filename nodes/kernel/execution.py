@@ -2,7 +2,6 @@
 
 import os
 import signal
-import tempfile
 from contextlib import ExitStack, suppress
 from functools import partial
 from ipaddress import ip_address
@@ -13,6 +12,7 @@ import trio
 
 from nodes.base.descendants import Descendants
 from nodes.base.errors import InputError
+from nodes.base.scratch import scratch_folder
 from nodes.base.timers import SECOND, Callback
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
@@ -46,13 +46,6 @@ def _require_loopback(node: Node) -> None:
             "a lab needs loopback addresses to run commands; give commands=True to open_lab "
             "or to the rdma_lab marker"
         )
-
-
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """In memory where that is possible, since explore makes and removes a sysfs for each run."""
-    with suppress(OSError):
-        return tempfile.TemporaryDirectory(prefix="rdmalab-", dir="/dev/shm")
-    return tempfile.TemporaryDirectory(prefix="rdmalab-")
 
 
 class Execution:
@@ -98,7 +91,7 @@ class Execution:
         launch.require_support()
         executable = self._command.executable()
         with ExitStack() as stack:
-            root = Path(stack.enter_context(_scratch_folder()))
+            root = Path(stack.enter_context(scratch_folder(in_memory=True)))
             descendants = stack.enter_context(Descendants())
             stack.enter_context(launch.adopting_orphans())
             events = self._listened, self._changed.wake, self._crashed

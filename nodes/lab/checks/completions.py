@@ -79,7 +79,7 @@ class _Ledger:
 
 
 class Checks:
-    """An observer for one run. `close` gives what it has found."""
+    """For one run, whose observer is `attach`. `close` gives what it has found."""
 
     def __init__(self, locate: Locator = python_caller) -> None:
         self.locate = locate

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import trio
 
@@ -15,11 +15,6 @@ DATA, COMPLETION, BUFFER_IN_USE = "data", "completion", "buffer-in-use"
 _OURS = os.path.join(nodes.__path__[0], "")
 _VERBS = tuple(os.path.join(_OURS, *part, "") for part in (["verbs"], ["api"], ["lab", "checks"]))
 _BUNDLED = os.path.join(_OURS, "programs", "")
-
-
-class Observer(Protocol):
-    def attach(self, node: Node) -> None:
-        """Is called for each life of each node, before it starts."""
 
 
 class Location(NamedTuple):

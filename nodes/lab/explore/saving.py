@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
@@ -17,6 +18,7 @@ from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.report import Exploration, Failure
 from nodes.lab.explore.search import MOST_GROUPS, scenario_for_breaks
 from nodes.lab.explore.trial import attempt
+from nodes.lab.explore.workers import WorkerDied, spread
 from nodes.lab.results.out_dir import MANIFEST, claim
 from nodes.lab.results.recording import TRACE, encode_json
 from nodes.lab.scenario.files import BUNDLED
@@ -29,7 +31,7 @@ _AUDITED = ("data", "completion", "leak", "crash")  # which a plain run does not
 
 
 @contextmanager
-def claim_directory(out: Path) -> Iterator[None]:
+def claim_directory(out: Path) -> Iterator[Path]:
     """Holds `out`, and clears away what an earlier exploration left there unchanged."""
     with claim(out, [REPORT, *(f"{name}.toml" for name in _NAMES)]):
         for folder in (out / name for name in _NAMES):
@@ -38,22 +40,55 @@ def claim_directory(out: Path) -> Iterator[None]:
                     (folder / MANIFEST).unlink()
                 with suppress(OSError):
                     folder.rmdir()
-        yield
+        yield out
 
 
 def save(scenario: Scenario, found: Exploration, out: Path) -> None:
-    """Fills in each failure's `scenario`, `capture`, `replay` and `repeats`."""
-    try:
+    save_report(scenario, found, out)
+    add_captures(scenario, found, out)
+
+
+def save_report(scenario: Scenario, found: Exploration, out: Path) -> None:
+    """Writes the report and each failure's scenario, and fills in `scenario` and `replay`."""
+    with _writing_to(out):
         if found.breaks:
             scenario = scenario_for_breaks(scenario)
         for name, failure in zip(_NAMES, found.failures, strict=False):
-            _save_failure(scenario, failure, out / f"{name}.toml", out / name)
-        (out / REPORT).write_bytes(msgspec.json.format(encode_json(found)) + b"\n")
+            _save_failure(scenario, failure, out / f"{name}.toml")
+        _write_report(found, out)
+
+
+def add_captures(
+    scenario: Scenario, found: Exploration, out: Path, executor: Executor | None = None
+) -> None:
+    """Runs each saved file, and fills in `capture` and `repeats`. A signal skips the rest."""
+    saved = {failure.scenario: failure for failure in found.failures if failure.scenario}
+    with _writing_to(out):
+        with suppress(KeyboardInterrupt, WorkerDied):
+            for path, repeats in spread(executor, _replay, scenario, saved):
+                saved[path].capture = str(Path(path).with_suffix("") / TRACE)
+                saved[path].repeats = repeats
+        _write_report(found, out)
+
+
+def _replay(_: Scenario, path: str) -> tuple[str, bool]:
+    saved, folder = load_scenario(path), Path(path).with_suffix("").absolute()
+    return path, bool(attempt(saved, Plan(saved.options.seed), out=folder).violations)
+
+
+def _write_report(found: Exploration, out: Path) -> None:
+    (out / REPORT).write_bytes(msgspec.json.format(encode_json(found)) + b"\n")
+
+
+@contextmanager
+def _writing_to(out: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror}") from None
 
 
-def _save_failure(scenario: Scenario, failure: Failure, path: Path, folder: Path) -> None:
+def _save_failure(scenario: Scenario, failure: Failure, path: Path) -> None:
     options = {
         "description": f"{scenario.name}, {failure.kind}: {failure.text.splitlines()[0]}",
         "virtual": True,
@@ -65,11 +100,8 @@ def _save_failure(scenario: Scenario, failure: Failure, path: Path, folder: Path
     document = deepcopy(override(scenario.document, (), failure.faults, options))
     _move_files(document, scenario.base, path.parent)
     path.write_text(tomli_w.dumps(document), encoding="utf-8", errors="replace")
-    # The file itself is run, so the capture is what the replay will give.
-    again = attempt(load_scenario(path), Plan(failure.seed), out=folder)
-    failure.repeats = bool(again.violations)
     command = ["explore", "--depth", "0"] if failure.kind in _AUDITED else ["run"]
-    failure.scenario, failure.capture = str(path), str(folder / TRACE)
+    failure.scenario = str(path)
     name = f"./{path}" if str(path).startswith("-") else str(path)  # or it is taken for a flag
     failure.replay = shlex.join(["rdmalab", *command, name])
 

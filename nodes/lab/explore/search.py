@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from nodes.base.errors import InputError
+from nodes.base.scratch import guarded
 from nodes.lab.explore.breaks import outage, parse_breaks, time_for_breaks
 from nodes.lab.explore.plan import (
     MOST_RANDOM_BREAKS,
@@ -21,12 +22,11 @@ from nodes.lab.explore.report import CleanError, Exploration, Failure, Level, Me
 from nodes.lab.explore.shrink import shrink
 from nodes.lab.explore.sites import Frame
 from nodes.lab.explore.trial import Outcome, attempt, general
-from nodes.lab.explore.workers import spread
+from nodes.lab.explore.workers import INTERRUPTED, WorkerDied, spread
 from nodes.lab.results.verdict import version
 from nodes.lab.scenario.model import Scenario, build_scenario
 from nodes.lab.scenario.overrides import override
 
-INTERRUPTED = "it was interrupted"
 MOST_GROUPS = 20
 """Later groups are reported as they were found, neither shrunk nor saved."""
 
@@ -59,7 +59,8 @@ def explore(
     progress: Progress = lambda level: None,
 ) -> Exploration:
     """The answer does not depend on the executor. After Ctrl-C it covers the runs so far."""
-    return _Search(scenario, space or Space(), executor, progress).run()
+    with guarded():
+        return _Search(scenario, space or Space(), executor, progress).run()
 
 
 def scenario_for_breaks(scenario: Scenario, extra_time: int = 0) -> Scenario:
@@ -106,6 +107,14 @@ class _Search:
                 self._failures[outcome.signature] = outcome
         except KeyboardInterrupt:
             found.stopped = INTERRUPTED
+        except WorkerDied as error:
+            found.stopped, error.found = str(error), found
+            self._sum_up().ok = False
+            raise
+        return self._sum_up()
+
+    def _sum_up(self) -> Exploration:
+        found = self._found
         found.complete = not found.stopped
         found.reached = reached_in(self._met)
         found.ok = not self._failures

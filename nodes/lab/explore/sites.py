@@ -36,7 +36,7 @@ Site = Frame | Passage
 
 
 class FaultSites:
-    """An observer for one run.
+    """For one run, whose observer is `attach`.
 
     With `passages` it takes packets out of their batches, so that run must have no batches.
     """

@@ -5,11 +5,10 @@ import multiprocessing
 import os
 import pickle
 import signal
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager, redirect_stdout
 from functools import lru_cache
 from io import StringIO
@@ -17,6 +16,8 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from nodes.base.errors import InputError
+from nodes.base.scratch import guarded, scratch_folder
+from nodes.lab.processes.signals import Interrupts
 from nodes.lab.scenario.model import Scenario, build_scenario
 
 T = TypeVar("T")
@@ -24,7 +25,45 @@ R = TypeVar("R")
 
 _TASKS_AHEAD = 512  # enough to keep a cluster busy
 _GRACE = 1.0  # seconds for runs whose outcomes nobody waits for any more
+_LOOK = 0.05  # seconds between looks for a signal
 _ONE_AT_A_TIME = threading.Lock()
+INTERRUPTED = "it was interrupted"
+
+
+class WorkerDied(InputError):
+    found: Any = None  # what a search had found until then
+
+
+class _Stops(Interrupts):
+    """The first signal stops the `spread` that is under way, and a second every later one."""
+
+    answered = False
+
+    def due(self) -> bool:
+        fresh = bool(self.first) and not self.answered
+        self.answered |= fresh
+        return fresh or self.hurried
+
+    @property
+    def status(self) -> int:
+        """As a shell gives it."""
+        return 128 + (self.first or signal.SIGINT)
+
+
+_stops = _Stops()
+
+
+@contextmanager
+def interruptible() -> Iterator[_Stops]:
+    """Makes Ctrl-C, SIGTERM and SIGHUP raise only in `spread`, where no outcome can be lost."""
+    global _stops
+    try:
+        with _stops.caught():
+            yield _stops
+    finally:
+        if _stops.first:  # the command is on its way out, and keeps its status
+            signal.signal(_stops.first, signal.SIG_IGN)
+        _stops = _Stops()
 
 
 @contextmanager
@@ -52,7 +91,10 @@ def spread(
     *more: Any,
     chunk: int = 1,
 ) -> Iterator[R]:
-    """`function(scenario, item, *more)` for each item. Without an executor, it runs here."""
+    """`function(scenario, item, *more)` for each item. Without an executor, it runs here.
+
+    If it is cut short, it first gives the later outcomes that are there, so some may be skipped.
+    """
     if executor is None:
         yield from (function(scenario, item, *more) for item in items)
         return
@@ -65,9 +107,18 @@ def spread(
                 pending.append(executor.submit(_work, function, packed, some, *more))
             if not pending:
                 return
-            yield from pending.popleft().result()
-    except BrokenExecutor:
-        raise InputError("a worker died: does a program exit or crash its process?") from None
+            if _stops.due():
+                raise KeyboardInterrupt
+            if pending[0].done() or wait([pending[0]], _LOOK).done:
+                yield from pending.popleft().result()
+    except (BrokenExecutor, KeyboardInterrupt) as error:
+        for future in pending:
+            if future.done() and not future.cancelled() and not future.exception():
+                yield from future.result()
+        # A signal to the whole process group ends the workers too.
+        if _stops.due() or isinstance(error, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise WorkerDied("a worker died: does a program exit or crash its process?") from None
     finally:
         for future in pending:
             future.cancel()
@@ -79,13 +130,15 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def _start_worker(lifeline: Any, held_by_parent: Any, scratch: str) -> None:
+def _start_worker(lifeline: Any, held_by_parent: Any) -> None:
     def leave_with_parent() -> None:
         lifeline.poll(None)
         os._exit(0)
 
     held_by_parent.close()
-    tempfile.tempdir = scratch  # the parent removes what a worker that is cut short leaves
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):  # a fork has its parent's handlers
+            signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=leave_with_parent, daemon=True).start()
     gc.freeze()
@@ -95,13 +148,14 @@ def _start_worker(lifeline: Any, held_by_parent: Any, scratch: str) -> None:
 def local_workers(count: int) -> Iterator[Executor]:
     """Processes that end with the block, or with this process however it dies."""
     lifeline, held = multiprocessing.Pipe(duplex=False)
-    with lifeline, held, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        arguments = lifeline, held, scratch
-        pool = ProcessPoolExecutor(count, initializer=_start_worker, initargs=arguments)
+    with lifeline, held, guarded():  # which removes what a worker that is cut short leaves
+        pool = ProcessPoolExecutor(count, initializer=_start_worker, initargs=(lifeline, held))
         try:
             yield pool
         finally:
-            impatience = threading.Timer(_GRACE, held.close)
+            # By a signal, since a worker that is stuck in C would not notice its lifeline.
+            workers = list((pool._processes or {}).values())
+            impatience = threading.Timer(_GRACE, lambda: [worker.kill() for worker in workers])
             impatience.start()
             pool.shutdown(cancel_futures=True)
             impatience.cancel()
@@ -114,12 +168,14 @@ def dask_workers(address: str, count: int) -> Iterator[Executor]:
         from distributed import Client
     except ImportError:
         raise InputError("--dask needs Dask: pip install 'rdmalab[dask]'") from None
-    local = {"n_workers": count, "threads_per_worker": 1, "dashboard_address": None}
-    arguments: dict[str, Any] = local if address == "local" else {"address": address, "timeout": 10}
     connect: Callable[..., Any] = Client
-    try:
-        client = connect(set_as_default=False, **arguments)
-    except (OSError, ValueError) as error:
-        raise InputError(f"--dask: cannot use the scheduler at {address}: {error}") from None
-    with client:
-        yield client.get_executor(pure=False)
+    with scratch_folder() as scratch:
+        local = {"n_workers": count, "threads_per_worker": 1, "dashboard_address": None}
+        remote = {"address": address, "timeout": 10}
+        arguments = {**local, "local_directory": scratch} if address == "local" else remote
+        try:
+            client = connect(set_as_default=False, **arguments)
+        except (OSError, ValueError) as error:
+            raise InputError(f"--dask: cannot use the scheduler at {address}: {error}") from None
+        with client:
+            yield client.get_executor(pure=False)

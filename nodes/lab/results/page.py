@@ -1,11 +1,11 @@
 """A run's HTML page, with a timed network's rates, queue depths and pauses as charts."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
+from nodes.base.scratch import scratch_folder
 from nodes.lab.results.model import Result
 from nodes.lab.results.recording import TIMELINE, TRACE
 from nodes.lab.results.trace import Trace
@@ -22,7 +22,7 @@ def write_run_page(result: Result, trace: Trace, page: Path) -> None:
     if result.network:
         stored = Path(result.directory, TIMELINE).read_bytes()
         charts = network_charts(msgspec.json.decode(stored, type=Timeline))
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         if TRACE not in result.files:
             capture = Path(scratch, TRACE)
             capture.write_bytes(file_header(LINKTYPE_ETHERNET, "trace"))

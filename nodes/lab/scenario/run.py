@@ -1,7 +1,6 @@
 """Runs a scenario from start to verdict."""
 
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ import trio
 
 from nodes.base.errors import InputError, leaves
 from nodes.base.progress import note_progress
+from nodes.base.scratch import scratch_folder
 from nodes.base.timers import SECOND
 from nodes.host.clock import real_clock
 from nodes.host.node import Node
@@ -89,7 +89,7 @@ def run_scenario(
         ]
         recording: Recording = MemoryRecording()
         if out is not None or not scenario.options.virtual:
-            folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory()))
+            folder = Path(out or stack.enter_context(scratch_folder()))
             stack.enter_context(claim(folder, files))
             recording = FileRecording(folder.absolute())
             stack.callback(recording.close)

@@ -1,7 +1,6 @@
 """Runs each point of a sweep under each seed."""
 
 import shlex
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -9,7 +8,8 @@ from typing import Any
 
 from nodes.base.config import fold, merge
 from nodes.base.errors import InputError, leaves
-from nodes.lab.explore.workers import alone, spread
+from nodes.base.scratch import scratch_folder
+from nodes.lab.explore.workers import INTERRUPTED, alone, spread
 from nodes.lab.results.model import ProblemKind
 from nodes.lab.results.verdict import version
 from nodes.lab.scenario.model import Scenario, build_scenario
@@ -18,7 +18,6 @@ from nodes.lab.sweep.grid import Point
 from nodes.lab.sweep.model import Row, Sweep, SweptRun
 from nodes.lab.sweep.numbers import numbers_of
 
-INTERRUPTED = "it was interrupted"
 _SEEDS = 1 << 63
 
 Progress = Callable[[int, int], object]
@@ -43,15 +42,16 @@ def sweep(
         rows=rows,
     )
     documents = (document for point in points for document in _documents(point.scenario, seeds))
+    outcomes = spread(executor, _numbered, first.scenario, enumerate(documents))
     failed = 0
     progress(0, 0)
     try:
-        for index, run in enumerate(spread(executor, _run, first.scenario, documents)):
+        for ended, (index, run) in enumerate(outcomes, 1):
             if not run.ok:
                 failed += 1
                 run.replay = _replay(source, points[index // seeds], run.seed)
             rows[index // seeds].runs.append(run)
-            progress(index + 1, failed)
+            progress(ended, failed)
     except KeyboardInterrupt:
         found.stopped = INTERRUPTED
     except InputError as error:
@@ -69,9 +69,13 @@ def _documents(scenario: Scenario, seeds: int) -> Iterator[dict[str, Any]]:
         yield merge(scenario.document, {"seed": seed, "capture": capture})
 
 
+def _numbered(first: Scenario, item: tuple[int, dict[str, Any]]) -> tuple[int, SweptRun]:
+    return item[0], _run(first, item[1])
+
+
 def _run(first: Scenario, document: dict[str, Any]) -> SweptRun:
     # With a folder, the run gets a process of its own, so even a crash is just one failed run.
-    with alone(), tempfile.TemporaryDirectory() as out:
+    with alone(), scratch_folder() as out:
         scenario = build_scenario(first.name, document, first.base)
         seed = scenario.options.seed
         hooks = RunHooks(signals=threading.current_thread() is threading.main_thread())

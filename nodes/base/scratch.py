@@ -1,0 +1,85 @@
+"""Temporary folders that go away however their process ends, even by SIGKILL.
+
+Their names share a random prefix. A guard process waits on a pipe, which forks inherit, and removes
+all that has this prefix once it is told to, or once the pipe's last holder has died.
+"""
+
+import os
+import secrets
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from nodes.base.descendants import unmark
+
+_MEMORY = "/dev/shm"
+# After a death it looks twice, since commands that are still being killed may write there.
+_GUARD = """
+sweep() {
+    for prefix do for path in "$prefix"*; do
+        [ -e "$path" ] || continue
+        find "$path" -type d ! -perm -700 -exec chmod u+rwx {} ';'
+        rm -rf "$path"
+    done done
+}
+read told || { sweep "$@"; sleep 1; }
+sweep "$@"
+"""
+
+
+class _Guard:
+    def __init__(self) -> None:
+        self.users = 0
+        self.prefix, self.disk = f"rdmalab-{secrets.token_hex(8)}-", tempfile.gettempdir()
+        self.process = None
+        if os.name == "posix":
+            prefixes = (os.path.join(place, self.prefix) for place in (self.disk, _MEMORY))
+            self.process = subprocess.Popen(
+                ["/bin/sh", "-c", _GUARD, "rdmalab-scratch", *prefixes],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
+                env={"PATH": os.defpath + os.pathsep + os.environ.get("PATH", "")},
+            )
+            unmark(self.process.pid)
+
+    def new_folder(self) -> str:
+        """It lasts as long as the guard."""
+        return tempfile.mkdtemp(prefix=self.prefix, dir=self.disk)
+
+
+_guard: _Guard | None = None
+_LOCK = threading.Lock()
+
+
+@contextmanager
+def guarded() -> Iterator[_Guard]:
+    """Blocks that overlap share a guard, as do forks. The last to end removes what is left."""
+    global _guard
+    with _LOCK:
+        guard = _guard = _guard or _Guard()
+        guard.users += 1
+    try:
+        yield guard
+    finally:
+        with _LOCK:
+            guard.users -= 1
+            if not guard.users:
+                _guard = None
+                if guard.process:
+                    guard.process.communicate(b"\n")
+
+
+@contextmanager
+def scratch_folder(in_memory: bool = False) -> Iterator[str]:
+    with guarded() as guard:
+        folder = None
+        if in_memory:
+            with suppress(OSError):
+                folder = tempfile.TemporaryDirectory(prefix=guard.prefix, dir=_MEMORY)
+        with folder or tempfile.TemporaryDirectory(prefix=guard.prefix, dir=guard.disk) as path:
+            yield path
