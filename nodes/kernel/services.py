@@ -27,7 +27,7 @@ class Services:
     waits: Waits
     on_listen: Callback
     gave_error: bool = False  # by a call or an event
-    _unknown: set[str] = field(default_factory=set)
+    _noted: set[str] = field(default_factory=set)
 
     def refused(self, command: str, error: OSError) -> None:
         """Linux gives a program only the errno. The log also says why."""
@@ -45,9 +45,13 @@ class Services:
             fail = partial(call.fail, error.errno or errno.EINVAL)
             self.waits.found_nothing(call, f"{command} to succeed, calling it in a loop", fail)
 
+    def note(self, why: str) -> None:
+        """For the report, once."""
+        if why not in self._noted and len(self._noted) < _LOGGED_REFUSALS:
+            self._noted.add(why)
+            self.node.env.log("kernel", "note", why=why)
+
     def unsupported(self, command: str) -> VerbsError:
         why = f"{command} is not supported, so the program got EOPNOTSUPP"
-        if command not in self._unknown and len(self._unknown) < _LOGGED_REFUSALS:
-            self._unknown.add(command)
-            self.node.env.log("kernel", "note", why=why)
+        self.note(why)
         return VerbsError(errno.EOPNOTSUPP, why)

@@ -3,7 +3,8 @@
 import struct
 from typing import Any
 
-from nodes.kernel.linux import procfs
+from nodes.kernel.linux import procfs, provider_fixes
+from nodes.kernel.linux.seccomp import Call
 from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.completions import PolledCompletions, RingCompletions
 from nodes.kernel.uverbs.context import Command, Context, EventFile, Object, Request
@@ -18,6 +19,7 @@ _EVENT = struct.Struct("Q")
 
 class Cq(Object[CompletionQueue]):
     kind, order = "CQ", 3
+    _fixed = False
 
     def __init__(self, request: Request, cq: CompletionQueue, channel: EventFile | None) -> None:
         super().__init__(cq, request.fields.user_handle)
@@ -32,6 +34,11 @@ class Cq(Object[CompletionQueue]):
             self.completions = PolledCompletions(cq, stir)
         cq.sink, cq.handler = self.completions.push, self._notify
         cq.sift = self._sift
+
+    def fix_provider(self, call: Call) -> None:
+        if not self._fixed:
+            self._fixed, ring = True, self.completions.mmap_info
+            provider_fixes.fix_cq(self._context.services.note, call, self.user_handle, ring)
 
     def _sift(self, qp_num: int) -> list[bool]:
         """A ring has no lock that we could take, so it is left alone while a thread may poll it."""

@@ -4,6 +4,7 @@ import errno
 import os
 from typing import Any
 
+from nodes.kernel.linux import provider_fixes
 from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.context import Command, Context, Object, Request, busy
 from nodes.kernel.uverbs.cq_commands import Cq, granted
@@ -111,6 +112,11 @@ def create_qp(request: Request) -> tuple[Any, bytes]:
         qp.destroy()
         raise
     if qp.sends:
+        for cq in (send_cq, recv_cq):
+            cq.fix_provider(request.call)
+        handles = qp.user_handle, send_cq.user_handle
+        if provider_fixes.fix_qp(context.services.note, request.call, *handles):
+            qp.sends.expect_builders()
         rings = (
             qp.receives.mmap_info if qp.receives else bytes(MMAP_INFO.size)
         ) + qp.sends.mmap_info

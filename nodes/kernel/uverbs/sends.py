@@ -29,6 +29,7 @@ from nodes.verbs.types import (
 SEND_WR = struct.Struct("QIIII32s")
 _DMA = struct.Struct("I8xI")  # the length and num_sge of rxe_send_wqe.dma
 _DMA_AT, WQE_SIZE = 184, 208
+_MARK_AT = 160  # rxe_send_wqe.mask, which an ibv_wr_* builder clears and ibv_post_send leaves alone
 _RDMA, _ATOMIC, _BIND = struct.Struct("QI"), struct.Struct("QQQI"), struct.Struct("QQIIII")
 _FLUSH = struct.Struct("QIIBB")
 _RING_UD, _COMMAND_UD = struct.Struct("II4xI"), struct.Struct("III")
@@ -39,7 +40,9 @@ _INVALIDATING = Opcode.LOCAL_INV, Opcode.SEND_WITH_INV
 INLINE = SendFlags.INLINE.value
 _KNOWN_FLAGS = 0xF
 _SHALLOW = 8  # a shorter queue is full after a post or two, and that says nothing
-_ATOMIC_WRITE, _UD = Opcode.ATOMIC_WRITE.value, QpType.UD
+_TAKE_INLINE = frozenset((0, 1, 2, 3, 9, Opcode.ATOMIC_WRITE.value))
+_SCATTER = frozenset(opcode.value for opcode in (Opcode.RDMA_READ, *_ATOMICS))
+_UD = QpType.UD
 _WRITE, _READ, _SEND = Opcode.RDMA_WRITE, Opcode.RDMA_READ, Opcode.SEND
 
 
@@ -98,12 +101,36 @@ class RingSends:
         """Whether the provider finds the ring full before the QP would refuse a request."""
         self._depth = max(depth, _SHALLOW)
         self._next = 0
+        self._has_builders = False
         self._outstanding: deque[int] = deque()  # the slots of the requests that the QP holds
         qp.on_send_done = self._done
 
     @property
     def mmap_info(self) -> bytes:
         return self._ring.mmap_info
+
+    def expect_builders(self) -> None:
+        """For a QP that has the ibv_wr_* calls, before its first request."""
+        self._has_builders = True
+        for slot in range(self._ring.mask + 1):
+            self._ring.memory[self._ring.at(slot) + _MARK_AT] = 1
+
+    def _is_inline(self, start: int, flags: int, length: int, count: int) -> bool:
+        """With ibv_post_send the flag decides, and with ibv_wr_* the setter does."""
+        memory, built = self._ring.memory, False
+        if self._has_builders:
+            built, memory[start + _MARK_AT] = not memory[start + _MARK_AT], 1
+        if not count:
+            return length > 0
+        if built and flags & INLINE:  # unless the mark went with a batch that was aborted
+            lengths = [sge.length for sge in self._entries(start, count)]
+            # Older providers add up the first entry's length for each.
+            return length not in (sum(lengths), count * sum(lengths[:1]))
+        return bool(flags & INLINE)
+
+    def _entries(self, start: int, count: int) -> list[Sge]:
+        start, size = start + WQE_SIZE, min(count * SGE.size, self._room & -SGE.size)
+        return [Sge(*entry) for entry in SGE.iter_unpack(self._ring.memory[start : start + size])]
 
     def has_room(self) -> bool:
         """Whether the program has fewer requests outstanding than it said it would have."""
@@ -142,16 +169,16 @@ class RingSends:
         memory, qp = self._ring.memory, self._qp
         head = SEND_WR.unpack_from(memory, start)
         length, count = _DMA.unpack_from(memory, start + _DMA_AT)
-        start += WQE_SIZE
-        opcode, flags, payload = head[2], head[3], None
+        opcode, payload = head[2], None
+        inline = self._is_inline(start, head[3], length, count)
         try:
-            if carries_inline(opcode, flags) or opcode == _ATOMIC_WRITE:
-                size, sges = length, []
+            if inline and opcode in _SCATTER:
+                raise invalid("a READ or an atomic needs a buffer, so it cannot be inline")
+            if inline and opcode in _TAKE_INLINE:
+                size, sges, start = length, [], start + WQE_SIZE
                 payload = memory[start : start + min(size, self._room)]
             else:
-                size = count * SGE.size
-                entries = SGE.iter_unpack(memory[start : start + min(size, self._room & -SGE.size)])
-                sges = [Sge(*entry) for entry in entries]
+                size, sges = count * SGE.size, self._entries(start, count)
             if size > self._room:
                 raise invalid("the request does not fit its slot in the ring")
             qp.post_send(work_request(self._context, qp, head, sges), payload=payload)
