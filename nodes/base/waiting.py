@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 import trio
 
+from nodes.base.trio_internals import wake_all
+
 T = TypeVar("T")
 
 declared: dict[trio.lowlevel.Task, bool] = {}
@@ -57,10 +59,9 @@ class Waiters:
         await trio.lowlevel.wait_task_rescheduled(abort)
 
     def wake(self) -> None:
-        tasks, self.tasks = self.tasks, []
-        for task in tasks:
-            # Unlike trio.lowlevel.reschedule, this works between a workbench's calls too.
-            task._runner.reschedule(task)
+        if tasks := self.tasks:
+            self.tasks = []
+            wake_all(tasks)
 
 
 class Mailbox(Generic[T]):

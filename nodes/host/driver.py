@@ -10,6 +10,7 @@ from collections.abc import Sized
 import trio
 
 from nodes.base.timers import NEVER, US
+from nodes.base.trio_internals import runnable_tasks
 from nodes.base.waiting import Mailbox, Waiters
 from nodes.host.clock import Clock
 from nodes.link.port import Port
@@ -78,8 +79,7 @@ class Driver:
         self._timers.drop()
 
     async def _receive(self, descriptor: int) -> None:
-        # trio's own queue, since its public statistics cost as much as taking in a packet.
-        self._runnable = trio.lowlevel.current_task()._runner.runq
+        self._runnable = runnable_tasks()
         self._receiving = True
         try:
             while True:

@@ -1,10 +1,13 @@
-"""A lab that a test drives by hand: nodes in this process, with no scenario."""
+"""The lab: nodes on a network, with their faults, observers and restarts.
+
+A scenario, a test and a workbench are its clients.
+"""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ import trio
 
 from nodes.base.config import convert, fold
 from nodes.base.errors import InputError, unknown
+from nodes.base.timers import SECOND
 from nodes.base.units import format_duration
 from nodes.host.clock import Clock, real_clock
 from nodes.host.fabrics import load_fabric
@@ -22,15 +26,14 @@ from nodes.kernel.command import parse_command
 from nodes.lab.commands import Process
 from nodes.lab.faults.counts import FaultCounts, took_effect, total
 from nodes.lab.faults.parse import Fault, NodeFault, parse_fault
-from nodes.lab.lives import Lives
-from nodes.lab.loop.virtual_clock import MockClock, VirtualClock
-from nodes.lab.loop.watch import watched
+from nodes.lab.loop.step import virtual_clock
+from nodes.lab.loop.watch import Watch
 from nodes.lab.network import Network, ethernet_host, loopback_block, plan_host
-from nodes.lab.node_handle import LocalNode, Notice, Nursery
+from nodes.lab.node_handle import LocalNode, NodeHandle, Notice, Nursery, Observer, RestartState
 from nodes.lab.results.captures import node_captures
-from nodes.lab.results.recording import EVENTS, TRACE, MemoryRecording, encode_json
+from nodes.lab.results.model import NodeReport
+from nodes.lab.results.recording import EVENTS, TRACE, MemoryRecording, Recording, encode_json
 from nodes.lab.results.trace import Trace
-from nodes.lab.scenario.loader import Program
 from nodes.lab.scenario.model import NodeSpec, check_node_name, service_spec
 from nodes.lab.scenario.network import check_settings
 from nodes.lab.scenario.schema import Options
@@ -38,68 +41,70 @@ from nodes.link.directory import Directory, Host
 from nodes.link.faults.hook import Hook
 from nodes.link.network.report import NetworkReport
 
-Observer = Callable[[Node], object]
-"""Is given each node as it is powered on, and again after each restart."""
-
 _NODES_NAMED = 8
 
+HandleFactory = Callable[[str, Callable[[Notice], None]], NodeHandle]
+"""Makes a node that is not in this process, from its name and where to send its notices."""
 
-async def _no_program(node: Node) -> None:
-    """The test itself is this node's program."""
 
-
-def _choose_clock(options: Options, nursery: trio.Nursery) -> Clock:
-    if not options.virtual:
-        return real_clock()
-    if isinstance(trio.lowlevel.current_clock(), MockClock):
-        return VirtualClock(nursery)
-    warnings.warn(
-        "open_lab() was asked for virtual time, but trio runs on the wall's clock, so this lab "
-        "does too; start it with run_virtually(main), or pass virtual=False",
-        RuntimeWarning,
-        stacklevel=6,
-    )
-    return real_clock()
+def lab_clock(options: Options, nursery: trio.Nursery) -> Clock:
+    clock = virtual_clock(nursery) if options.virtual else real_clock()
+    if clock is None:
+        warnings.warn(
+            "open_lab() was asked for virtual time, but trio runs on the wall's clock, so this lab "
+            "does too; start it with run_virtually(main), or pass virtual=False",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return clock or real_clock()
 
 
 class Lab:
-    """`imposed` rules stay in force whatever the test heals."""
+    """`imposed` rules stay in force whatever a test heals.
+
+    A scenario brings a `directory` of all its hosts, whose captures it has begun. Without one, the
+    lab plans each host as it is added, and starts the fabric's services.
+    """
 
     def __init__(
         self,
         nursery: Nursery,
         options: Options,
-        block: str | None,
-        imposed: Iterable[str] = (),
+        clock: Clock,
+        imposed: Iterable[Fault] = (),
         observers: Iterable[Observer] = (),
         *,
-        clock: Clock,
         directory: Directory | None = None,
-        recording: MemoryRecording | None = None,
+        recording: Recording | None = None,
+        make_handle: HandleFactory | None = None,
     ) -> None:
         self.options = options
         self._nursery = nursery
-        self._block = block
         self._recording = recording or MemoryRecording()
         fabric = load_fabric(options.fabric)
-        self._network = Network(fabric, options, directory or Directory(), self._recording, clock)
-        self._specs: dict[str, NodeSpec] = {}
-        self._handles: dict[str, LocalNode] = {}
-        self._lives = Lives()
-        self._faults: list[Fault] = []
-        self._optional: list[Fault] = []
-        self._healed_unfired: list[Fault] = []
-        self._imposed = [parse_fault(rule) for rule in imposed]
-        self._observers = list(observers)
+        self.network = Network(fabric, options, directory or Directory(), self._recording, clock)
+        self.handles: dict[str, NodeHandle] = {}
         self.programs: dict[str, list[Callable[[Node], Awaitable[object]]]] = {}
         """By node, what `start` has run in its present life."""
-        self.trace = Trace(self._recording, self._network.directory.hosts)
-        if self._network.timed:
-            self.trace.stations = self._network.timed.network.names
-        self._recording.begin(TRACE, fabric.linktype, options.snaplen)
-        for name, main in fabric.services.items():
-            node = self._add(service_spec(name, main, Settings()))
-            self.start(node, main)
+        self.on_notice: Callable[[Notice], object] = self._follow_up
+        self._make_handle = make_handle
+        self._specs: dict[str, NodeSpec] = {}
+        self._stopped: dict[str, tuple[NodeHandle, NodeReport]] = {}
+        self._observers = list(observers)
+        self._rules = list(imposed)  # and after these, the test's own
+        self._imposed = len(self._rules)
+        self._optional: list[Fault] = []
+        self._healed_unfired: list[Fault] = []
+        self._held, self._block = ExitStack(), None
+        self.trace = Trace(self._recording, self.network.directory.hosts)
+        if self.network.timed:
+            self.trace.stations = self.network.timed.network.names
+        if directory is None:
+            if options.commands or not options.virtual:
+                self._block = self._held.enter_context(loopback_block())
+            self._recording.begin(TRACE, fabric.linktype, options.snaplen)
+            for name, main in fabric.services.items():
+                self.start(self._join(service_spec(name, main, Settings())), main)
 
     def __repr__(self) -> str:
         return f"<lab {self.describe()}>"
@@ -109,13 +114,12 @@ class Lab:
 
     def describe(self) -> str:
         nodes = [
-            name if handle.node.port.powered else f"{name} (down)"
-            for name, handle in self._handles.items()
+            name if self.node(name).port.powered else f"{name} (down)" for name in self.handles
         ]
         if len(nodes) > _NODES_NAMED:
             nodes[_NODES_NAMED:] = [f"{len(nodes) - _NODES_NAMED} more"]
         rules = "".join(f"; {fault.text}" for fault in self._faults)
-        time = format_duration(self._network.clock.now())
+        time = format_duration(self.network.clock.now())
         return f"on {self.fabric} at {time}: {', '.join(nodes) or 'no nodes'}{rules}"
 
     @property
@@ -131,15 +135,14 @@ class Lab:
     ) -> Node:
         """The addresses count only on an Ethernet."""
         chosen = convert(settings, Settings, "settings")
-        program = Program("test", _no_program)
-        return self._add(NodeSpec(name, lambda: program, settings=chosen), address, mac)
+        return self._join(NodeSpec(name, None, settings=chosen), address, mac)
 
     def add_foreign(self, name: str, address: str, mac: str | None) -> None:
         """Gives a name to a host on the lab's Ethernet that is no node of the lab."""
-        self._network.directory.add(self._plan(name, address, mac), foreign=True)
+        self.network.directory.add(self._plan(name, address, mac), foreign=True)
 
     def _plan(self, name: str, address: str | None, mac: str | None) -> Host:
-        fabric, directory = self._network.fabric, self._network.directory
+        fabric, directory = self.network.fabric, self.network.directory
         check_node_name(name)
         if name in directory.by_name:
             raise InputError(f"the lab has a node named {name} already")
@@ -152,8 +155,8 @@ class Lab:
             directory.check_new(host)
         return host
 
-    def _add(self, spec: NodeSpec, address: str | None = None, mac: str | None = None) -> Node:
-        network = self._network
+    def _join(self, spec: NodeSpec, address: str | None = None, mac: str | None = None) -> Node:
+        network = self.network
         host = self._plan(spec.name, address, mac)
         check_settings(spec.settings, self.options.network, network.fabric)
         if network.timed:
@@ -163,54 +166,101 @@ class Lab:
         for name in node_captures(self.options, [spec.name]):
             self._recording.begin(name, network.fabric.linktype, self.options.snaplen)
         self._specs[spec.name] = spec
-        return self._power_on(spec.name)
+        self._power_on(spec.name, self._new_handle(spec.name))
+        return self.node(spec.name)
 
-    def _power_on(self, name: str) -> Node:
-        life = self._lives.next(name)
-        faults, spec = [*self._imposed, *self._faults], self._specs[name]
-        self.programs[name] = []
-        handle = LocalNode(
-            self._network, self._nursery, spec, faults, self._on_notice, life, self._prepare
-        )
-        self._handles[name] = handle
-        handle.power_on()
-        return handle.node
+    def add_planned(self, spec: NodeSpec) -> NodeHandle:
+        """For a host that is in the directory already. The caller loads it and powers it on."""
+        if self.network.timed:
+            self.network.timed.add(self.network.directory.by_name[spec.name], spec.settings)
+        self._specs[spec.name] = spec
+        handle = self.handles[spec.name] = self._new_handle(spec.name)
+        return handle
+
+    def _new_handle(self, name: str) -> NodeHandle:
+        def notify(notice: Notice) -> None:
+            self.on_notice(notice)
+
+        if self._make_handle:
+            return self._make_handle(name, notify)
+        spec = self._specs[name]
+        return LocalNode(self.network, self._nursery, spec, self._rules, notify, self._observers)
+
+    def _power_on(self, name: str, handle: NodeHandle) -> None:
+        state = RestartState()
+        if name in self._stopped:
+            last, report = self._stopped[name]
+            state = RestartState(report.restarts + 1, last.fault_counts())
+        handle.power_on(state)
+        self.handles[name], self.programs[name] = handle, []
 
     def observe(self, observer: Observer) -> None:
         """Gives it the nodes that there are, and all that come."""
         self._observers.append(observer)
-        for handle in self._handles.values():
+        for handle in self._local_nodes():
             observer(handle.node)
 
-    def _prepare(self, node: Node) -> None:
-        for observer in self._observers:
-            observer(node)
+    async def stop(self, name: str) -> NodeReport:
+        """Reports on all the node's lives. Stopping one life twice counts once."""
+        handle = self.handles[name]
+        with trio.CancelScope(shield=True):
+            report = await handle.stop()
+        if name in self._stopped:
+            last, earlier = self._stopped[name]
+            if last is handle:
+                return earlier
+            report.absorb(earlier)
+        self._stopped[name] = handle, report
+        return report
 
-    def _on_notice(self, notice: Notice) -> None:
-        error = self._handles[notice.node].error
+    async def bring_back(self, name: str, delay: int | None = None) -> NodeHandle | None:
+        """Every restart. Gives the new life, unless another restart has overtaken this one."""
+        due, last = trio.current_time() + (delay or 0) / SECOND, self.handles[name]
+        await self.stop(name)
+        handle = self._new_handle(name)
+        await handle.load()
+        if delay is not None:
+            await trio.sleep_until(due)
+        if self.handles[name] is not last:
+            return None
+        self._power_on(name, handle)
+        return handle
+
+    def _follow_up(self, notice: Notice) -> None:
+        name, error = notice.node, self._handle(notice.node).error
 
         async def follow_up() -> None:
             if error:
                 raise error
             if notice.restart_after is not None:
-                await trio.sleep(notice.restart_after / 1e9)
-                programs = self.programs[notice.node] if self._imposes_restart(notice.node) else []
-                node = await self.restart(notice.node)
-                for program in programs:
-                    self.start(node, program)
+                programs = self.programs[name] if self._imposes_restart(name) else []
+                if await self.bring_back(name, notice.restart_after):
+                    for program in programs:
+                        self.start(name, program)
 
         self._nursery.start_soon(follow_up)
 
     def _imposes_restart(self, name: str) -> bool:
         """The test knows nothing of such a restart, so the lab starts its programs again."""
-        rules = (fault for fault in self._imposed if isinstance(fault, NodeFault))
+        rules = (fault for fault in self._rules[: self._imposed] if isinstance(fault, NodeFault))
         return any(rule.action == "restart" and rule.node == name for rule in rules)
+
+    # The calls of a test, for nodes in this process
+
+    @property
+    def _faults(self) -> list[Fault]:
+        return self._rules[self._imposed :]
+
+    def _local_nodes(self) -> list[LocalNode]:
+        return list(map(self._handle, self.handles))
 
     def _handle(self, node: Node | str) -> LocalNode:
         name = node if isinstance(node, str) else node.name
-        if name not in self._handles:
-            raise unknown("node", name, self._handles)
-        return self._handles[name]
+        if name not in self.handles:
+            raise unknown("node", name, self.handles)
+        handle = self.handles[name]
+        assert isinstance(handle, LocalNode)
+        return handle
 
     def node(self, name: str) -> Node:
         """The node of that name as it is now, which after a restart is a new one."""
@@ -239,7 +289,7 @@ class Lab:
     ) -> Process:
         """Starts an unmodified program, with the keys that a scenario's node has for one."""
         parsed = parse_command(command, env or {}, None if cwd is None else Path(cwd), ready)
-        parsed.check_names(self._handles)
+        parsed.check_names(self.handles)
         parsed.executable()
         limit = self.options.hang_limit
         process = Process(self._handle(node).node, parsed, self._recording, limit)
@@ -254,22 +304,22 @@ class Lab:
 
     def fault(self, rule: str, optional: bool = False) -> Fault:
         """Its counts start now, and its times with the test. Unless `optional`, it must fire."""
-        fault = parse_fault(rule, names=self._network.directory.by_name or None)
-        self._faults.append(fault)
+        fault = parse_fault(rule, names=self.network.directory.by_name or None)
+        self._rules.append(fault)
         if optional:
             self._optional.append(fault)
-        for handle in self._handles.values():
+        for handle in self._local_nodes():
             handle.injector.add([fault])
         return fault
 
     def heal(self, fault: Fault | None = None) -> None:
         """Takes one rule out of force, or all."""
-        healed = list(self._faults) if fault is None else [fault]
+        healed = self._faults if fault is None else [fault]
         for rule in healed:
             if self._owes_firing(rule):
                 self._healed_unfired.append(rule)
-            del self._faults[self._index(rule)]
-            for handle in self._handles.values():
+            del self._rules[self._index(rule)]
+            for handle in self._local_nodes():
                 handle.injector.remove(rule)
 
     def fired(self, fault: Fault) -> int:
@@ -284,14 +334,14 @@ class Lab:
         return fault not in self._optional and not took_effect(fault, self._counts(fault))
 
     def _index(self, fault: Fault) -> int:
-        for index, known in enumerate(self._faults):
+        for index, known in enumerate(self._faults, self._imposed):
             if known is fault:
                 return index
         raise InputError(f"the rule '{fault.text}' is not in force")
 
     def _counts(self, fault: Fault) -> FaultCounts:
-        index = len(self._imposed) + self._index(fault)
-        return total(handle.injector.counts()[index] for handle in self._handles.values())
+        index = self._index(fault)
+        return total(handle.fault_counts()[index] for handle in self.handles.values())
 
     def hook(self, node: Node | str, hook: Hook | None) -> None:
         self._handle(node).node.port.intercept().hook = hook
@@ -304,20 +354,21 @@ class Lab:
     async def restart(self, node: Node | str) -> Node:
         """Kills the node if it lives, and gives a new one with its address and GUID."""
         self.kill(node)
-        handle = self._handle(node)
-        await self._lives.end(handle.node.name, handle)
-        return self._power_on(handle.node.name)
+        name = self._handle(node).node.name
+        await self.bring_back(name)
+        return self.node(name)
 
     def network_report(self) -> NetworkReport:
         """The flows and ports of the lab's timed network, so far."""
-        if self._network.timed is None:
+        if self.network.timed is None:
             raise InputError("only a lab that was opened with network={...} has flows and ports")
-        return self._network.timed.report(self._network.clock.now())
+        return self.network.timed.report(self.network.clock.now())
 
     def save(self, folder: str | Path) -> Path:
         """Writes the captures and the events so far, under the names that a run gives them."""
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
+        assert isinstance(self._recording, MemoryRecording)
         self._recording.settle()
         for name, capture in self._recording.captures.items():
             (folder / name).write_bytes(capture)
@@ -326,9 +377,10 @@ class Lab:
         return folder
 
     def close(self) -> None:
-        for handle in self._handles.values():
+        for handle in self._local_nodes():
             handle.kill()
         self._nursery.cancel_scope.cancel()
+        self._held.close()
 
 
 @asynccontextmanager
@@ -345,26 +397,9 @@ async def open_lab(
     chosen = convert({"virtual": virtual, **options}, Options)
     with ExitStack() as stack:
         if "time_limit" in map(fold, options):
-            leaps = isinstance(trio.lowlevel.current_clock(), MockClock)
-            stack.enter_context(watched(leaps, chosen.time_limit))
-        async with running_lab(chosen) as lab:
-            yield lab
-
-
-@asynccontextmanager
-async def running_lab(
-    options: Options,
-    imposed: Iterable[str] = (),
-    observers: Iterable[Observer] = (),
-) -> AsyncIterator[Lab]:
-    """For a caller who sees to the time limit itself."""
-    with ExitStack() as stack:
-        on_loopback = options.commands or not options.virtual
-        block = stack.enter_context(loopback_block()) if on_loopback else None
+            watch = Watch("the lab")
+            stack.enter_context(watch.watching())
+            stack.callback(watch.limit(chosen.time_limit))
         async with trio.open_nursery() as nursery:
-            clock = _choose_clock(options, nursery)
-            lab = Lab(nursery, options, block, imposed, observers, clock=clock)
-            try:
+            with closing(Lab(nursery, chosen, lab_clock(chosen, nursery))) as lab:
                 yield lab
-            finally:
-                lab.close()

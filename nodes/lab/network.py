@@ -3,7 +3,7 @@
 import errno
 import secrets
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -87,52 +87,29 @@ def _only_this_block(block: str) -> bool:
     return True
 
 
-Media = Callable[["Network", Env, Host, Settings], Medium]
-"""Makes the medium of each node that joins a network."""
-
-
-def in_memory() -> Media:
-    places: dict[str, MemoryMedium] = {}
-
-    def attach(network: Network, env: Env, host: Host, settings: Settings) -> Medium:
-        port = network.fabric.udp_port
-        return MemoryMedium(places, env, host.underlay, port, network.options.batch)
-
-    return attach
-
-
-def over_udp(network: "Network", env: Env, host: Host, settings: Settings) -> Medium:
-    where = host.underlay, network.fabric.udp_port
-    return UdpMedium(env, network.directory, *where, network.options.batch, settings.socket_buffer)
-
-
-def usual_media(options: Options) -> Media:
-    return in_memory() if options.virtual else over_udp
-
-
 @dataclass
 class Network:
-    """All that the nodes in one process share. Without `media`, the options choose them."""
+    """All that the nodes in one process share."""
 
     fabric: Fabric
     options: Options
     directory: Directory
     recording: Recording
     clock: Clock
-    media: Media | None = None
     timed: "TimedLab | None" = None
 
     def __post_init__(self) -> None:
+        self._places: dict[str, MemoryMedium] = {}
         if self.options.network:
             check_virtual(self.clock.virtual and not self.directory.plug)
             from nodes.lab.timed import TimedLab  # which most runs need not load
 
             self.timed = TimedLab(self.fabric, self.options, self.recording, self.clock)
 
-    def create_node(self, name: str, settings: Settings, life: int = 0) -> Node:
-        """`life` counts restarts: a node that comes back draws new IDs and PSNs."""
+    def create_node(self, name: str, settings: Settings, restarts: int) -> Node:
+        """A node that comes back draws new IDs and PSNs."""
         host, options = self.directory.by_name[name], self.options
-        seed = f"{options.seed}.{life}"
+        seed = f"{options.seed}.{restarts}"
         codec = CODECS[options.codec]
         env = Env(name, self.clock.now, seed, self.recording.event, codec, self.clock.heap)
         if self.timed:
@@ -147,8 +124,11 @@ class Network:
         if directory.plug and fabric.ethernet:
             interface = Interface(env, host, directory, directory.plug, settings.ethernet)
             return fabric.ethernet(interface, settings), interface
-        self.media = self.media or usual_media(self.options)
-        return fabric.framing(host, directory, settings), self.media(self, env, host, settings)
+        framing = fabric.framing(host, directory, settings)
+        where = host.underlay, fabric.udp_port, self.options.batch
+        if self.options.virtual:
+            return framing, MemoryMedium(self._places, env, *where)
+        return framing, UdpMedium(env, directory, *where, settings.socket_buffer)
 
 
 def power_off(node: Node) -> None:

@@ -1,4 +1,4 @@
-"""One life of one node, as a run's supervisor sees it."""
+"""A node from its power-on to its end, as its lab sees it. A restart makes a new handle."""
 
 import math
 import traceback
@@ -12,14 +12,14 @@ import trio
 from nodes.api.events import Deadlock
 from nodes.base.errors import ApiError, InputError, leaves
 from nodes.base.timers import SECOND
+from nodes.base.trio_internals import wait_all_tasks_blocked
 from nodes.host.node import Node
 from nodes.kernel.command import Command
 from nodes.lab.commands import Process
+from nodes.lab.faults.counts import FaultCounts
 from nodes.lab.faults.injector import Injector
 from nodes.lab.faults.parse import Fault
-from nodes.lab.lives import Life
-from nodes.lab.loop.stalls import Hung, describe_waits, is_stuck
-from nodes.lab.loop.virtual_clock import wait_all_tasks_blocked
+from nodes.lab.loop.stalls import Hung, describe_waits, is_idle
 from nodes.lab.network import Network, power_off
 from nodes.lab.results.model import NodeReport, Outcome
 from nodes.lab.results.recording import encode_json
@@ -27,6 +27,9 @@ from nodes.lab.scenario.model import NodeSpec
 from nodes.verbs.types import WcStatus
 
 _HEAD_START = 1.0  # seconds that a busy program is given before the next one starts
+
+Observer = Callable[[Node], object]
+"""Is given each node as it is powered on, and again after each restart."""
 
 
 class Notice(NamedTuple):
@@ -41,6 +44,13 @@ class Status(NamedTuple):
     packets: int
 
 
+class RestartState(NamedTuple):
+    """What a node takes over from its previous life."""
+
+    restarts: int = 0  # a node that comes back draws new IDs and PSNs, and starts at once
+    counts: Sequence[FaultCounts] = ()  # so that a rule which has fired does not fire again
+
+
 class Nursery(Protocol):
     """trio's, or a workbench's stand-in for it."""
 
@@ -52,8 +62,15 @@ class Nursery(Protocol):
 
 
 class NodeHandle(Protocol):
-    async def boot(self) -> None:
-        """Brings the node up. Raises InputError, as for a port in use."""
+    """The node is in this process (LocalNode), or is a process of its own (ProcessNode)."""
+
+    async def load(self) -> None:
+        """Does what takes time before the node can be powered on."""
+
+    def power_on(self, state: RestartState) -> None: ...
+
+    async def until_up(self) -> None:
+        """This or `power_on` raises InputError, as for a port in use."""
 
     async def start(self) -> None:
         """Starts its program, and returns when that first waits."""
@@ -61,6 +78,9 @@ class NodeHandle(Protocol):
     async def status(self) -> Status: ...
 
     async def stop(self) -> NodeReport: ...
+
+    def fault_counts(self) -> list[FaultCounts]:
+        """A process gives them only once it has been stopped."""
 
 
 def failure_of(error: BaseException) -> dict[str, Any]:
@@ -93,8 +113,7 @@ class LocalNode:
         spec: NodeSpec,
         faults: Sequence[Fault],
         notify: Callable[[Notice], None],
-        life: Life,
-        prepare: Callable[[Node], object] = lambda node: None,
+        observers: Sequence[Observer],
     ) -> None:
         self._network = network
         self._nursery = nursery
@@ -103,8 +122,8 @@ class LocalNode:
         self._spec = spec
         self._faults = faults
         self._notify = notify
-        self._life = life
-        self._prepare = prepare
+        self._observers = observers
+        self._restarts = 0
         self._report = NodeReport(address=network.directory.by_name[spec.name].address)
         self._program: trio.lowlevel.Task | None = None
         self._process: Process | None = None  # if the program is a command
@@ -113,21 +132,24 @@ class LocalNode:
         self._serving = self._sealed = False
         self._up, self._down, self._stopped = trio.Event(), trio.Event(), trio.Event()
 
-    def power_on(self) -> None:
-        spec = self._spec
+    async def load(self) -> None:
+        pass
+
+    def power_on(self, state: RestartState) -> None:
+        spec, self._restarts = self._spec, state.restarts
         hook = spec.load_hook() if spec.load_hook else None
-        self.node = node = self._network.create_node(spec.name, spec.settings, self._life.number)
+        self.node = node = self._network.create_node(spec.name, spec.settings, self._restarts)
         if hook:
             node.port.intercept().hook = hook
         node.on_serving = self._on_serving
-        self._prepare(node)
+        for observer in self._observers:
+            observer(node)
         self.spawn(self._drive, f"engines of {spec.name}")
         self.injector = Injector(node, self.spawn, self.kill)
-        self.injector.add(self._faults, self._life.counts)
+        self.injector.add(self._faults, state.counts)
         node.device.stack.start(self._up.set)
 
-    async def boot(self) -> None:
-        self.power_on()
+    async def until_up(self) -> None:
         await self._up.wait()
 
     def spawn(self, function: Callable[[], Awaitable[object]], name: str) -> None:
@@ -184,7 +206,7 @@ class LocalNode:
         self._program = trio.lowlevel.current_task()
         try:
             with self._program_scope:
-                if spec.start and not self._life.number:
+                if spec.start and not self._restarts:
                     await trio.sleep(max(spec.start - node.env.now(), 0) / SECOND)
                 if spec.command:
                     await self._run_command(spec.command)
@@ -270,10 +292,7 @@ class LocalNode:
 
     async def status(self) -> Status:
         node = self.node
-        clock = self._network.clock
-        # Only in virtual time is it known that none of a command's threads can wake by itself.
-        stuck = not self._program or (clock.virtual if self._process else is_stuck(self._program))
-        idle = clock.idle() and stuck
+        idle = is_idle(self._program, self._network.clock)
         busy = not self._sealed and node.device.stack.busy()
         return Status(idle, busy, node.env.counters["tx_packets"] + node.env.counters["rx_packets"])
 
@@ -300,5 +319,8 @@ class LocalNode:
                 self._shut_down()
         self._stopped.set()
         await self._down.wait()
-        self._report.faults = self.injector.counts()
+        self._report.faults = self.fault_counts()
         return self._report
+
+    def fault_counts(self) -> list[FaultCounts]:
+        return self.injector.counts()

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
-from functools import partial
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from _pytest.runner import runtestprotocol
 
 from nodes.base.config import convert
 from nodes.base.errors import InputError, leaves, printable
+from nodes.base.timers import SECOND
 from nodes.lab.checks import Checks
 from nodes.lab.explore.breaks import outage, parse_breaks, time_for_breaks
 from nodes.lab.explore.diagnosis import is_clean_error
@@ -21,9 +21,8 @@ from nodes.lab.explore.history import history_of
 from nodes.lab.explore.plan import Choices, Plan, Tried, by_kind, deepen
 from nodes.lab.explore.report import Level, Met, describe, met_in, reached_in
 from nodes.lab.explore.sites import FaultSites
-from nodes.lab.lab import Lab, running_lab
-from nodes.lab.loop.abandon import abandon_after, abandonable
-from nodes.lab.loop.virtual_clock import run_seeded
+from nodes.lab.faults.parse import parse_fault
+from nodes.lab.lab import Lab, lab_clock
 from nodes.lab.loop.watch import Watch
 from nodes.lab.node_handle import failure_of
 from nodes.lab.results.model import NodeReport
@@ -35,7 +34,7 @@ from nodes.lab.scenario.schema import Options
 from nodes.link.faults.spec import parse_pattern
 
 _LISTED_LOSSES = 10
-_GRACE = 2.0  # seconds for the cleanup of a test that has been ended
+_GRACE = 2 * SECOND  # for the cleanup of a test that has been ended
 
 
 class LabTest:
@@ -63,26 +62,25 @@ class LabTest:
         if self._misuse:
             pytest.fail(self._misuse, pytrace=False)
         self._lab = self._checks = None
-        seed, instruments = self._options.get("seed", 1), trio_options.get("instruments", ())
-        verdict, error = "", None
-        watched = partial(self._watched, main)
+        self._watch = watch = Watch("the test")
+        error = None
+        virtual, seed = self._options.get("virtual", True), self._options.get("seed", 1)
         try:
-            if self._options.get("virtual", True):
-                verdict = abandonable(lambda: run_seeded(watched, seed, instruments))
-            else:
-                verdict = abandonable(lambda: trio.run(watched, **trio_options))
+            watch.run(main, True, _GRACE, virtual=virtual, seed=seed, **trio_options)
         except BaseExceptionGroup as group:
             # In a group, pytest would show no source, and take Ctrl-C for a failure.
             errors = leaves(group.subgroup(KeyboardInterrupt) or group)
             error = errors[0] if len(errors) == 1 else group
         except Exception as lone:
             error = lone
-        if error and self._is_clean(error):
+        if watch.verdict and isinstance(error, Exception):
+            pass  # the StallError, or pytest-trio's complaint about the cancellation
+        elif error and self._is_clean(error):
             self._clean_errors += int(self._searching)
         elif error:
             __tracebackhide__ = True
             raise error
-        if verdict := verdict or self._aftermath():
+        if verdict := watch.verdict or self._aftermath():
             pytest.fail(printable(verdict), pytrace=False)
 
     def _is_clean(self, error: BaseException) -> bool:
@@ -92,18 +90,6 @@ class LabTest:
         history = history_of(self._lab.trace.events())
         reports = (NodeReport(address="", **failure_of(leaf)) for leaf in leaves(error))
         return history.broken and all(is_clean_error(report, history) for report in reports)
-
-    async def _watched(self, main: Callable[[], Awaitable[object]]) -> str:
-        __tracebackhide__ = True
-        self._watch = watch = Watch(self._options.get("virtual", True))
-        watch.on_verdict = partial(abandon_after, _GRACE, trio.lowlevel.current_task())
-        with watch.scope:
-            try:
-                await main()
-            except Exception:
-                if not watch.verdict:  # pytest-trio complains of the cancellation
-                    raise
-        return watch.verdict
 
     def _aftermath(self) -> str:
         problems = list(map(str, self._checks.close())) if self._checks else []
@@ -126,11 +112,13 @@ class LabTest:
             options["batch"] = False  # as FaultSites needs it
         chosen = convert({"virtual": True} | options, Options)
         observers = [self._checks.attach, self._sites.attach] if self._checks else []
-        async with running_lab(chosen, self._plan.rules if self._plan else (), observers) as lab:
-            self._lab = lab
-            if self._watch and (self._plan or "time_limit" in self._options):
-                self._watch.limit(lab.options.time_limit + self._extra_time)
-            yield lab
+        imposed = map(parse_fault, self._plan.rules if self._plan else ())
+        async with trio.open_nursery() as nursery:
+            self._lab = Lab(nursery, chosen, lab_clock(chosen, nursery), imposed, observers)
+            with closing(self._lab) as lab:
+                if self._watch and (self._plan or "time_limit" in self._options):
+                    self._watch.limit(chosen.time_limit + self._extra_time)
+                yield lab
 
     def _has_programs(self, name: str) -> bool:
         """Only a node with a program can be restarted: the test itself drives any other."""

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import trio
 
 from nodes.base.errors import InputError, leaves
-from nodes.base.timers import SECOND, TimerHeap
+from nodes.base.timers import NEVER, SECOND
 from nodes.host.node import Node
 from nodes.lab.checks import Checks
 from nodes.lab.explore.diagnosis import Violation, diagnose, events_before_teardown
@@ -23,8 +22,8 @@ from nodes.lab.explore.report import Met, met_in
 from nodes.lab.explore.sites import FaultSites, Site
 from nodes.lab.explore.workers import alone
 from nodes.lab.faults.parse import Fault, parse_fault
-from nodes.lab.loop.stalls import SpinMeter, watchdog
-from nodes.lab.loop.virtual_clock import MockClock
+from nodes.lab.loop.stalls import watchdog
+from nodes.lab.loop.step import Loop, Stop, current_loop
 from nodes.lab.scenario.model import Scenario
 from nodes.lab.scenario.run import RunHooks, run_scenario
 
@@ -61,24 +60,26 @@ def general(text: str) -> str:
     return _NUMBERS.sub("N", text)
 
 
-class _Meter(trio.abc.Instrument):
-    """Counts rounds of the scheduler, and timers. A run that spins is taken to its time limit."""
+class _Meter:
+    """A run that spins, or uses up its `budget` of ticks, is taken to its time limit."""
 
     def __init__(self, budget: int, time_limit: int) -> None:
-        self.ticks = self.cut_off_ns = 0
-        self._budget, self._time_limit = budget, time_limit
-        self._spin = SpinMeter()
-        self._rounds = 0
-        self.heap = TimerHeap()  # the lab's, once it has a node
+        self.cut_off_ns = 0
+        self._budget, self._time_limit = budget or NEVER, time_limit
+        self._loop: Loop | None = None
 
-    def before_io_wait(self, timeout: float) -> None:
-        self._rounds += 1
-        self.ticks = self._rounds + self.heap.fired
-        if not self.cut_off_ns and (0 < self._budget <= self.ticks or self._spin.spinning()):
-            clock = trio.lowlevel.current_clock()
-            assert isinstance(clock, MockClock)
-            self.cut_off_ns = round(clock.current_time() * SECOND) + 1
-            clock.jump(self._time_limit / SECOND)
+    @property
+    def ticks(self) -> int:
+        return self._loop.ticks if self._loop else 0
+
+    def attach(self, node: Node) -> None:
+        if not self._loop and (loop := current_loop()):
+            self._loop, loop.budget, loop.on_stop = loop, self._budget, self._cut_off
+
+    def _cut_off(self, stop: Stop) -> None:
+        if self._loop and stop is Stop.SPINNING and not self.cut_off_ns:
+            self.cut_off_ns, self._loop.budget = self._loop.now() + 1, NEVER
+            self._loop.clock.move_to(self._loop.now() + self._time_limit)
 
 
 @lru_cache(maxsize=4096)
@@ -101,13 +102,7 @@ def attempt(
     )
     faults = [*scenario.faults, *map(_fault, plan.rules)]
     meter, checks, sites = _Meter(budget, options.time_limit), Checks(), FaultSites(passages)
-
-    def prepare(node: Node) -> None:
-        meter.heap = node.env.timers.heap
-        trio.lowlevel.add_instrument(meter)
-        checks.attach(node)
-        if frames:
-            sites.attach(node)
+    observers = [meter.attach, checks.attach, *([sites.attach] if frames else [])]
 
     with alone(), ExitStack() as stack:
         # Nearly all that a run makes lives until its end, so collections on the way find little.
@@ -117,7 +112,7 @@ def attempt(
             stack.enter_context(watchdog(lambda: meter.ticks, options.hang_limit / SECOND))
         try:
             changed = replace(scenario, options=options, faults=faults)
-            run = run_scenario(changed, out, RunHooks(observers=[prepare]))
+            run = run_scenario(changed, out, RunHooks(observers=observers))
         except InputError:
             raise
         except Exception as error:

@@ -1,23 +1,30 @@
-"""Tells when programs are getting nowhere, and says what they are waiting for.
+"""The one judge of whether programs are getting nowhere, and of what they are waiting for.
 
 They are stuck when only a packet or a timer could wake them, which is a stall if none is to come.
-They spin when they keep the scheduler busy while virtual time stands still. They hang when they
-do not even come back to the scheduler.
+They spin when they keep the loop busy while virtual time stands still. They hang when they do not
+even come back to the loop.
+
+A wait is for something inside the run unless its task declares otherwise (base/waiting.py), or it
+is one of trio's own waits for a descriptor or a thread.
 """
 
 import signal
 import sysconfig
+import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import trio
 
 import nodes
 from nodes.base import progress
+from nodes.base.errors import printable
+from nodes.base.trio_internals import AWAITING_A_SIGNAL, can_run
 from nodes.base.waiting import Waiters, declared
+from nodes.host.clock import Clock
 
 _LIBRARIES = tuple(str(Path(package.__path__[0])) for package in (trio, nodes))
 _PROGRAMS = tuple(
@@ -28,7 +35,12 @@ _OUTSIDE = {
     call.__code__
     for call in (trio.lowlevel.wait_readable, trio.lowlevel.wait_writable, trio.to_thread.run_sync)
 }
+_TRIO_WORKER = "Trio thread"  # how trio names them; an idle one wakes nobody
+_QUIET_POLLS = 3
+POLL = 0.5  # seconds between two questions to the nodes of a run in real time
 STILL_ROUNDS = 50_000
+STALLS = "stalled: every task is waiting, and nothing is left to happen"
+SPINS = "kept busy while virtual time stood still: a loop must wait or sleep"
 TICK = 0.25  # seconds between two looks by the wall's clock
 
 
@@ -94,40 +106,69 @@ def waited_for(task: trio.lowlevel.Task) -> str:
     return task.custom_sleep_data.what if isinstance(task.custom_sleep_data, Waiters) else ""
 
 
+def stall_report(root: trio.lowlevel.Task, *first_lines: str) -> str:
+    return printable("\n  ".join([*first_lines, *describe_waits(root)]))
+
+
+def _calls(task: trio.lowlevel.Task) -> set[CodeType]:
+    return {frame.f_code for frame, _ in task.iter_await_frames()}
+
+
 def is_stuck(program: trio.lowlevel.Task) -> bool:
-    """Whether all its tasks wait, and none of them for a file, a socket or a thread."""
+    """Whether all its tasks wait, and none of them for something outside the run."""
     return not any(
-        task._next_send_fn is not None  # it is ready to run, which trio has no public way to ask
-        or _waits_outside(task)
+        can_run(task) or (declared[task] if task in declared else _calls(task) & _OUTSIDE)
         for task in _descendants(program)
     )
 
 
-def _waits_outside(task: trio.lowlevel.Task) -> bool:
-    if task in declared:
-        return declared[task]
-    return any(frame.f_code in _OUTSIDE for frame, _ in task.iter_await_frames())
+def awaits_input(program: trio.lowlevel.Task | None) -> bool:
+    """Whether one of its tasks has declared a wait for the outside."""
+    if not (program and any(declared.values())):
+        return False
+    return any(map(declared.get, _descendants(program)))
 
 
-def awaits_signal(program: trio.lowlevel.Task) -> bool:
-    return any(
-        frame.f_code.co_qualname == "SignalReceiver.__anext__"
-        for task in _descendants(program)
-        for frame, _ in task.iter_await_frames()
-    )
+def is_idle(program: trio.lowlevel.Task | None, clock: Clock) -> bool:
+    """Whether nothing but a packet can wake a node, whose program may have ended."""
+    return clock.idle() and (not program or is_stuck(program))
 
 
-class SpinMeter:
-    """Is told of each round of the scheduler in which a task ran."""
+async def until_stalled(packets_if_idle: Callable[[], Awaitable[list[int] | None]]) -> None:
+    """In real time a packet may be on its way, so the nodes must stay idle for several polls."""
+    quiet, before = 0, None
+    while quiet < _QUIET_POLLS:
+        await trio.sleep(POLL)
+        packets = await packets_if_idle()
+        quiet, before = quiet + 1 if packets is not None and packets == before else 0, packets
+
+
+class Detector:
+    """What a loop asks. Unless it is `strict`, it waits for signals and for programs' threads."""
 
     def __init__(self) -> None:
+        self.strict = True
+        self._older_threads = set(threading.enumerate())
         self._rounds = 0
         self._time = -1.0
 
-    def spinning(self) -> bool:
-        before, self._time = self._time, trio.current_time()
-        self._rounds = self._rounds + 1 if self._time == before else 0
-        return self._rounds >= STILL_ROUNDS
+    def stalled(self, main: trio.lowlevel.Task | None) -> bool:
+        """For when no timer and no deadline is left."""
+        if not (main and is_stuck(main)):
+            return False
+        started = set(threading.enumerate()) - self._older_threads
+        return self.strict or not (
+            any(not thread.name.startswith(_TRIO_WORKER) for thread in started)
+            or any(AWAITING_A_SIGNAL in _calls(task) for task in _descendants(main))
+        )
+
+    def spins(self, now: float) -> bool:
+        """Is told of each turn of the loop in which something ran."""
+        if now != self._time:
+            self._time, self._rounds = now, 0
+            return False
+        self._rounds += 1
+        return self._rounds % STILL_ROUNDS == 0
 
 
 @contextmanager

@@ -1,137 +1,239 @@
-"""A run of trio that its caller turns by hand, and that stands still between calls.
+"""The one loop under a scenario, a test and a workbench: it runs tasks, then timers, then time."""
 
-trio's guest mode would keep the thread for itself. This run takes it only during a call, so it can
-live beside asyncio, a simulator's scheduler, `trio.run` and other runs like it.
-"""
-
-import random
-import signal
-import sys
-import threading
-import warnings
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import trio
-from trio._core import _run
 
-from nodes.lab.loop.virtual_clock import MockClock
+from nodes.base.progress import note_progress
+from nodes.base.timers import NEVER, SECOND, Callback
+from nodes.base.trio_internals import MockClock, Rounds, manual_clock
+from nodes.base.waiting import Mailbox
+from nodes.lab.loop.stalls import Detector, awaits_input, is_stuck
+from nodes.lab.loop.virtual_clock import VirtualClock
 
-_run_module: Any = _run  # its globals are replaced during a call
-
-
-class _ThreadState:
-    """All that trio, and a seed, keep in the thread or the process."""
-
-    def __init__(self) -> None:
-        self.context = dict(vars(_run.GLOBAL_RUN_CONTEXT))
-        self.library = _run_module.sniffio_library.name
-        self.hooks = sys.get_asyncgen_hooks()
-        self.scheduling = _run._ALLOW_DETERMINISTIC_SCHEDULING, _run._r
-        self.random = random.getstate()
-
-    def install(self) -> None:
-        context = vars(_run.GLOBAL_RUN_CONTEXT)
-        context.clear()
-        context.update(self.context)
-        _run_module.sniffio_library.name = self.library
-        sys.set_asyncgen_hooks(*self.hooks)
-        _run_module._ALLOW_DETERMINISTIC_SCHEDULING, _run_module._r = self.scheduling
-        random.setstate(self.random)
+_NAP = 0.05  # seconds to wait for a descriptor or a thread, before looking round again
+_CURRENT: "trio.lowlevel.RunVar[Loop | None]" = trio.lowlevel.RunVar("loop", None)
 
 
-class SteppedRun:
-    def __init__(self, main: Callable[[], Awaitable[object]], seed: object) -> None:
-        self.clock = MockClock()
-        self.finished = False
-        self.interrupted = False
-        """Set by Ctrl-C, for the caller to act on between two steps."""
-        self._entered = False
-        self._events: Any = None  # from the poller, which reports each only once
-        self._inside = inside = _ThreadState()
-        inside.context, inside.library = {}, "trio"
-        inside.scheduling = True, random.Random(str(seed))
-        inside.random = random.Random(f"programs/{seed}").getstate()
-        with self.entered():
-            self._runner = _run.setup_runner(self.clock, (), False, True)
-            self._runner.ki_manager.close()
-            self._rounds = _run.unrolled_run(self._runner, main, (), True)
-            self._timeout = next(self._rounds)
+class Stop(Enum):
+    DONE = auto()
+    TIME_UP = auto()
+    STALLED = auto()
+    SPINNING = auto()
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Inside, trio's synchronous calls work as they do in a task."""
-        if self._entered:
-            yield
-            return
-        with self._deferring_interrupts():
-            outside = _ThreadState()
-            self._inside.install()
-            self._entered = True
-            try:
-                yield
-            finally:
-                self._entered = False
-                self._inside = _ThreadState()
-                outside.install()
 
-    @contextmanager
-    def _deferring_interrupts(self) -> Iterator[None]:
-        """The first Ctrl-C leaves the run whole. The second breaks into a task that never waits."""
+class Loop:
+    """In virtual time the seed fixes the order of everything. Its times count from its start.
 
-        def on_interrupt(number: int, frame: FrameType | None) -> None:
-            if self.interrupted and not trio.lowlevel.currently_ki_protected():
-                raise KeyboardInterrupt
-            self.interrupted = True
+    In real time it only turns trio, on trio's `clock`, so that a run can be left.
+    """
 
-        ours = threading.current_thread() is threading.main_thread() and (
-            signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    def __init__(
+        self,
+        main: Callable[[], Awaitable[object]],
+        virtual: bool,
+        seed: object,
+        *,
+        guest: bool = False,
+        clock: trio.abc.Clock | None = None,
+        instruments: Sequence[trio.abc.Instrument] = (),
+    ) -> None:
+        self.virtual = virtual
+        self._mock = mock = manual_clock()
+        self.rounds = rounds = Rounds(
+            main, str(seed) if virtual else None, mock if virtual else clock, instruments, guest
         )
-        self.interrupted = False
-        if ours:
-            signal.signal(signal.SIGINT, on_interrupt)
+        self.clock = self._own_clock = VirtualClock(mock, rounds)
+        """A lab's, while there is one."""
+        self.detector = Detector()
+        self.on_stop: Callable[[Stop], object] = lambda stop: None
+        """Is told when `complete` meets a stall or a spin."""
+        self.ticks = 0  # a measure of work that repeats exactly: turns of the loop, and timers
+        self.budget = NEVER  # of ticks, past which the run counts as spinning
+        self.running = self.interrupted = False
+        self._until = NEVER
+        self._limits: dict[Callback, int] = {}
+        self._errors: Mailbox[BaseException] = Mailbox("an error in the lab's own timers")
+        self._leaving: tuple[int, object] | None = None
+        with rounds.entered():
+            _CURRENT.set(self)
+
+    def now(self) -> int:
+        return self.clock.start_ns + self.clock.now()
+
+    def next_deadline(self) -> int:
+        """When there is next something to do, which may be now."""
+        clock, rounds = self.clock, self.rounds
+        if rounds.runnable or rounds.awaiting_idle:
+            return self.now()
+        due = min(clock.heap.next_deadline(), clock.lab_time(rounds.next_deadline()))
+        return NEVER if due == NEVER else clock.start_ns + max(due, clock.now())
+
+    def run(self, until: int, done: Callable[[], object] | None = None, leap: bool = False) -> Stop:
+        """Until the time, or the first instant at which `done` holds, and through that instant.
+
+        Once nothing is left to happen, the clock stays where it is, unless it is to `leap`.
+        """
+        self._until, self.running = until, True
         try:
-            yield
+            with self.rounds.entered():
+                return self._turn(done, leap)
         finally:
-            if ours:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-        if self.interrupted:
-            raise KeyboardInterrupt
+            self.running, self.clock.horizon = False, 0
 
-    @property
-    def stepping(self) -> bool:
-        """Whether the caller is one of this run's own tasks."""
-        return bool(self._rounds.gi_running)  # type: ignore[attr-defined]
+    @trio.lowlevel.enable_ki_protection
+    def _turn(self, done: Callable[[], object] | None, leap: bool) -> Stop:
+        rounds, trio_now, spins = self.rounds, self._mock.current_time, self.detector.spins
+        while not (rounds.finished or self.interrupted):
+            clock, over = self.clock, done and done()
+            clock.horizon = 0 if over else self._until - clock.start_ns
+            rounds.poll(0)
+            before = clock.heap.fired
+            try:
+                fired = clock.fire_timers()
+            except BaseException as error:  # a node's errors go to its driver, and not here
+                self._errors.put(error)
+                continue
+            if rounds.runnable or rounds.next_deadline() <= trio_now():
+                rounds.step()
+            elif fired:
+                pass
+            elif rounds.awaiting_idle:
+                rounds.poll(rounds.timeout)
+                rounds.step()
+            elif over:
+                break
+            elif stop := self._pass_time(leap):
+                return stop
+            else:
+                continue
+            self.ticks += 1 + clock.heap.fired - before
+            if spins(trio_now()) or self.ticks >= self.budget:
+                return Stop.SPINNING
+        return Stop.DONE
 
-    def next_deadline(self) -> float:
-        return 0.0 if self._runner.runq else self._runner.deadlines.next_deadline()
+    def _pass_time(self, leap: bool) -> Stop | None:
+        """No task can run, and no timer comes before trio's next deadline and the horizon."""
+        rounds, clock, main = self.rounds, self.clock, self.rounds.main_task
+        deadline, timer = rounds.next_deadline(), clock.heap.next_deadline()
+        due, until = clock.lab_time(deadline), self._until - clock.start_ns
+        if leap or timer != NEVER or (due != NEVER and not awaits_input(main)):
+            if due != NEVER and due <= until:
+                self._mock.jump(deadline - self._mock.current_time())
+                return None
+            if self._until != NEVER:
+                clock.move_to(max(until, clock.now()))
+            return Stop.TIME_UP
+        # The poll comes second, since a thread may wake a task and end at any moment.
+        stalled = self.detector.stalled(main)
+        rounds.poll(0 if stalled else _NAP)
+        if awaits_input(main):
+            note_progress()
+        return Stop.STALLED if stalled and not rounds.runnable else None
 
-    def ready(self, patience: float = 0) -> bool:
-        """Whether a task can run now. Waits `patience` seconds for a socket or a thread."""
-        self._events = self._events or self._runner.io_manager.get_events(patience)
-        due = self.next_deadline() <= self.clock.current_time()
-        return bool(self._events) or due or self._timeout == 0
+    def complete(self) -> Any:
+        """Stands in for trio.run."""
+        __tracebackhide__ = True
+        rounds = self.rounds
+        with rounds.entered():
+            try:
+                while not (rounds.finished or self._leaving):
+                    if self.virtual:
+                        self._run_to_limit()
+                    else:
+                        rounds.poll(rounds.timeout)
+                        rounds.step()
+                if self._leaving:
+                    grace, result = self._leaving
+                    self.interrupted, self.budget = False, NEVER
+                    if not self.wind_up(grace):
+                        return result
+            finally:
+                rounds.abandon()
+        return rounds.result()
 
-    def step(self, patience: float = 0) -> bool:
-        """One round of the scheduler. Returns False if no task can run until time passes."""
-        if not self.ready(patience):
-            return False
-        runner, events, self._events = self._runner, self._events, None
-        try:
-            self._timeout = self._rounds.send(events)
-        except StopIteration:
-            self.finished = True
-            assert runner.main_task_outcome
-            runner.main_task_outcome.unwrap()
-        return not self.finished
+    def _run_to_limit(self) -> None:
+        stop = self.run(min(self._limits.values(), default=NEVER))
+        if stop is Stop.TIME_UP:
+            for callback in [one for one, due in self._limits.items() if due <= self.now()]:
+                del self._limits[callback]
+                callback()
+        elif stop is not Stop.DONE:
+            self.on_stop(stop)
+            if stop is Stop.STALLED and not self._leaving:
+                self.rounds.poll(_NAP)  # only a signal can end this
 
-    def abandon(self) -> None:
-        """Ends the run, whatever tasks are left."""
-        with warnings.catch_warnings(action="ignore"):
-            self._rounds.close()
-        self.finished = True
+    def limit(self, time_ns: int, callback: Callback) -> Callback:
+        """Unlike a deadline, a limit is nothing left to happen. Gives a call that lifts it."""
 
-    def skip_to_next_deadline(self) -> None:
-        self.clock.jump(max(self.next_deadline() - self.clock.current_time(), 0))
+        def lift() -> None:
+            self._limits.pop(callback, None)
+            if not self._leaving:
+                self._until = min(self._limits.values(), default=NEVER)
+
+        self._limits[callback] = due = self.now() + time_ns
+        self._until = min(self._until, due)
+        return lift
+
+    def leave(self, grace: int, result: object = None) -> None:
+        """Unless the main task ends within `grace`, `complete` gives `result` without it.
+
+        A shielded cleanup may wait for a peer that has gone, and a thread cannot be cancelled.
+        """
+        self._leaving, self.interrupted = (grace, result), True
+
+    def wind_up(self, grace: int) -> bool:
+        """Whether the tasks end, as they have been told to. Threads get `grace` by the wall."""
+        rounds, end = self.rounds, time.monotonic() + grace / SECOND
+        while not (rounds.finished or self.interrupted):
+            if self.virtual:
+                self.run(min(self.now() + grace, NEVER), leap=True)
+                if rounds.finished or (rounds.main_task and is_stuck(rounds.main_task)):
+                    break
+                rounds.poll(0 if rounds.runnable else _NAP)
+            else:
+                rounds.poll(min(rounds.timeout, _NAP))
+                rounds.step()
+            if time.monotonic() > end:
+                break
+        return rounds.finished
+
+    def drive(self, nursery: trio.Nursery) -> VirtualClock | None:
+        """A new clock whose timers this loop fires, unless it is busy with another lab's."""
+        if not self.virtual or self.clock is not self._own_clock:
+            return None
+        self.clock = clock = VirtualClock(self._mock, self.rounds)
+
+        async def raise_error() -> None:
+            try:
+                with clock.scope:
+                    raise await self._errors.get()
+            finally:
+                self.clock = self._own_clock
+
+        nursery.start_soon(raise_error, name="the lab's clock")
+        return clock
+
+
+def current_loop() -> Loop | None:
+    return _CURRENT.get()
+
+
+def virtual_clock(nursery: trio.Nursery) -> VirtualClock | None:
+    """A clock for a new lab, or None if trio runs on the wall's."""
+    loop, mock = current_loop(), trio.lowlevel.current_clock()
+    if loop and (driven := loop.drive(nursery)):
+        return driven
+    if not isinstance(mock, MockClock):
+        return None
+    clock = VirtualClock(mock, None)
+
+    async def follow() -> None:
+        with clock.scope:
+            await clock.follow()
+
+    nursery.start_soon(follow, name="the lab's clock")
+    return clock

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -13,9 +14,8 @@ import trio
 
 from nodes.base.errors import InputError, leaves
 from nodes.host.clock import real_clock
-from nodes.lab.lives import Life
-from nodes.lab.network import Network
-from nodes.lab.node_handle import LocalNode
+from nodes.lab.lab import Lab
+from nodes.lab.node_handle import RestartState
 from nodes.lab.processes.channel import Channel
 from nodes.lab.processes.stack_dump import answer_on
 from nodes.lab.results.recording import FileRecording
@@ -45,21 +45,22 @@ async def _serve(channel: Channel) -> None:
     recording = FileRecording(Path(order["out"]))
     gc.freeze()  # what imports made never goes, so no collection need look at it
     channel.send("reply")
-    _, (start_ns, epoch_ns) = await channel.receive()
-    clock = real_clock(start_ns, epoch_ns)
-    network = Network(scenario.fabric, scenario.options, directory, recording, clock)
+    _, (epoch, state) = await channel.receive()
     async with trio.open_nursery() as nursery:
-        handle = LocalNode(
-            network,
+        lab = Lab(
             nursery,
-            scenario.nodes[order["node"]],
+            scenario.options,
+            real_clock(*epoch),
             scenario.faults,
-            lambda notice: channel.send("notice", notice),
-            msgspec.convert(order["life"], Life),
+            directory=directory,
+            recording=recording,
         )
+        lab.on_notice = partial(channel.send, "notice")
+        handle = lab.add_planned(scenario.nodes[order["node"]])
 
         async def boot() -> None:
-            await handle.boot()
+            handle.power_on(msgspec.convert(state, RestartState))
+            await handle.until_up()
             channel.send("booted")
 
         nursery.start_soon(boot)

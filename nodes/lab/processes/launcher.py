@@ -13,8 +13,7 @@ from nodes.base.errors import InputError
 from nodes.base.timers import SECOND
 from nodes.base.waiting import Mailbox
 from nodes.lab.faults.counts import FaultCounts
-from nodes.lab.lives import Life
-from nodes.lab.node_handle import Notice, Status
+from nodes.lab.node_handle import Notice, RestartState, Status
 from nodes.lab.processes.channel import Channel
 from nodes.lab.processes.signals import Interrupts
 from nodes.lab.processes.spawn import Started, describe_exit, spawn
@@ -46,9 +45,10 @@ class Launcher:
         self.interrupts = interrupts
         self._hang_limit = scenario.options.hang_limit / SECOND
         self._hosts = {host.name: host for host in hosts}
+        self.loading_time = _LOADING + _LOADING_PER_NODE * len(hosts)
         self._nursery = nursery
         self._handles: list[ProcessNode] = []
-        self._order = {
+        self.order = {
             "scenario": scenario.name,
             "document": scenario.document,
             "base": str(scenario.base),
@@ -60,17 +60,13 @@ class Launcher:
     def patience(self) -> float:
         return min(self._hang_limit, _INTERRUPTED) if self.interrupts.first else self._hang_limit
 
-    async def make_node(
-        self, name: str, notify: Callable[[Notice], None], life: Life
-    ) -> "ProcessNode":
+    def make_handle(self, name: str, notify: Callable[[Notice], None]) -> "ProcessNode":
         if name in self._latest:  # what its last life started may hold ports that the next needs
             self._latest[name].descendants.close()
         started = self._latest[name] = self._ready.pop() if self._ready else spawn()
-        handle = ProcessNode(self, started, self._hosts[name], notify, list(life.counts))
+        handle = ProcessNode(self, started, self._hosts[name], notify)
         self._handles.append(handle)
         self._nursery.start_soon(handle.listen)
-        order = self._order | {"node": name, "life": life}
-        await handle.call("load", order, _LOADING + _LOADING_PER_NODE * len(self._hosts))
         return handle
 
     def close(self) -> None:
@@ -91,7 +87,6 @@ class ProcessNode:
         started: Started,
         host: Host,
         notify: Callable[[Notice], None],
-        counts: list[FaultCounts],
     ) -> None:
         self._launcher = launcher
         self._name = host.name
@@ -100,7 +95,7 @@ class ProcessNode:
         self._unanswered = 0
         self._turn = trio.Lock()
         self._booted = trio.Event()
-        self._blank = NodeReport(address=host.address, faults=counts)
+        self._blank = NodeReport(address=host.address)
         self._last: NodeReport | None = None  # its final report, once it has ended
         self._process, self._channel = started.process, Channel(started.connection)
         self._descendants = started.descendants
@@ -168,9 +163,16 @@ class ProcessNode:
         self.end()
         return None
 
-    async def boot(self) -> None:
+    async def load(self) -> None:
+        order = self._launcher.order | {"node": self._name}
+        await self.call("load", order, self._launcher.loading_time)
+
+    def power_on(self, state: RestartState) -> None:
+        self._blank.faults = list(state.counts)
         with suppress(OSError):
-            self._channel.send("boot", self._launcher.epoch)
+            self._channel.send("power_on", (self._launcher.epoch, state))
+
+    async def until_up(self) -> None:
         await self._booted.wait()
         if self._last and self._last.outcome == "bad-input":
             raise InputError(f"{self._name}: {self._last.error}")
@@ -187,6 +189,9 @@ class ProcessNode:
         assert self._last
         self.kill()
         return self._last
+
+    def fault_counts(self) -> list[FaultCounts]:
+        return (self._last or self._blank).faults
 
     def kill(self) -> None:
         """Leaves its descendants to the launcher, which finds those of all nodes at once."""

@@ -17,14 +17,13 @@ from nodes.base.errors import InputError, leaves
 from nodes.base.progress import note_progress
 from nodes.base.scratch import scratch_folder
 from nodes.base.timers import SECOND
-from nodes.host.clock import real_clock
+from nodes.host.clock import Clock, real_clock
 from nodes.host.node import Node
-from nodes.lab.lives import Life
-from nodes.lab.loop.abandon import abandon_after, abandonable
+from nodes.lab.lab import HandleFactory, Lab, lab_clock
 from nodes.lab.loop.stalls import TICK, watchdog
-from nodes.lab.loop.virtual_clock import VirtualClock, run_seeded
-from nodes.lab.network import MAX_REAL_NODES, Network, loopback_block, plan_host
-from nodes.lab.node_handle import LocalNode, NodeHandle, Notice
+from nodes.lab.loop.step import Loop
+from nodes.lab.network import MAX_REAL_NODES, loopback_block, plan_host
+from nodes.lab.node_handle import Observer
 from nodes.lab.processes.launcher import Launcher
 from nodes.lab.processes.signals import Interrupts
 from nodes.lab.processes.spawn import Started, fork
@@ -61,7 +60,7 @@ class RunHooks:
 
     signals: bool = False  # only for the main thread of a process that does nothing else
     began: Callable[[Recording], object] = lambda recording: None
-    observers: Sequence[Callable[[Node], object]] = ()  # of each node in this process
+    observers: Sequence[Observer] = ()  # of each node in this process
     directory: Directory | None = None  # runs the nodes here, on these addresses, among real peers
 
 
@@ -156,22 +155,68 @@ def _perform(
     options = scenario.options
 
     def here(beat: Beat = lambda clock: None) -> Ending:
-        directory = hooks.directory or Directory(hosts)
+        # The stack is outside the main task, which never ends if the run has to be left.
         with _plain_errors(), ExitStack() as stack:
-            main = partial(
-                _in_this_process, scenario, directory, recording, hooks, interrupts, beat, stack
-            )
             if isinstance(recording, FileRecording):
                 stack.callback(recording.close)
-            if options.virtual:
-                return abandonable(lambda: run_seeded(main, options.seed))
-            return abandonable(lambda: trio.run(main))
+            loop = Loop(lambda: in_this_process(loop, beat, stack), options.virtual, options.seed)
+            ending: Ending = loop.complete()
+            return ending
+
+    def supervise(
+        nursery: trio.Nursery, clock: Clock, make_handle: HandleFactory | None = None
+    ) -> tuple[Lab, Supervisor]:
+        lab = Lab(
+            nursery,
+            options,
+            clock,
+            scenario.faults,
+            [partial(_note_progress_of, hooks.signals), *hooks.observers],
+            directory=hooks.directory or Directory(hosts),
+            recording=recording,
+            make_handle=make_handle,
+        )
+        supervisor = Supervisor(scenario, lab)
+        interrupts.tell(supervisor.interrupt)
+        return lab, supervisor
+
+    async def in_this_process(loop: Loop, beat: Beat, stack: ExitStack) -> Ending:
+        async with trio.open_nursery() as nursery:
+            clock = lab_clock(options, nursery)
+            lab, supervisor = supervise(nursery, clock)
+            beat(clock)
+            if hooks.signals and clock.virtual:
+                patience = options.hang_limit / SECOND
+                stack.enter_context(watchdog(clock.now, patience, partial(beat, clock)))
+            elif hooks.signals:
+                trio.lowlevel.spawn_system_task(_keep_beating, beat, clock)
+            ending = await supervisor.run(clock)
+            clock.stop()
+            if timed := lab.network.timed:
+                now = lasted(scenario, ending, recording)
+                ending = ending._replace(network=timed.report(now))
+                if isinstance(recording, FileRecording):
+                    recording.capture(TIMELINE)(encode_json(timed.network.timeline(now)))
+            loop.leave(options.grace, ending)
+        return ending
+
+    async def as_processes(out: Path, ready: list[Started]) -> Ending:
+        with ExitStack() as stack:
+            async with trio.open_nursery() as nursery:
+                launcher = Launcher(scenario, hosts, out, nursery, ready, interrupts)
+                stack.callback(launcher.close)
+                _, supervisor = supervise(nursery, real_clock(), launcher.make_handle)
+                await supervisor.load()
+                launcher.epoch = time.monotonic_ns(), time.time_ns()
+                ending = await supervisor.run(real_clock(*launcher.epoch))
+                nursery.cancel_scope.cancel()
+        return ending
 
     if not options.virtual and not hooks.directory:
         assert isinstance(recording, FileRecording)
         ready = fork(len(hosts)) if hooks.signals and threading.active_count() == 1 else []
         with _plain_errors():
-            return trio.run(_as_processes, scenario, hosts, recording.directory, interrupts, ready)
+            return trio.run(as_processes, recording.directory, ready)
     if not (hooks.signals and isinstance(recording, FileRecording) and sys.platform == "linux"):
         return here()
     recording.close()
@@ -204,71 +249,13 @@ def _from_events(
     return reports
 
 
-async def _in_this_process(
-    scenario: Scenario,
-    directory: Directory,
-    recording: Recording,
-    hooks: RunHooks,
-    interrupts: Interrupts,
-    beat: Beat,
-    stack: ExitStack,
-) -> Ending:
-    """`stack` is the caller's, since this task never ends if the run has to be abandoned."""
+def _note_progress_of(events: bool, node: Node) -> None:
+    note_progress()
+    if events:
+        node.env.observers.append(lambda event: note_progress())
 
-    async def keep_beating() -> None:
-        while True:
-            beat(clock)
-            await trio.sleep(TICK)
 
-    def prepare(node: Node) -> None:
-        note_progress()
-        if hooks.signals:
-            node.env.observers.append(lambda event: note_progress())
-        for observer in hooks.observers:
-            observer(node)
-
-    async def make_node(name: str, notify: Callable[[Notice], None], life: Life) -> NodeHandle:
-        spec = scenario.nodes[name]
-        return LocalNode(network, nursery, spec, scenario.faults, notify, life, prepare)
-
-    supervisor = Supervisor(scenario, make_node, directory.closed)
-    interrupts.tell(supervisor.interrupt)
-    options = scenario.options
-    async with trio.open_nursery() as nursery:
-        clock = VirtualClock(nursery) if options.virtual else real_clock()
-        network = Network(scenario.fabric, options, directory, recording, clock)
-        if network.timed:
-            for name, spec in scenario.nodes.items():
-                network.timed.add(directory.by_name[name], spec.settings)
+async def _keep_beating(beat: Beat, clock: Clock) -> None:
+    while True:
         beat(clock)
-        if hooks.signals and clock.virtual:
-            patience = options.hang_limit / SECOND
-            stack.enter_context(watchdog(clock.now, patience, partial(beat, clock)))
-        elif hooks.signals:
-            trio.lowlevel.spawn_system_task(keep_beating)
-        await supervisor.assemble()
-        ending = await supervisor.run(clock)
-        clock.stop()
-        if network.timed:
-            now = lasted(scenario, ending, recording)
-            ending = ending._replace(network=network.timed.report(now))
-            if isinstance(recording, FileRecording):
-                recording.capture(TIMELINE)(encode_json(network.timed.network.timeline(now)))
-        abandon_after(options.grace / SECOND, trio.lowlevel.current_task(), ending)
-    return ending
-
-
-async def _as_processes(
-    scenario: Scenario, hosts: list[Host], out: Path, interrupts: Interrupts, ready: list[Started]
-) -> Ending:
-    with ExitStack() as stack:
-        async with trio.open_nursery() as nursery:
-            launcher = Launcher(scenario, hosts, out, nursery, ready, interrupts)
-            stack.callback(launcher.close)
-            supervisor = Supervisor(scenario, launcher.make_node)
-            interrupts.tell(supervisor.interrupt)
-            await supervisor.assemble()
-            launcher.epoch = time.monotonic_ns(), time.time_ns()
-            ending = await supervisor.run(real_clock(*launcher.epoch))
-            nursery.cancel_scope.cancel()
-    return ending
+        await trio.sleep(TICK)

@@ -1,4 +1,4 @@
-"""Starts a scenario's nodes, restarts them, and decides when the run is over, in either clock."""
+"""Starts a scenario's programs in a lab, and decides when the run is over, in either clock."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
@@ -11,19 +11,15 @@ from nodes.base.timers import SECOND
 from nodes.base.units import format_duration
 from nodes.base.waiting import Mailbox
 from nodes.host.clock import Clock
-from nodes.lab.lives import Life, Lives
-from nodes.lab.node_handle import NodeHandle, Notice, Status
+from nodes.lab.lab import Lab
+from nodes.lab.loop.stalls import POLL, until_stalled
+from nodes.lab.node_handle import Notice, RestartState, Status
 from nodes.lab.results.model import FATAL, NodeReport, Problem, ProblemKind
 from nodes.lab.scenario.model import Scenario
 from nodes.link.network.report import NetworkReport
 
-_POLL = 0.5
-_IDLE_POLLS = 3
 _SETTLE = 0.02  # for the last packets to arrive
 _LINGER = 120.0  # at most, for a stack that still owes its peer data
-
-NodeFactory = Callable[[str, Callable[[Notice], None], Life], Awaitable[NodeHandle]]
-"""Makes a node from its name, where to send notices, and which of its lives this is."""
 
 
 class Ending(NamedTuple):
@@ -38,12 +34,10 @@ class Ending(NamedTuple):
 class Supervisor:
     """In a lab that is not `closed`, a peer may still come, so waiting is never a stall."""
 
-    def __init__(self, scenario: Scenario, make_node: NodeFactory, closed: bool = True) -> None:
+    def __init__(self, scenario: Scenario, lab: Lab) -> None:
         self._scenario = scenario
-        self._make_node = make_node
-        self._closed = closed
-        self._handles: dict[str, NodeHandle] = {}
-        self._lives = Lives()
+        self._lab, self._handles = lab, lab.handles
+        self._closed = lab.network.directory.closed
         self._notices: Mailbox[Notice] = Mailbox("the programs to end")
         self._running = set(scenario.nodes)
         self._serving: set[str] = set()
@@ -52,18 +46,17 @@ class Supervisor:
         self._scope = trio.CancelScope()
         self._cut_short: Problem | None = None
         self._restarting = 0
+        lab.on_notice = self._notices.put
+        for spec in scenario.nodes.values():
+            lab.add_planned(spec)
 
     def interrupt(self, why: str, kind: ProblemKind = ProblemKind.INTERRUPTED) -> None:
         self._cut_short = self._cut_short or Problem(kind, None, why)
         self._scope.cancel()
 
-    async def assemble(self) -> None:
-        """Makes the nodes. This precedes the clock's start, since processes start slowly."""
-
-        async def make_node(name: str) -> None:
-            self._handles[name] = await self._make_node(name, self._notices.put, Life())
-
-        await self._at_once(self._scenario.nodes, make_node)
+    async def load(self) -> None:
+        """This precedes the clock's start, since processes start slowly."""
+        await self._at_once(self._handles, lambda name: self._handles[name].load())
 
     async def _at_once(
         self, names: Iterable[str], action: Callable[[str], Awaitable[None]]
@@ -78,11 +71,12 @@ class Supervisor:
     async def run(self, clock: Clock) -> Ending:
         scenario = self._scenario
         limit = self._scope.deadline = clock.trio_time(scenario.options.time_limit)
-        booted: dict[str, NodeHandle] = {}
+        powered: set[str] = set()
 
         async def boot(name: str) -> None:
-            booted[name] = self._handles[name]
-            await self._handles[name].boot()
+            powered.add(name)
+            self._handles[name].power_on(RestartState())
+            await self._handles[name].until_up()
 
         with self._scope:
             async with trio.open_nursery() as nursery:
@@ -96,7 +90,7 @@ class Supervisor:
                     nursery.start_soon(self._watch)
                 await self._follow(nursery)
                 nursery.cancel_scope.cancel()
-        self._handles = {name: self._handles[name] for name in scenario.nodes if name in booted}
+        self._handles = {name: self._handles[name] for name in scenario.nodes if name in powered}
         if self._scope.cancelled_caught and self._scope.deadline == limit and not self._cut_short:
             await self._out_of_time()
         duration = clock.now()
@@ -147,14 +141,10 @@ class Supervisor:
                     self._scope.deadline = min(self._scope.deadline, grace)
 
     async def _restart(self, name: str, delay: int) -> None:
-        due = trio.current_time() + delay / SECOND
         self._restarting += 1
-        await self._lives.end(name, self._handles[name])
-        handle = await self._make_node(name, self._notices.put, self._lives.next(name))
-        await trio.sleep_until(due)
-        self._handles[name] = handle
-        await handle.boot()
-        await handle.start()
+        if handle := await self._lab.bring_back(name, delay):
+            await handle.until_up()
+            await handle.start()
         self._restarting -= 1
 
     async def _statuses(self) -> list[Status]:
@@ -166,17 +156,15 @@ class Supervisor:
         await self._at_once(self._handles, ask)
         return [statuses[name] for name in self._handles]
 
+    async def _packets_if_idle(self) -> list[int] | None:
+        """In real time, asking also shows a hang: such a node gives no answer."""
+        statuses = await self._statuses()
+        idle = self._closed and not self._restarting and all(status.idle for status in statuses)
+        return [status.packets for status in statuses] if idle else None
+
     async def _watch(self) -> None:
-        """Polls the nodes in real time. Silence shows a hang, and the answers show a stall."""
-        quiet, before = 0, None
-        while True:
-            await trio.sleep(_POLL)
-            statuses = await self._statuses()
-            idle = statuses == before and all(status.idle for status in statuses)
-            idle = idle and not self._restarting
-            quiet, before = quiet + 1 if idle else 0, statuses
-            if quiet == _IDLE_POLLS and self._closed:
-                self._stall()
+        await until_stalled(self._packets_if_idle)
+        self._stall()
 
     def _stall(self) -> None:
         why = "the run stalled: every program is waiting, and nothing is left to happen"
@@ -184,7 +172,7 @@ class Supervisor:
 
     async def _out_of_time(self) -> None:
         """Virtual time leaps to the limit as soon as nothing else is left to happen."""
-        if self._closed and all(status.idle for status in await self._statuses()):
+        if await self._packets_if_idle() is not None:
             self._stall()
         else:
             limit = format_duration(self._scenario.options.time_limit)
@@ -195,14 +183,14 @@ class Supervisor:
         with trio.move_on_after(_LINGER) as self._scope:
             await trio.sleep(pause := _SETTLE)
             while any(status.busy for status in await self._statuses()):
-                await trio.sleep(pause := min(2 * pause, 8 if clock.virtual else _POLL))
+                await trio.sleep(pause := min(2 * pause, 8 if clock.virtual else POLL))
 
     async def _stop_all(self) -> dict[str, NodeReport]:
         reports: dict[str, NodeReport] = {}
         stalled = self._cut_short and self._cut_short.kind is ProblemKind.STALLED
 
         async def stop(name: str) -> None:
-            reports[name] = report = await self._lives.end(name, self._handles[name])
+            reports[name] = report = await self._lab.stop(name)
             note_progress()
             if other := self._held_back.get(name):
                 report.waits = [

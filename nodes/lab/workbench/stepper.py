@@ -1,70 +1,54 @@
 """Runs a lab for as long as a caller asks, and keeps it between calls."""
 
 import atexit
-import math
+import signal
+import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from enum import Enum, auto
+from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import trio
 
 from nodes.base.errors import InputError, printable
+from nodes.base.timers import NEVER
 from nodes.lab.lab import Lab
-from nodes.lab.loop.stalls import SpinMeter, StallError, describe_waits, is_stuck
-from nodes.lab.loop.step import SteppedRun
-from nodes.lab.loop.virtual_clock import VirtualClock
-from nodes.lab.network import loopback_block
+from nodes.lab.loop.stalls import StallError, stall_report
+from nodes.lab.loop.step import Loop, Stop
 from nodes.lab.scenario.schema import Options
 from nodes.lab.workbench.job import Job
 from nodes.lab.workbench.tail import TailedRecording
-from nodes.link.directory import Directory
-
-_OUTSIDE_PATIENCE = 0.1
 
 _open: dict["Stepper", Callable[[], object]] = {}
 """Each with a weak reference to its owner. trio's loop must never fall to the garbage collector,
 which would end it in the middle of some other run."""
 
 
-class Stop(Enum):
-    DONE = auto()
-    TIME_UP = auto()
-    NOTHING_LEFT = auto()
-
-
 class Stepper:
     """It is also its lab's nursery, so that a task that fails leaves the lab standing."""
 
-    lab: Lab
-    clock: VirtualClock
-
-    def __init__(self, owner: object, options: Options, directory: Directory) -> None:
+    def __init__(self, owner: object, options: Options) -> None:
         for stepper in [stepper for stepper, alive in _open.items() if alive() is None]:
             stepper.close()
         self.recording = TailedRecording()
         self.errors: list[BaseException] = []
         """What programs and hooks have raised, until the caller is told."""
         self._shown = 0  # how many events have been shown
-        self._held = ExitStack()
-        block = self._held.enter_context(loopback_block()) if options.commands else None
-        self._run = SteppedRun(self._main, options.seed)
+        self._entered = False
+        self.loop = loop = Loop(self._main, True, options.seed, guest=True)
+        with self._inside():
+            loop.run(0)
+            clock = loop.drive(self._nursery)
+            assert clock
+            self.clock, clock.entered = clock, self._inside
+            try:
+                self.lab = Lab(self, options, clock, recording=self.recording)
+            except BaseException:
+                loop.rounds.abandon()
+                raise
         _open[self] = weakref.ref(owner)
-        with self._run.entered():
-            while self._run.step():
-                pass
-            self.clock = VirtualClock(self._nursery)
-            self.clock.entered = self._run.entered
-            self.lab = Lab(
-                self,
-                options,
-                block,
-                clock=self.clock,
-                directory=directory,
-                recording=self.recording,
-            )
 
     async def _main(self) -> None:
         self._root = trio.lowlevel.current_task()
@@ -77,11 +61,11 @@ class Stepper:
 
     def start_soon(self, function: Callable[[], Awaitable[object]], /, *, name: Any = None) -> None:
         job = self.job(name or "a node's engines or hook")
-        with self._run.entered():
+        with self._inside():
             self._nursery.start_soon(partial(job.run, function), name=name)
 
     def job(self, name: str) -> Job:
-        return Job(name, self.errors.append, self._run.entered)
+        return Job(name, self.errors.append, self._inside)
 
     @property
     def closed(self) -> bool:
@@ -91,13 +75,37 @@ class Stepper:
     def entered(self) -> Iterator[None]:
         if self.closed:
             raise InputError("the workbench has been closed")
-        with self._run.entered():
+        with self._inside():
             yield
 
-    def next_deadline(self) -> int:
-        clock = self.clock
-        due = min(clock.heap.next_deadline(), clock.lab_time(self._run.next_deadline()))
-        return max(due, clock.now())
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        """The first Ctrl-C leaves the run whole. The second breaks into a task that never waits."""
+        if self._entered:
+            yield
+            return
+        loop = self.loop
+
+        def on_interrupt(number: int, frame: FrameType | None) -> None:
+            if loop.interrupted and not trio.lowlevel.currently_ki_protected():
+                raise KeyboardInterrupt
+            loop.interrupted = True
+
+        ours = threading.current_thread() is threading.main_thread() and (
+            signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        self._entered, loop.interrupted = True, False
+        if ours:
+            signal.signal(signal.SIGINT, on_interrupt)
+        try:
+            with loop.rounds.entered():
+                yield
+        finally:
+            self._entered = False
+            if ours:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+        if loop.interrupted:
+            raise KeyboardInterrupt
 
     def run(self, until: int, done: Callable[[], object] | None = None) -> Stop:
         """Until the time, or the first instant at which `done` holds or something fails.
@@ -106,57 +114,34 @@ class Stepper:
         nothing is left to happen. The caller then raises `errors`.
         """
         self.check_not_inside()
+        loop = self.loop
         try:
-            self.clock.refresh()
-            # A simulator calls at every edge of its clock, and mostly nothing is due.
-            if not (done or self.closed or self._run.ready()) and self.next_deadline() > until:
-                self.clock.move_to(until)
-                return Stop.TIME_UP
+            if not (done or self.closed):
+                # A simulator calls at every edge of its clock, and mostly nothing is due.
+                loop.rounds.poll(0)
+                if loop.next_deadline() > until:
+                    self.clock.move_to(until)
+                    return Stop.TIME_UP
             with self.entered():
-                return self._run_until(until, done)
+                stop = loop.run(until, lambda: self.errors or (done and done()), leap=not done)
         except KeyboardInterrupt:
             self.errors[:] = [e for e in self.errors if not isinstance(e, KeyboardInterrupt)]
             raise
         finally:
-            self.clock.horizon = 0
             self._show_output()
-
-    def _run_until(self, until: int, done: Callable[[], object] | None) -> Stop:
-        run, clock = self._run, self.clock
-        patience, meter = 0.0, SpinMeter()
-        while not run.interrupted:
-            over = bool(self.errors or (done and done()))
-            clock.horizon = 0 if over else until
-            if run.step(patience):
-                patience = 0
-                if meter.spinning():
-                    why = "a program keeps busy while time stands still: a loop must wait or sleep"
-                    raise StallError(self.report(why))
-            elif clock.refresh():
-                continue
-            elif over:
-                break
-            elif (deadline := run.next_deadline()) != math.inf and clock.lab_time(
-                deadline
-            ) <= until:
-                run.skip_to_next_deadline()
-            elif deadline != math.inf or not done:
-                clock.move_to(max(until, clock.now()))
-                return Stop.TIME_UP
-            elif not is_stuck(self._root):
-                patience = _OUTSIDE_PATIENCE
-            else:
-                return Stop.NOTHING_LEFT
-        return Stop.DONE
+        if stop is Stop.SPINNING:
+            why = "a program keeps busy while time stands still: a loop must wait or sleep"
+            raise StallError(self.report(why))
+        return stop
 
     def settle(self) -> None:
         """Does all that is due now. From inside a program, that is under way already."""
-        if not self._run.stepping:
+        if not self.loop.running:
             self.run(self.clock.now())
             self.raise_errors()
 
     def check_not_inside(self) -> None:
-        if self._run.stepping:
+        if self.loop.running:
             raise InputError("a program or a hook cannot run or close the workbench; use await")
 
     def raise_errors(self, first: Sequence[BaseException] = ()) -> None:
@@ -169,7 +154,7 @@ class Stepper:
             raise errors[0]
 
     def report(self, why: str, *more: str) -> str:
-        return printable("\n  ".join([why, *more, *describe_waits(self._root)]))
+        return stall_report(self._root, why, *more)
 
     def _show_output(self) -> None:
         events, self._shown = self.recording.log[self._shown :], len(self.recording.log)
@@ -180,22 +165,12 @@ class Stepper:
     def close(self) -> None:
         if self.closed:
             return
-        run = self._run
         self.check_not_inside()
         del _open[self]
-        with run.entered():
+        with self._inside():
             self.lab.close()
-            while not (run.finished or run.interrupted):
-                if run.step() or run.finished:
-                    continue
-                if run.next_deadline() != math.inf:  # a program has shielded its clean-up
-                    run.skip_to_next_deadline()
-                elif is_stuck(self._root):
-                    break
-                else:  # a thread is still at work
-                    run.step(_OUTSIDE_PATIENCE)
-            run.abandon()
-        self._held.close()
+            self.loop.wind_up(NEVER)
+            self.loop.rounds.abandon()
 
 
 @atexit.register

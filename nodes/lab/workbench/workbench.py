@@ -17,13 +17,13 @@ from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
 from nodes.lab.commands import Process
 from nodes.lab.faults.parse import Fault
-from nodes.lab.loop.stalls import StallError, waited_for
+from nodes.lab.loop.stalls import STALLS, StallError, waited_for
+from nodes.lab.loop.step import Stop
 from nodes.lab.scenario.loader import load_program
 from nodes.lab.scenario.schema import Options
 from nodes.lab.workbench.frame_port import FramePort
 from nodes.lab.workbench.job import Job
-from nodes.lab.workbench.stepper import Stepper, Stop
-from nodes.link.directory import Directory
+from nodes.lab.workbench.stepper import Stepper
 from nodes.link.faults.hook import Hook
 from nodes.link.faults.spec import parse_pattern
 from nodes.link.network.report import NetworkReport
@@ -43,7 +43,6 @@ class Workbench:
         if not self.options.virtual:
             raise InputError("a workbench runs in virtual time; for real time, use open_lab")
         self._port: FramePort | None = None
-        directory = Directory()
         if frames and self.options.network:
             raise InputError("give frames=True or network, not both: raw frames have no rate")
         if frames and self.options.commands:
@@ -52,10 +51,11 @@ class Workbench:
             )
         if frames:
             load_fabric(self.options.fabric).check_ethernet()
-        self._stepper = stepper = Stepper(self, self.options, directory)
+        self._stepper = stepper = Stepper(self, self.options)
         self._lab = stepper.lab
         if frames:
             self._port = FramePort(stepper.clock.now, stepper.settle)
+            directory = self._lab.network.directory
             directory.closed, directory.plug = False, self._port.segment.plug
         self._packets: deque[Packet] = deque()
         self.trace = self._lab.trace
@@ -249,7 +249,7 @@ class Workbench:
         if stop is Stop.TIME_UP:
             why = f"no result came within {format_duration(limit)}"
             return TimeoutError(self._stepper.report(why, *waits))
-        why = "the workbench stalled: every task is waiting, and nothing is left to happen"
+        why = f"the workbench {STALLS}"
         why += " until a frame comes" if self._port else ""
         return StallError(self._stepper.report(why, *waits))
 
@@ -270,7 +270,7 @@ class Workbench:
     def next_deadline_ns(self) -> int | None:
         """When the lab next has something to do, or None if only you can give it something."""
         self._stepper.settle()
-        due = self._stepper.next_deadline()
+        due = self._stepper.loop.next_deadline()
         return None if due == NEVER else due
 
     def advance(self, time: Time | None = None, *, ns: float | None = None) -> None:

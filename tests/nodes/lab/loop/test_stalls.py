@@ -8,7 +8,6 @@ import trio
 
 from nodes.base.progress import note_progress
 from nodes.lab.loop import stalls
-from nodes.lab.scenario import supervisor
 from tests.support.runs import passing, run, write
 
 PROGRAMS = """
@@ -26,7 +25,7 @@ PROGRAMS = """
 
 
 def test_a_program_that_polls_in_real_time_has_not_stalled(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "_POLL", 0.01)
+    monkeypatch.setattr(stalls, "POLL", 0.01)
     write(tmp_path / "p.py", PROGRAMS)
     passing({"nodes": {"a": {"program": "p.py:poll"}}}, "processes", base=tmp_path)
 

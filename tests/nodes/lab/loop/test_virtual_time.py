@@ -9,7 +9,7 @@ import trio
 from nodes.base.timers import MS, SECOND
 from nodes.base.waiting import Waiters
 from nodes.lab import open_lab, run_virtually
-from nodes.lab.loop.virtual_clock import VirtualClock
+from nodes.lab.loop.step import virtual_clock
 
 
 class Rounds(trio.abc.Instrument):
@@ -22,7 +22,7 @@ class Rounds(trio.abc.Instrument):
 def on_a_clock(test, instruments=()):
     async def main():
         async with trio.open_nursery() as nursery:
-            clock = VirtualClock(nursery)
+            clock = virtual_clock(nursery)
             result = await test(clock, nursery)
             clock.stop()
         return result
@@ -177,7 +177,7 @@ def test_a_task_that_a_timer_wakes_runs_in_the_same_round():
 
 def test_an_error_in_a_timer_of_the_lab_itself_ends_the_run():
     async def test(clock, nursery):
-        await trio.sleep(1)  # by which time the clock's task is parked
+        await trio.sleep(1)
         clock.timers.later(5, "divide", lambda: 1 / 0)
         await trio.sleep(1)
 

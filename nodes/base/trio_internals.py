@@ -1,0 +1,187 @@
+"""Every use of trio's private parts, which are why pyproject.toml bounds trio's version.
+
+trio has no public way to seed its scheduler, to ask cheaply whether a task can run, to turn its
+loop by hand, or to leave a run whose tasks will not end.
+"""
+
+import random
+import signal
+import sys
+import warnings
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import trio
+
+# trio.testing has the same two, but importing it imports pytest, which slows every node's start.
+from trio._core import _run
+from trio._core._generated_run import wait_all_tasks_blocked
+from trio._core._mock_clock import MockClock
+from trio._signals import SignalReceiver
+from trio.lowlevel import Task
+
+__all__ = [
+    "AWAITING_A_SIGNAL",
+    "MockClock",
+    "Rounds",
+    "can_run",
+    "manual_clock",
+    "runnable_tasks",
+    "wait_all_tasks_blocked",
+    "wake_all",
+]
+
+AWAITING_A_SIGNAL = SignalReceiver.__anext__.__code__
+_globals: Any = _run  # which a seeded run replaces while it has the thread
+
+
+def wake_all(tasks: Iterable[Task]) -> None:
+    """Unlike trio.lowlevel.reschedule, this works between a workbench's calls too."""
+    for task in tasks:
+        task._runner.reschedule(task)
+
+
+def can_run(task: Task) -> bool:
+    return task._next_send_fn is not None
+
+
+def runnable_tasks() -> Sized:
+    """trio's own queue, since its public statistics cost as much as taking in a packet."""
+    return _run.GLOBAL_RUN_CONTEXT.runner.runq
+
+
+def manual_clock() -> MockClock:
+    """It only ever jumps, so it need not ask the wall's clock, which it would in every round."""
+    clock = MockClock()
+    clock.current_time = partial(getattr, clock, "_virtual_base")  # type: ignore[method-assign]
+    return clock
+
+
+class _ThreadState:
+    """All that trio, and a seed, keep in the thread or the process."""
+
+    def __init__(self, seeded: bool) -> None:
+        self.context = dict(vars(_run.GLOBAL_RUN_CONTEXT))
+        self.library = _globals.sniffio_library.name
+        self.hooks = sys.get_asyncgen_hooks()
+        self.scheduling = _run._ALLOW_DETERMINISTIC_SCHEDULING, _run._r
+        self.random = random.getstate() if seeded else None
+
+    def install(self) -> None:
+        context = vars(_run.GLOBAL_RUN_CONTEXT)
+        context.clear()
+        context.update(self.context)
+        _globals.sniffio_library.name = self.library
+        sys.set_asyncgen_hooks(*self.hooks)
+        if self.random:
+            _globals._ALLOW_DETERMINISTIC_SCHEDULING, _globals._r = self.scheduling
+            random.setstate(self.random)
+
+
+class Rounds:
+    """A run of trio that its caller turns round by round, and that stands still in between.
+
+    It has the thread only inside `entered`, so it can live beside asyncio, a simulator's scheduler
+    and other runs. A `seed` fixes the order of its tasks, and what programs draw from `random`.
+    A `guest` leaves signals to its host.
+    """
+
+    def __init__(
+        self,
+        main: Callable[[], Awaitable[object]],
+        seed: str | None,
+        clock: trio.abc.Clock | None,
+        instruments: Sequence[trio.abc.Instrument],
+        guest: bool,
+    ) -> None:
+        self.finished = self._entered = False
+        self._seeded, self._guest = seed is not None, guest
+        self._inside = inside = _ThreadState(seeded=False)
+        inside.library = "trio"
+        if guest:  # any other run is refused inside a run
+            inside.context = {}
+        if self._seeded:
+            inside.scheduling = True, random.Random(seed)
+            inside.random = random.Random(f"programs/{seed}").getstate()
+        with self.entered():
+            self._runner = runner = _run.setup_runner(clock, instruments, False, True)
+            if guest:
+                runner.ki_manager.close()
+            self._rounds = _run.unrolled_run(runner, main, (), guest)
+            self.timeout = next(self._rounds)
+            """For how long trio itself would now wait for a descriptor."""
+        self.runnable: Sized = runner.runq
+        self.awaiting_idle: Sized = runner.waiting_for_idle
+        self.next_deadline = runner.deadlines.next_deadline
+        self._no_events = type(runner.io_manager.get_events(0))()  # its type depends on the system
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Inside, trio's synchronous calls work as they do in a task."""
+        if self._entered:
+            yield
+            return
+        outside = _ThreadState(self._seeded)
+        self._inside.install()
+        self._entered = True
+        try:
+            yield
+        finally:
+            self._entered = False
+            self._inside = _ThreadState(self._seeded)
+            outside.install()
+
+    @property
+    def main_task(self) -> Task | None:
+        return None if self._runner.main_task_outcome else self._runner.main_task
+
+    def poll(self, patience: float) -> None:
+        """Wakes the tasks whose descriptors are ready, and waits `patience` seconds for one."""
+        manager = self._runner.io_manager
+        if not (events := manager.get_events(patience)):
+            return
+        if self._entered:
+            manager.process_events(events)
+        else:
+            with self.entered():
+                manager.process_events(events)
+
+    def step(self) -> None:
+        """Runs each task that can run, until it next waits."""
+        runner = self._runner
+        if not self._guest and runner.main_task_outcome:
+            self._release_signals()
+        try:
+            self.timeout = self._rounds.send(self._no_events)
+        except StopIteration:
+            self.finished = True
+
+    def _release_signals(self) -> None:
+        """trio closes this descriptor before it takes it back, and a signal may come in between."""
+        with suppress(ValueError):  # other threads have none to take back
+            signal.set_wakeup_fd(-1)
+
+    def result(self) -> Any:
+        """Returns or raises as the main task did."""
+        __tracebackhide__ = True
+        outcome: Any = self._runner.main_task_outcome
+        if error := getattr(outcome, "error", None):
+            raise error
+        return outcome.value
+
+    def abandon(self) -> None:
+        """Ends the run as a killed process would, whatever tasks are left."""
+        if self.finished:
+            return
+        import ctypes
+
+        self.finished, runner = True, self._runner
+        # If the tasks were ever collected, their `finally` blocks would run outside trio.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(runner.init_task))
+        runner.entry_queue.done = True  # for threads that end later
+        if not self._guest:
+            self._release_signals()
+        with warnings.catch_warnings(action="ignore"):
+            self._rounds.close()
