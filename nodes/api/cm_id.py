@@ -39,6 +39,7 @@ from nodes.verbs.types import (
     copy_of,
     invalid,
 )
+from wire.ib.flows import cm_flow_label
 from wire.layers.cm import PortSpace
 
 __all__ = ["CmEvent", "CmId", "Deadlock", "EventChannel", "IdState"]
@@ -169,7 +170,9 @@ class CmId(Resource):
             self._resolved, CmEventType.ROUTE_RESOLVED, CmEventType.ROUTE_ERROR, self.state
         )
         self._check_settings()
-        wanted = replace(self.route, traffic_class=self.settings.tos)
+        assert self.local and self.remote
+        label = cm_flow_label(self.local.port, self.remote.port)
+        wanted = replace(self.route, traffic_class=self.settings.tos, flow_label=label)
         self._cm.resolver.resolve_route(wanted, parse_duration(timeout), done)
         self.state = IdState.ROUTE_QUERY
 

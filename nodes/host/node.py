@@ -15,7 +15,8 @@ from nodes.link.port import Port
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.settings import DeviceAttr
-from nodes.verbs.types import AsyncEvent, invalid
+from nodes.verbs.types import AsyncEvent, check_range, invalid
+from wire.codec.inet import FLOW_LABEL_MASK, TTL, Envelope
 
 T = TypeVar("T")
 _UNREAD_EVENTS = 4096
@@ -94,15 +95,28 @@ class Node:
         return self.device.stack.lid
 
     def create_ah(
-        self, peer: "str | Node | None" = None, *, gid: bytes = b"", lid: int = 0, sl: int = 0
+        self,
+        peer: "str | Node | None" = None,
+        *,
+        gid: bytes = b"",
+        lid: int = 0,
+        sl: int = 0,
+        hop_limit: int = TTL,
+        traffic_class: int = 0,
+        flow_label: int = 0,
     ) -> Path:
         """For a peer, or for the GID and LID of a port or of a multicast group."""
         self.device.begin("create_ah")
         if (peer is None) != bool(gid or lid):
             raise invalid("create_ah takes either a peer, or a gid and a lid")
+        check_range("hop_limit", hop_limit, 0, 0xFF)
+        check_range("traffic_class", traffic_class, 0, 0xFF)
+        check_range("flow_label", flow_label, 0, FLOW_LABEL_MASK)
         if peer is None:
-            return self.device.stack.path_to(gid or bytes(16), lid, sl, is_global=bool(gid))
-        return self.device.stack.path(self.address_of(peer))
+            path = self.device.stack.path_to(gid or bytes(16), lid, sl, is_global=bool(gid))
+        else:
+            path = self.device.stack.path(self.address_of(peer))
+        return path._replace(envelope=Envelope(hop_limit, traffic_class, flow_label))
 
     async def get_async_event(self) -> AsyncEvent:
         return await self._events.get()

@@ -1,5 +1,7 @@
 """A node's settings."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -9,7 +11,8 @@ from nodes.base.units import Size
 from nodes.ib.sa.settings import IbSettings
 from nodes.iwarp.settings import IwarpSettings
 from nodes.link.ethernet.settings import EthernetSettings
-from nodes.link.network.dcqcn import DcqcnSettings
+from nodes.link.network.dcqcn import Dcqcn, DcqcnSettings
+from nodes.link.network.line_rate import CongestionControl
 from nodes.verbs.cm_interface import CmSettings
 from nodes.verbs.settings import AdapterSettings
 from wire.ib.mtu import MTUS
@@ -38,6 +41,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.mtu not in MTUS:
             raise InputError(f"mtu must be one of {', '.join(map(str, MTUS))}, not {self.mtu}")
+
+    @property
+    def congestion_control(self) -> Callable[[int], CongestionControl] | None:
+        """Makes an adapter's, given the rate of its link."""
+        return partial(Dcqcn, self.dcqcn) if self.congestion == "dcqcn" else None
 
     @property
     def go_back_0(self) -> bool:

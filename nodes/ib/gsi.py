@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import lru_cache
 
-from nodes.base.path import Path
+from nodes.base.path import Path, way_back
 from nodes.ib.headers import BTH_SIZE, Incoming
 from nodes.ib.service import Adapter
 from wire.ib.opcodes import DEFAULT_PKEY, GSI_QKEY, GSI_QPN, PSN_MASK, UD, Op
@@ -16,6 +16,11 @@ _parse_shared = lru_cache(maxsize=64)(MAD)
 def _parse(data: bytes) -> MAD:
     """Runs that share a seed get the same CM messages, and the CM only reads them."""
     return _parse_shared(data) if data[1] == CLASS_CM else MAD(data)
+
+
+@lru_cache(maxsize=256)
+def _unlabelled(path: Path) -> Path:
+    return path.with_envelope(flow_label=0)
 
 
 class Gsi:
@@ -31,7 +36,9 @@ class Gsi:
         bth = headers.bth(UD | Op.SEND_ONLY, 0, 0, DEFAULT_PKEY, GSI_QPN, 1, self._psn)
         self._psn = (self._psn + 1) & PSN_MASK
         header = bth + headers.deth(GSI_QKEY, GSI_QPN)
-        self._adapter.port.send(path, [header], [mad.ljust(MAD_SIZE, b"\0")])
+        # As in rxe, all management datagrams share QP 1's source port, whatever their flow label.
+        port = self._adapter.port
+        port.send(port.flow(_unlabelled(path), GSI_QPN), [header], [mad.ljust(MAD_SIZE, b"\0")])
 
     def on_packet(self, packet: Incoming) -> None:
         drop = self._adapter.env.drop
@@ -43,7 +50,7 @@ class Gsi:
         elif (mad := _parse(bytes(packet.payload))).base_version != 1:
             drop("mad", "bad_version", f"MAD base version {mad.base_version}")
         elif agent := self.agents.get((mad.mgmt_class, mad.class_version)):
-            agent(packet.path, mad)
+            agent(way_back(packet.path), mad)
         else:
             why = f"nothing here serves class {mad.mgmt_class:#x}, version {mad.class_version}"
             drop("mad", "unknown_class", why)

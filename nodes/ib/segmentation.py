@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from nodes.base.path import Path
 from nodes.ib.headers import BTH_SIZE, Headers
 from nodes.link.port import Port
 from nodes.verbs.memory import Scatter
@@ -66,7 +65,7 @@ class Outbound:
 
     def __init__(self, qp: QueuePair, port: Port, headers: Headers, service: int) -> None:
         assert qp.attr.ah is not None
-        self.path: Path = qp.attr.ah
+        self.path = port.flow(qp.attr.ah, qp.qp_num, qp.attr.dest_qp_num)
         self.mtu = qp.attr.path_mtu
         self.headers = headers
         self._qp = qp

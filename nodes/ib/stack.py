@@ -166,7 +166,8 @@ class IbStack:
         if qp and qp.qp_type != QpType.UD and qp.state in _RECEIVING and (path := qp.attr.ah):
             self._env.counters["tx_cnps"] += 1
             header = self._headers.cnp(CNP, qp.attr.pkey, 1, qp.attr.dest_qp_num)
-            self._adapter.port.send(path, [header], [_CNP_RESERVED])
+            port = self._adapter.port
+            port.send(port.flow(path, qpn, qp.attr.dest_qp_num), [header], [_CNP_RESERVED])
 
     def _receive_other(self, packet: Incoming, opcode: int, pkey: int, dqpn: int) -> int:
         if opcode == CNP:

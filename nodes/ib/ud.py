@@ -1,6 +1,6 @@
 """The unreliable datagram service: one packet for each message, to and from any QP."""
 
-from nodes.base.path import Path
+from nodes.base.path import Path, way_back
 from nodes.ib.headers import BTH_SIZE, Incoming
 from nodes.ib.placement import (
     Refusal,
@@ -66,7 +66,8 @@ class UnreliableDatagram(Unreliable):
         payload = bytes(payloads[0]) + bytes(pad)
         self._psn = (self._psn + 1) & PSN_MASK
         qp.counters["tx_packets"] += 1
-        self._adapter.port.send(wr.ah, [bth + after], [payload])
+        port = self._adapter.port
+        port.send(port.flow(wr.ah, qp.qp_num), [bth + after], [payload])
         qp.complete_send()
         return 1
 
@@ -89,8 +90,7 @@ class UnreliableDatagram(Unreliable):
             raise out_of_reach(fault, remote=False) from None
         wc = WorkCompletion(0, WcStatus.SUCCESS, WcOpcode.RECV, qp.qp_num, GRH_SIZE + size)
         wc.imm_data, wc.solicited = immediate_data(headers, packet), bool(packet.solicited)
-        back = packet.path._replace(group="") if packet.path.group else packet.path
-        wc.src_qp, wc.ah, wc.grh = sender, back, grh is not None
+        wc.src_qp, wc.ah, wc.grh = sender, way_back(packet.path), grh is not None
         qp.complete_recv(wc)
 
     def on_middles(

@@ -11,7 +11,7 @@ from nodes.link.port import Port
 from nodes.link.scheduler import AcknowledgedFlow
 from nodes.tcp.table import Tcp
 from wire.codec.checksum import sums_for
-from wire.codec.inet import ETHERTYPE_IPV4, IPV4_SIZE, mac_address
+from wire.codec.inet import CE, ETHERTYPE_IPV4, IPV4_SIZE, mac_address
 from wire.iwarp.segment import (
     BROADCAST,
     TCP_SIZE,
@@ -181,6 +181,9 @@ class Flow:
             self._port.send(neighbour.path, headers, run)
             seq += size * (len(run) - 1) + len(run[-1])
             start = end
+
+    def set_tos(self, tos: int) -> None:
+        self._writer.tos = tos & ~CE
 
     def close(self) -> None:
         self._neighbour.waiting.pop(self, None)

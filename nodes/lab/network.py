@@ -125,9 +125,9 @@ class Network:
             interface = Interface(env, host, directory, directory.plug, settings.ethernet)
             return fabric.ethernet(interface, settings), interface
         framing = fabric.framing(host, directory, settings)
-        where = host.underlay, fabric.udp_port, self.options.batch
         if self.options.virtual:
-            return framing, MemoryMedium(self._places, env, *where)
+            return framing, MemoryMedium(self._places, env, host.underlay, self.options.batch)
+        where = host.underlay, fabric.udp_port, self.options.batch
         return framing, UdpMedium(env, directory, *where, settings.socket_buffer)
 
 

@@ -27,7 +27,7 @@ class TimedLab:
         check_fabric(options.network, fabric)
         env = Env("network", clock.now, options.seed, recording.event, heap=clock.heap)
         capture = Capture(clock.epoch_ns, write, recording.amend) if options.capture else None
-        self._layer = layer = link_layer(fabric.name, options.ipv6)
+        layer = link_layer(fabric.name, options.ipv6)
         self.network = TimedNetwork(options.network, layer, env, capture)
         self._fabric, self._options = fabric, options
         self._recording, self._clock = recording, clock
@@ -43,11 +43,8 @@ class TimedLab:
     def create_node(self, env: Env, host: Host, directory: Directory, settings: Settings) -> Node:
         fabric, clock = self._fabric, self._clock
         framing = fabric.framing(host, directory, settings)
-        dcqcn = settings.dcqcn if settings.congestion == "dcqcn" else None
-        medium = self.network.medium(env, host, fabric.udp_port, dcqcn)
+        medium = self.network.medium(env, host, settings.congestion_control)
         recorder = make_recorder(self._recording, self._options, host.name, framing, clock.wall)
-        if recorder and self._layer.ethernet:
-            recorder.traffic_class = medium.traffic_class
         port = Port(env, host, directory, framing, medium, recorder, medium.line)
         node = Node(fabric, port, clock, settings)
         self._meters.append(FlowMeter(node))

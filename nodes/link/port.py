@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Protocol
 
 from nodes.base.env import Env
@@ -17,9 +17,17 @@ from nodes.link.recorder import Datagrams, Recorder
 from nodes.link.scheduler import Scheduler
 from nodes.link.scheduler.socket_buffer import SocketBufferScheduler
 from wire.buffer import Buffer
-from wire.codec.inet import DONT_FRAGMENT
+from wire.codec.inet import DONT_FRAGMENT, PLAIN, ROCE_PORT, TTL, Envelope
+from wire.ib.flows import source_port
 
 _BULK = 4096  # bytes of capture; anything smaller is written, and sent, at once
+
+
+@lru_cache(maxsize=4096)
+def _flow(path: Path, qpn: int, peer_qpn: int | None) -> Path:
+    hop_limit, _, label, _ = path.envelope
+    # No packet may leave with a hop limit of 0, and Linux fills in its route's.
+    return path.with_envelope(hop_limit=hop_limit or TTL, sport=source_port(label, qpn, peer_qpn))
 
 
 class ReceiveObserver(Protocol):
@@ -104,11 +112,15 @@ class Port:
 
     # Sending
 
+    def flow(self, path: Path, qpn: int, peer_qpn: int | None = None) -> Path:
+        """The path as one QP takes it. On RoCE, each flow has its own UDP source port."""
+        return _flow(path, qpn, peer_qpn) if self.framing.udp_port == ROCE_PORT else path
+
     def send_plain(self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]) -> None:
         """Sends the bodies `header + payload`. All are one length, but the last may be shorter."""
         if not self._powered:
             return
-        count = len(headers)
+        count, path = len(headers), self.medium.stamp(path, headers[0])
         if count == 1:
             batch = self.framing.seal(path, headers, payloads)
             stride = len(batch)
@@ -124,9 +136,9 @@ class Port:
         self._counters["tx_packets"] += count
         self._counters["tx_bytes"] += len(batch)
         if (recorder := self.recorder) is None:
-            self.transmit(path.address, batch, stride)
+            self.transmit(path.address, batch, stride, path.envelope)
             return
-        transmit = partial(self.transmit, path.address, batch, stride)
+        transmit = partial(self.transmit, path.address, batch, stride, path.envelope)
         recorder.record(self.outgoing(path, batch, stride), traced=True, then=transmit)
         if recorder.waiting < _BULK or not self.medium.overflows:
             recorder.flush()
@@ -134,41 +146,42 @@ class Port:
             self._flush_timer.start(0)
 
     def outgoing(self, path: Path, batch: bytes, stride: int) -> Datagrams:
-        source, sport = self.host.underlay, self.framing.udp_port
-        return Datagrams(source, path.address, sport, DONT_FRAGMENT, batch, stride)
+        return Datagrams(
+            self.host.underlay, path.address, path.envelope, DONT_FRAGMENT, batch, stride
+        )
 
-    def transmit(self, address: str, batch: bytes, stride: int) -> None:
+    def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope = PLAIN) -> None:
         if not self._powered:
             return
         if address in self.directory.own:
-            self.medium.transmit(address, batch, stride)
+            self.medium.transmit(address, batch, stride, envelope)
         elif self.framing.is_group(address):
             # Each of our nodes gets a copy, this one too, and its stack picks out its own groups.
             for member in sorted(self.directory.own):
-                self.medium.transmit(member, batch, stride)
+                self.medium.transmit(member, batch, stride, envelope)
         elif self.directory.closed:
             self.env.drop("link", "no_route", f"{address} is not a node of this lab")
         else:
-            self.medium.transmit(address, batch, stride)
+            self.medium.transmit(address, batch, stride, envelope)
 
     # Receiving
 
-    def arrive(self, source: str, sport: int, batch: memoryview, stride: int) -> None:
+    def arrive(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> None:
         if not self._powered:
             return
         try:
-            arrival = self.framing.open(source, sport, batch, stride)
+            arrival = self.framing.open(source, envelope, batch, stride)
         except Refused as refusal:
             if len(batch) <= stride:
-                packet = self.incoming(source, sport, DONT_FRAGMENT, batch)
+                packet = self.incoming(source, envelope, DONT_FRAGMENT, batch)
                 self.refuse(packet, refusal, traced=source not in self.directory.own)
                 return
             for one in split(batch, stride):
-                (self.interceptor or self).arrive(source, sport, one, len(one))
+                (self.interceptor or self).arrive(source, envelope, one, len(one))
             return
         if self.recorder:
             destination = arrival.path.group or self.host.underlay
-            packet = Datagrams(source, destination, sport, arrival.ident, batch, stride)
+            packet = Datagrams(source, destination, envelope, arrival.ident, batch, stride)
             self.recorder.record(packet, traced=source not in self.directory.own)
         counters, total = self._counters, len(batch)
         counters["rx_packets"] += 1 if total == stride else -(-total // stride)
@@ -185,8 +198,8 @@ class Port:
         for observer in self.observers:
             observer.after_receive()
 
-    def incoming(self, source: str, sport: int, ident: int, datagram: Buffer) -> Datagrams:
-        return Datagrams(source, self.host.underlay, sport, ident, datagram, len(datagram))
+    def incoming(self, source: str, envelope: Envelope, ident: int, datagram: Buffer) -> Datagrams:
+        return Datagrams(source, self.host.underlay, envelope, ident, datagram, len(datagram))
 
     def saw(self, packet: Datagrams, traced: bool) -> None:
         """Counts and records one datagram that has come in."""

@@ -10,7 +10,7 @@ from nodes.link.framing import Framing
 from wire.buffer import Buffer
 from wire.capture.amendments import Amendment, amendment
 from wire.capture.writer import packet_block, packet_blocks
-from wire.codec.inet import with_traffic_class
+from wire.codec.inet import Envelope
 
 _MOST_WAITING = 384 << 10
 
@@ -22,7 +22,7 @@ class Datagrams(NamedTuple):
 
     source: str
     destination: str
-    sport: int
+    envelope: Envelope
     ident: int
     data: Buffer
     stride: int
@@ -51,8 +51,6 @@ class Recorder:
         amend: Callable[[Amendment], object] = lambda amendment: None,
         snaplen: int = 0,
     ) -> None:
-        self.traffic_class: Callable[[Datagrams], int] | None = None
-        """Gives a lone datagram's DSCP and ECN, on a medium that has them."""
         self._snaplen = snaplen
         self._amend = amend
         self._framing = framing
@@ -76,17 +74,15 @@ class Recorder:
         own = own and self._own_sink is not None
         if not (traced or own or then):
             return
-        source, destination, sport, ident, data, stride = batch
+        source, destination, envelope, ident, data, stride = batch
         now, total, snaplen = self._wall_clock(), len(data), self._snaplen
         if total <= stride:
-            (prefix,) = self._framing.frames(source, destination, sport, ident, (data,), now)
-            if self.traffic_class:
-                prefix = with_traffic_class(prefix, self.traffic_class(batch))
+            (prefix,) = self._framing.frames(source, destination, envelope, ident, (data,), now)
             frame = prefix + data
             blocks = packet_block(now, frame[: snaplen or None], comment, len(frame))
         else:
             bodies = _slicer(total, stride, stride)(memoryview(data))
-            prefixes = self._framing.frames(source, destination, sport, ident, bodies, now)
+            prefixes = self._framing.frames(source, destination, envelope, ident, bodies, now)
             last = len(bodies[-1])
             if snaplen and (kept := snaplen - len(prefixes[0])) < stride:
                 bodies = _slicer(total, stride, kept)(data)

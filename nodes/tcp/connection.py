@@ -76,6 +76,7 @@ class Connection:
         forget: Callable[[], None],
     ) -> None:
         self.name = name
+        self.flow = flow
         self.state = State.CLOSED
         self.user: User | None = None
         self._env, self._settings = env, settings

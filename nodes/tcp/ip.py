@@ -21,6 +21,9 @@ class Flow(Protocol):
     ) -> None:
         """Sends consecutive segments, the first of which starts at `seq`."""
 
+    def set_tos(self, tos: int) -> None:
+        """As IP_TOS does, which leaves the ECN bits to TCP."""
+
     def close(self) -> None: ...
 
 

@@ -110,6 +110,7 @@ class Route(Struct, frozen=True, kw_only=True):
     mtu: int = 4096
     packet_lifetime: int | None = None  # None leaves it to the id's settings
     traffic_class: int = 0
+    flow_label: int = 0  # that the id proposes; `path` has the one that counts
     local_gid: bytes = b""
     local_lid: int = 0  # the peer's is `path.lid`
 

@@ -14,6 +14,7 @@ from wire.codec.inet import (
     DONT_FRAGMENT,
     PROTOCOL_TCP,
     ROCE_PORT,
+    Envelope,
     ethernet_header,
     ip_header,
     packed,
@@ -94,7 +95,8 @@ class Tap:
 
     def roce(self, src, dst, opcode, qp, psn, body=b"", *, ackreq=1, after=10 * US):
         transport = _bth(opcode, qp, ackreq, psn & PSN_MASK) + body
-        packet = udp_headers(src, dst, 49152, ROCE_PORT, len(transport) + 4) + transport
+        front = udp_headers(src, dst, ROCE_PORT, len(transport) + 4, envelope=Envelope(sport=49152))
+        packet = front + transport
         self.add(ethernet_header(src, dst) + packet + roce_icrc(packet), after)
 
     def pause(self, quanta=0xFFFF, priority=3, after=10 * US):

@@ -6,7 +6,7 @@ from zlib_ng.zlib_ng import crc32
 from tests.support.recordings import frames, roce_frames
 from tests.support.tools import LINUX_CAPTURES, outside
 from wire.codec import icrc
-from wire.codec.inet import DONT_FRAGMENT, ROCE_PORT, udp_headers
+from wire.codec.inet import DONT_FRAGMENT, ROCE_PORT, Envelope, udp_headers
 
 
 def linux_packets():
@@ -52,7 +52,14 @@ def test_solves_for_the_ip_id_that_linux_chose():
 def test_one_crc_checks_a_whole_batch(damaged):
     bodies = [bytes(12) + b"a" * 256, bytes(12) + b"b" * 256, bytes(12) + b"tail"]
     headers = [
-        udp_headers("10.0.0.1", "10.0.0.2", 1, ROCE_PORT, len(body) + 4, i << 16 | DONT_FRAGMENT)
+        udp_headers(
+            "10.0.0.1",
+            "10.0.0.2",
+            ROCE_PORT,
+            len(body) + 4,
+            i << 16 | DONT_FRAGMENT,
+            Envelope(sport=1),
+        )
         for i, body in enumerate(bodies)
     ]
     packets = [bytearray(b + icrc.roce_icrc(h + b)) for h, b in zip(headers, bodies, strict=True)]

@@ -18,6 +18,7 @@ from wire.analysis.packets.checksums import Integrity
 from wire.analysis.packets.mirror_duplicates import MirrorDuplicates
 from wire.analysis.packets.packet import CM_LAYERS, MAD_AT, Packet, Remark, Segment, packets_of
 from wire.analysis.report import SEVERITIES, UNANSWERED, Connection, Finding
+from wire.capture.amendments import EXPIRED
 from wire.capture.encapsulation import Carrier
 from wire.capture.frame import Frame
 from wire.codec.compiler import FAST
@@ -35,6 +36,7 @@ _RESPONSES = frozenset(code for code, info in OPCODES.items() if info.is_respons
 # Opcodes newer than our table take a PSN like any other request.
 _REQUESTS = frozenset(range(RC, UC)) - _RESPONSES
 _ACK, _ACK_SIZE = int(Op.ACK), HEADER_SIZES[Op.ACK]
+_EXPIRED = f"dropped: {EXPIRED}"
 _NATIVE = Carrier.INFINIBAND
 _read_notices = FAST.unpacker(BTH, "fecn", "becn")
 
@@ -54,8 +56,9 @@ class Analyser:
         self._reset_counts()
 
     def _reset_counts(self) -> None:
-        self.packets = self._unsupported = 0
+        self.packets = self._unsupported = self._pauses = 0
         self._unreadable = Tally()
+        self._expired: defaultdict[tuple[str, str, str], Tally] = defaultdict(Tally)
         self._duplicates: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
 
     def report_from(self, frame: int) -> None:
@@ -90,6 +93,8 @@ class Analyser:
             self._other(packet)
             return
         self.packets += 1
+        if packet.comment and packet.comment.startswith(_EXPIRED):
+            self._expired[packet.src, packet.dst, packet.comment.partition(";")[0]].add(packet)
         self._mirror.saw(packet)
         opcode, intact = packet.opcode, self._integrity.intact(packet)
         # A sender that never gets the ICRC right still means what its headers say.
@@ -146,6 +151,7 @@ class Analyser:
             self._tcp(packet, packet.segment)
         elif packet.kinds[0] == PAUSE:
             self.packets += 1
+            self._pauses += 1
             self._congestion.pause(packet)
         elif packet.carrier is not Carrier.ARP:
             self.packets += 1
@@ -182,6 +188,7 @@ class Analyser:
             *self._integrity.findings(),
             *self._congestion.findings(),
             *query_findings(self._managers),
+            *self._hop_limit_findings(),
             *self._duplicate_findings(),
             *self._truncation_findings(),
             *self._one_way_findings(explained),
@@ -207,6 +214,17 @@ class Analyser:
             for frame in conversation.duplicates.frames:
                 self._duplicates[hosts].cite(frame)
             self._duplicates[hosts].count += conversation.duplicates.count
+
+    def _hop_limit_findings(self) -> Iterator[Finding]:
+        """Only the comments of rdmalab's own captures tell where a packet ended."""
+        for (src, dst, comment), tally in self._expired.items():
+            text = (
+                f"{fmt.count(tally.count, 'packet')} from {src} never reached {dst}, since the "
+                f"hop limit ran out{fmt.plain(comment.removeprefix(_EXPIRED)[:200])}. Raise "
+                "grh.hop_limit in the address vector of the QP or address handle; 64 is usual."
+            )
+            scope = Scope((src, dst), filter=between(Carrier.ROCE_V2, src, dst))
+            yield scope.finding("hop-limit-exceeded", "error", tally, text)
 
     def _duplicate_findings(self) -> Iterator[Finding]:
         total = Tally(sum(tally.count for tally in self._duplicates.values()))
@@ -254,6 +272,11 @@ class Analyser:
 
     def notes(self) -> Iterator[str]:
         """What could not be checked."""
+        if self._pauses and self._pauses == self.packets:
+            yield (
+                f"The capture holds no RDMA, only {fmt.count(self._pauses, 'pause frame')}, so it "
+                "cannot show whose traffic they held up. A frame whose time is 0 lifts a pause."
+            )
         if cut := self._integrity.unchecked:
             yield (
                 f"The snap length cut {fmt.count(cut, 'packet')} short, so their checksums are "

@@ -11,7 +11,10 @@ from typing import BinaryIO, NamedTuple
 
 from wire.buffer import Buffer
 from wire.capture.writer import ENHANCED_PACKET, packet_block
-from wire.codec.inet import CE, with_traffic_class
+from wire.codec.inet import with_mark
+
+EXPIRED = "its hop limit ran out"
+"""How the comment on such a packet goes on after "dropped: "."""
 
 _HEAD = struct.Struct("<7I")
 _OPTION = struct.Struct("<HH")
@@ -122,7 +125,7 @@ def amended(capture: BinaryIO, amendments: Sequence[Amendment]) -> Iterator[byte
             comment = "; ".join(filter(None, (placed[number].comment, packet.comment)))
             frame = packet.frame
             if placed[number].marked:
-                frame = with_traffic_class(frame, CE, 0xFF)
+                frame = with_mark(frame)
             yield packet_block(packet.time_ns, frame, comment, packet.length)
         else:
             yield block

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import IO, Any
 
-from wire.capture import erf, pcap, pcapng
+from wire.capture import erf, pcap, pcapng, sniffer
 from wire.capture.compression import decompressor
 from wire.capture.frame import CaptureError, CutOffError, DamagedCaptureError, Frame, Read
 
@@ -19,6 +19,7 @@ Progress = Callable[[int], None]  # takes the bytes read since its last call
 _OTHER_FORMATS = {
     b"PK\x03\x04": "it is a zip archive; unpack it first",
     b"snoop\0": "it is in snoop's format; convert it with editcap",
+    b"XCP\0": "it is in NetXRay's format; convert it with editcap",
     b"GMBU": "it is in Network Monitor's format; convert it with editcap",
 }
 
@@ -59,7 +60,7 @@ def read_frames(
     on_damage: Callable[[DamagedCaptureError], None] | None = None,
     progress: Progress | None = None,
 ) -> Generator[Frame, None, None]:
-    """The frames of a pcap, pcapng or ERF file, compressed or not, from a path or a binary file.
+    """The frames of a capture file, compressed or not, from a path or a binary file.
 
     A last record that is cut off ends the frames quietly, and other damage raises
     DamagedCaptureError. With `on_damage`, both go to that function and end the frames.
@@ -93,6 +94,8 @@ def _frames(stream: _Stream, name: str, progress: Progress | None) -> Iterator[F
         return pcap.read_pcap(read)
     if head.startswith(pcapng.MAGIC):
         return pcapng.read_pcapng(read)
+    if head.startswith(sniffer.MAGIC[: erf.HEADER_SIZE]):
+        return sniffer.read_sniffer(read, name)
     if erf.looks_like_erf(head):
         return erf.read_erf(read)
     reasons = (why for magic, why in _OTHER_FORMATS.items() if head.startswith(magic))

@@ -123,6 +123,11 @@ def roce_seed(headers: bytes, variant: int = 0) -> int:
     return crc32(masked) ^ _variant_term(variant)
 
 
+def source_port_term(sport: int) -> int:
+    """What to XOR into the `roce_seed` of headers with source port 0, to give them this one."""
+    return crc32(sport.to_bytes(2).ljust(UDP_SIZE, b"\0")) ^ crc32(bytes(UDP_SIZE))
+
+
 @cache
 def _variant_term(variant: int) -> int:
     return _multiply(0xFF ^ variant, _back(_BTH_VARIANT_BYTE))

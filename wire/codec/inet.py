@@ -3,7 +3,9 @@
 import struct
 from functools import lru_cache
 from ipaddress import ip_address
+from typing import NamedTuple
 
+from wire.buffer import Buffer
 from wire.codec.checksum import checksum
 
 ROCE_PORT, IB_PORT, VXLAN_PORT = 4791, 4792, 4789
@@ -11,6 +13,7 @@ ETHERTYPE_IPV4, ETHERTYPE_IPV6 = 0x0800, 0x86DD
 PROTOCOL_TCP, PROTOCOL_UDP = 6, 17
 ETHERNET_SIZE, IPV4_SIZE, IPV6_SIZE, UDP_SIZE = 14, 20, 40, 8
 TTL = 64
+FLOW_LABEL_MASK = 0xFFFFF
 ECT, CE = 2, 3  # the ECN field: a packet that may be marked, and one that has been
 
 DONT_FRAGMENT = 0x4000
@@ -19,6 +22,27 @@ DONT_FRAGMENT = 0x4000
 _IPV4 = struct.Struct(">BBHIBBH4s4s")
 _IPV6 = struct.Struct(">IHBB16s16s")
 _UDP = struct.Struct(">HHHH")
+
+
+class Envelope(NamedTuple):
+    """What a sender chooses in the IP header or GRH, and in the UDP header."""
+
+    hop_limit: int = TTL
+    traffic_class: int = 0  # DSCP << 2 | ECN
+    flow_label: int = 0  # IPv4 has no place for it
+    sport: int | None = None  # None stands for the port that the fabric listens on
+
+
+PLAIN = Envelope()
+
+
+def read_envelope(packet: Buffer, udp: int) -> Envelope:
+    """Of a packet given from its IP header, whose UDP header is at `udp`."""
+    sport = int.from_bytes(packet[udp : udp + 2])
+    if packet[0] >> 4 == 4:
+        return Envelope(packet[8], packet[1], 0, sport)
+    word = int.from_bytes(packet[:4])
+    return Envelope(packet[7], word >> 20 & 0xFF, word & FLOW_LABEL_MASK, sport)
 
 
 @lru_cache(maxsize=4096)
@@ -43,36 +67,48 @@ def ethernet_header(source: str, destination: str) -> bytes:
     return mac_address(destination) + mac_address(source) + ethertype.to_bytes(2)
 
 
-def ip_header(source: str, destination: str, protocol: int, length: int, ident: int) -> bytes:
+def ip_header(
+    source: str,
+    destination: str,
+    protocol: int,
+    length: int,
+    ident: int,
+    envelope: Envelope = PLAIN,
+) -> bytes:
     """An IPv4 or IPv6 header for `length` bytes of payload."""
     addresses = packed(source), packed(destination)
+    hop_limit, traffic_class, flow_label, _ = envelope
     if ":" in source:
-        return _IPV6.pack(6 << 28, length, protocol, TTL, *addresses)
-    start = 0x45, 0, IPV4_SIZE + length, ident, TTL, protocol
+        first = 6 << 28 | traffic_class << 20 | flow_label
+        return _IPV6.pack(first, length, protocol, hop_limit, *addresses)
+    start = 0x45, traffic_class, IPV4_SIZE + length, ident, hop_limit, protocol
     return _IPV4.pack(*start, checksum(_IPV4.pack(*start, 0, *addresses)), *addresses)
 
 
-def with_traffic_class(frame: bytes, value: int, mask: int = 0) -> bytes:
-    """An Ethernet frame with another DSCP and ECN. The bits of `mask` stay as they are."""
+def with_mark(frame: bytes) -> bytes:
+    """An Ethernet frame whose ECN field says that it has met congestion."""
     start, changed = ETHERNET_SIZE, bytearray(frame)
     if frame[start] >> 4 == 6:
-        word = int.from_bytes(frame[start : start + 2]) & (0xF00F | mask << 4)
-        changed[start : start + 2] = (word | value << 4).to_bytes(2)
+        changed[start + 1] |= CE << 4
     else:
-        changed[start + 1] = frame[start + 1] & mask | value
+        changed[start + 1] |= CE
         changed[start + 10 : start + 12] = bytes(2)
         changed[start + 10 : start + 12] = checksum(changed[start : start + IPV4_SIZE]).to_bytes(2)
     return bytes(changed)
 
 
 def udp_headers(
-    source: str, destination: str, sport: int, dport: int, length: int, ident: int = DONT_FRAGMENT
+    source: str,
+    destination: str,
+    dport: int,
+    length: int,
+    ident: int = DONT_FRAGMENT,
+    envelope: Envelope = PLAIN,
 ) -> bytes:
     """The IP and UDP headers of a datagram of `length` bytes, with no UDP checksum."""
     length += UDP_SIZE
-    return ip_header(source, destination, PROTOCOL_UDP, length, ident) + _UDP.pack(
-        sport, dport, length, 0
-    )
+    udp = _UDP.pack(dport if envelope.sport is None else envelope.sport, dport, length, 0)
+    return ip_header(source, destination, PROTOCOL_UDP, length, ident, envelope) + udp
 
 
 def with_udp6_checksum(headers: bytes, datagram: bytes | memoryview) -> bytes:

@@ -92,9 +92,10 @@ def arp_datagram(vni: int, arp: Arp, destination: bytes, codec: Codec = FAST) ->
 
 
 @lru_cache(maxsize=1024)
-def _ip_header(source: str, destination: str, length: int) -> tuple[bytes, int]:
+def _ip_header(source: str, destination: str, length: int, tos: int) -> tuple[bytes, int]:
     """The header, and the sum of TCP's pseudo-header. With DF set, any ID will do (RFC 6864)."""
-    header = inet.ip_header(source, destination, inet.PROTOCOL_TCP, length, inet.DONT_FRAGMENT)
+    fields = inet.PROTOCOL_TCP, length, inet.DONT_FRAGMENT, inet.Envelope(traffic_class=tos)
+    header = inet.ip_header(source, destination, *fields)
     return header, word_sum(header[12:]) + inet.PROTOCOL_TCP + length
 
 
@@ -108,6 +109,7 @@ class SegmentWriter:
         codec: Codec = FAST,
         sums: Sums = PLAIN,
     ) -> None:
+        self.tos = 0
         self._source, self._sport = source
         self._destination, self._dport = destination
         self._pack = codec.packer(TCPHeader, *_TCP_FIELDS, "chksum")
@@ -133,7 +135,7 @@ class SegmentWriter:
         else:
             totals = self._sums.rows(b"".join(payloads), 0, length, length, len(payloads))
         sport, dport, pack, size = self._sport, self._dport, self._pack, TCP_SIZE + len(options)
-        ip, pseudo = _ip_header(self._source, self._destination, size + length)
+        ip, pseudo = _ip_header(self._source, self._destination, size + length, self.tos)
         ack &= 0xFFFFFFFF
         common = pseudo + sport + dport + ack + (size << 10) + flags + window + word_sum(options)
         front, headers = link + ip, []

@@ -12,7 +12,7 @@ from scapy.layers.l2 import Ether
 from scapy.packet import Packet, bind_top_down
 
 from wire.codec.icrc import roce_icrc
-from wire.codec.inet import ROCE_PORT, udp_headers
+from wire.codec.inet import ROCE_PORT, Envelope, udp_headers
 from wire.layers.transport import BTH
 
 
@@ -37,7 +37,9 @@ class RoCE(Packet):
             raise ValueError("the ICRC covers the IP and UDP headers: put them under RoCE()")
         ip = udp.underlayer
         ident = 0 if isinstance(ip, IPv6) else ip.id << 16 | int(ip.flags) << 13 | ip.frag
-        headers = udp_headers(ip.src, ip.dst, udp.sport, udp.dport, len(pay) + 4, ident)
+        headers = udp_headers(
+            ip.src, ip.dst, udp.dport, len(pay) + 4, ident, Envelope(sport=udp.sport)
+        )
         return pay + roce_icrc(headers + pay)
 
 

@@ -16,7 +16,7 @@ from nodes.link.port import Port
 from nodes.verbs.cm_interface import Joined, Resolved, Route
 from nodes.verbs.types import GRH_SIZE, VerbsError, address_of, invalid
 from wire.codec.icrc import ICRC_SIZE
-from wire.codec.inet import DONT_FRAGMENT, PROTOCOL_UDP, UDP_SIZE, gid_of, ip_header
+from wire.codec.inet import DONT_FRAGMENT, PROTOCOL_UDP, TTL, UDP_SIZE, Envelope, gid_of, ip_header
 from wire.layers.cm import PortSpace
 
 _PERMISSIVE_LID = 0xFFFF
@@ -52,7 +52,8 @@ class RoceAddressing:
         """The IP header stands in for the GRH; IPv4's fills the last 20 bytes."""
         length += UDP_SIZE + ICRC_SIZE
         destination = sender.group or self._port.host.address
-        header = ip_header(sender.address, destination, PROTOCOL_UDP, length, DONT_FRAGMENT)
+        fields = PROTOCOL_UDP, length, DONT_FRAGMENT, sender.envelope
+        header = ip_header(sender.address, destination, *fields)
         return header.rjust(GRH_SIZE, b"\0")
 
     def resolve_addr(self, address: str, timeout_ns: int, done: Resolved) -> None:
@@ -80,7 +81,11 @@ class RoceAddressing:
             self._port.env.later(pause, "ARP", partial(self._ask_medium, address, 4 * pause))
 
     def resolve_route(self, route: Route, timeout_ns: int, done: Resolved) -> None:
-        path = Path(route.address, _PERMISSIVE_LID)
+        path = Path(
+            route.address,
+            _PERMISSIVE_LID,
+            envelope=Envelope(TTL, route.traffic_class, route.flow_label),
+        )
         resolved = replace(route, path=path, mtu=self._mtu)
         self._port.env.soon(partial(done, 0, resolved))
 

@@ -137,7 +137,9 @@ class IbAddressing:
 
     def global_route(self, sender: Path, length: int) -> bytes | None:
         dgid = packed(sender.group) if sender.group else self.gid
-        return global_route_header(sender.gid, dgid, length) if sender.gid else None
+        return (
+            global_route_header(sender.gid, dgid, length, sender.envelope) if sender.gid else None
+        )
 
     def resolve_addr(self, address: str, timeout_ns: int, done: Resolved) -> None:
         def answered(mad: MAD | None) -> None:
@@ -170,6 +172,7 @@ class IbAddressing:
                 done(-errno.EINVAL, None)
                 return
             path = self._path(host.underlay, record.dlid, record.dgid, record.sl)
+            path = path.with_envelope(traffic_class=record.tclass, flow_label=record.flow_label)
             lifetime = min(record.packet_lifetime, 31)
             done(
                 0,

@@ -188,6 +188,7 @@ class Connection(Exchange):
             primary_remote_lid=self.path.lid,
             primary_local_gid=manager.gid,
             primary_remote_gid=route.gid,
+            primary_flow_label=self.path.envelope.flow_label,
             primary_traffic_class=route.traffic_class,
             primary_hop_limit=TTL if manager.routed or self.path.gid else 0,
             primary_subnet_local=int(not (manager.routed or self.path.gid)),

@@ -233,7 +233,10 @@ class IbConnectionManager:
             route = Route(
                 address=remote.address,
                 gid=request.primary_local_gid,
-                path=path,
+                path=path.with_envelope(
+                    traffic_class=request.primary_traffic_class,
+                    flow_label=request.primary_flow_label,
+                ),
                 mtu=mtu,
                 packet_lifetime=max(request.primary_ack_timeout - 1, 0),
                 traffic_class=request.primary_traffic_class,

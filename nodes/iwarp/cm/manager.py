@@ -89,6 +89,7 @@ class IwarpCm:
         if old and old.user:
             raise VerbsError(errno.EADDRINUSE, f"{old.name} is connected already")
         tcp = self._tcp.create(local.port, *remote)
+        tcp.flow.set_tos(route.traffic_class)
         connection = Connection(self, tcp, local, remote)
         connection.consumer = consumer
         self._owned[connection] = None
@@ -135,6 +136,7 @@ class IwarpCm:
             self.env.counters["half_open_evicted"] += 1
             oldest = next(iter(self._half_open))
             oldest.close("too many half-open connections (iwarp.max_half_open)")
+        tcp.flow.set_tos(self._listeners[syn.dport].settings.tos)
         ends = Endpoint(syn.destination, syn.dport), Endpoint(syn.source, syn.sport)
         self._half_open[Connection(self, tcp, *ends)] = None
 

@@ -71,6 +71,7 @@ def _path(adapter: Adapter, asked: Id) -> bytes:
         dlid=route.path.lid if adapter.is_infiniband else 0,
         slid=route.local_lid,
         hop_limit=0 if adapter.is_infiniband else TTL,
+        flow_label=route.path.envelope.flow_label,
         tclass=route.traffic_class,
         reversible=1,
         numb_path=1,

@@ -15,10 +15,10 @@ from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.provider import Stack
 from nodes.verbs.types import Access, MwType, VerbsError, invalid, member
 from nodes.verbs.window import MemoryWindow
+from wire.codec.inet import FLOW_LABEL_MASK, Envelope
 
 _PAGE_OFFSET = 0xFFF
 _TRANSLATION, _NEW_PD, _NEW_ACCESS = 1, 2, 4
-_HOP_LIMIT = 64
 
 
 class Pd(Object[ProtectionDomain]):
@@ -104,14 +104,17 @@ def path_of(context: Context, attr: Any) -> Path:
     if not (attr.is_global or context.adapter.is_infiniband or context.adapter.is_iwarp):
         raise invalid("RoCE needs a GID, so give the program a GID index, as in -g 0")
     stack = context.device.stack
-    return stack.path_to(bytes(attr.dgid), attr.dlid, attr.sl & 0xF, bool(attr.is_global))
+    path = stack.path_to(bytes(attr.dgid), attr.dlid, attr.sl & 0xF, bool(attr.is_global))
+    envelope = Envelope(attr.hop_limit, attr.traffic_class, attr.flow_label & FLOW_LABEL_MASK)
+    return path._replace(envelope=envelope) if attr.is_global else path
 
 
 def ah_attr(stack: Stack, path: Path) -> Any:
     gid = stack.peer_gid(path)
     attr = abi.AhAttr(dlid=path.lid, sl=path.sl, port_num=PORT)
     if gid:
-        attr.dgid, attr.is_global, attr.hop_limit = gid, 1, _HOP_LIMIT
+        attr.dgid, attr.is_global = gid, 1
+        attr.hop_limit, attr.traffic_class, attr.flow_label, _ = path.envelope
     return attr
 
 

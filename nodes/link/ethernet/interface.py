@@ -7,7 +7,7 @@ from nodes.base.env import Env
 from nodes.base.timers import Callback
 from nodes.link.directory import Directory, Host
 from nodes.link.ethernet.settings import EthernetSettings
-from nodes.link.media import Deliver
+from nodes.link.media import Deliver, Medium
 from nodes.link.media.cable import Plug
 from wire.codec.ethernet import (
     SHORTEST_FRAME,
@@ -20,7 +20,7 @@ from wire.codec.ethernet import (
     vlan_of,
     vlan_tag,
 )
-from wire.codec.inet import PROTOCOL_UDP, is_ipv4_group, mac_address
+from wire.codec.inet import PLAIN, PROTOCOL_UDP, Envelope, is_ipv4_group, mac_address
 from wire.codec.neighbours import Query, read_query
 
 _MAX_NEIGHBOURS = 4096
@@ -33,7 +33,7 @@ class Neighbour(NamedTuple):
     tags: bytes
 
 
-class Interface:
+class Interface(Medium):
     """A Medium whose datagrams are whole frames."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Interface:
             if internet.checksum_ok:
                 self._learn(internet.source, link.source, link)
                 self.on_neighbour(internet.source)
-            self._deliver(internet.source, 0, frame, _ONE_FRAME)
+            self._deliver(internet.source, PLAIN, frame, _ONE_FRAME)
         else:
             return False
         return True
@@ -126,20 +126,13 @@ class Interface:
             self._heard[address] = Neighbour(mac, link.tags)
 
     def _pass_on(self, query: Query, frame: memoryview) -> None:
-        self._deliver(query.sender, 0, frame, _ONE_FRAME)
+        self._deliver(query.sender, PLAIN, frame, _ONE_FRAME)
 
     # As a Medium
 
     def attach(self, deliver: Deliver, end_of_burst: Callback) -> None:
-        self._deliver = deliver
-        self._end_of_burst = end_of_burst
+        super().attach(deliver, end_of_burst)
         self._cable.attach(self._receive, end_of_burst)
-
-    def batches_to(self, address: str) -> bool:
-        return False
-
-    def reaches(self, address: str) -> bool:
-        return True
 
     def has_node(self, address: str) -> bool:
         return False  # here the lab's nodes learn of each other as of any peer, by ARP
@@ -149,7 +142,7 @@ class Interface:
             self.resolve(address)
         return self.mac_of(address) is not None
 
-    def transmit(self, address: str, batch: bytes, stride: int) -> None:
+    def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None:
         if len(batch) < SHORTEST_FRAME:
             return  # a liveness probe, which has no place on an Ethernet
         if address == self.address or is_ipv4_group(address):
@@ -166,12 +159,6 @@ class Interface:
 
     def drain(self) -> None:
         self._cable.drain()
-
-    def linger(self) -> bool:
-        return False
-
-    def kernel_drops(self) -> int:
-        return 0
 
     def close(self) -> None:
         self._cable.close()

@@ -10,7 +10,7 @@ from nodes.link.framing.vxlan import IwarpFraming
 from wire.buffer import Buffer
 from wire.codec.compiler import FAST
 from wire.codec.ethernet import build_frame, read_internet, read_link
-from wire.codec.inet import PROTOCOL_TCP
+from wire.codec.inet import PROTOCOL_TCP, Envelope
 from wire.iwarp.segment import IP_AT, VXLAN_SIZE, link_header
 
 
@@ -34,7 +34,7 @@ class IwarpFrames(WholeFrames, IwarpFraming):
         header = link_header(self._vni, link.source, link.destination, link.ethertype, FAST)
         return header + frame[payload], payload
 
-    def open(self, source: str, sport: int, batch: memoryview, stride: int) -> Arrival:
+    def open(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> Arrival:
         body, _ = self._body(batch)
         return Arrival(Path(source), memoryview(body), len(body), 0)
 

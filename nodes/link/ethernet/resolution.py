@@ -10,6 +10,7 @@ from nodes.base.timers import SECOND, Callback, Timer
 from nodes.link.ethernet.interface import Interface
 from nodes.link.port import Port
 from wire.buffer import Buffer
+from wire.codec.inet import PLAIN
 from wire.codec.neighbours import Query, query_frame
 
 _TRIES, _INTERVAL = 3, SECOND  # Linux's mcast_solicit and retrans_time
@@ -81,9 +82,9 @@ class Resolution:
         if self._is_up():
             frame = query_frame(query, self._interface.tags_for(query.target), asker_mac)
             self._record(query.sender, frame, traced=True)
-            self._interface.transmit(query.target, frame, len(frame))
+            self._interface.transmit(query.target, frame, len(frame), PLAIN)
 
     def _record(self, sender: str, frame: Buffer, traced: bool) -> None:
         if self._port.recorder:
-            self._port.recorder.record(self._port.incoming(sender, 0, 0, frame), traced=traced)
+            self._port.recorder.record(self._port.incoming(sender, PLAIN, 0, frame), traced=traced)
             self._port.recorder.flush()

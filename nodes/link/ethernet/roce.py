@@ -18,7 +18,9 @@ from wire.codec.inet import (
     PROTOCOL_UDP,
     ROCE_PORT,
     UDP_SIZE,
+    Envelope,
     is_ipv4_group,
+    read_envelope,
     udp_headers,
     with_udp6_checksum,
 )
@@ -58,7 +60,7 @@ class RoceFrames(WholeFrames, TransportBodies):
         interface, peer, body = self._interface, path.address, headers[0] + payloads[0]
         self._ip_id = (self._ip_id + 1) & 0xFFFF
         length, ident = len(body) + ICRC_SIZE, self._ip_id << 16 | DONT_FRAGMENT
-        front = udp_headers(interface.address, peer, ROCE_PORT, ROCE_PORT, length, ident)
+        front = udp_headers(interface.address, peer, ROCE_PORT, length, ident, path.envelope)
         datagram = body + roce_icrc(front + body)
         if self._ipv6:
             front = with_udp6_checksum(front, datagram)
@@ -70,7 +72,7 @@ class RoceFrames(WholeFrames, TransportBodies):
             front + datagram,
         )
 
-    def open(self, source: str, sport: int, batch: memoryview, stride: int) -> Arrival:
+    def open(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> Arrival:
         start, internet = _locate(batch)
         udp, end = internet.start, internet.end
         if not internet.checksum_ok:
@@ -92,7 +94,8 @@ class RoceFrames(WholeFrames, TransportBodies):
             )
         body = batch[udp + UDP_SIZE : end - ICRC_SIZE]
         group = internet.destination if is_ipv4_group(internet.destination) else ""
-        return Arrival(Path(source, group=group), body, len(body), 0)
+        envelope = read_envelope(batch[start:], udp - start)
+        return Arrival(Path(source, group=group, envelope=envelope), body, len(body), 0)
 
     def corrupt(self, datagram: bytes, pattern: str, bit: int) -> bytes:
         _, internet = _locate(datagram)

@@ -7,7 +7,7 @@ from typing import Protocol
 from scapy.packet import Packet
 
 from nodes.base.env import Env
-from nodes.base.path import Path
+from nodes.base.path import Path, way_back
 from nodes.base.timers import Callback
 from nodes.link.directory import Directory, Host
 from nodes.link.faults import hook as hooks
@@ -22,9 +22,10 @@ from nodes.link.faults.fate import (
 )
 from nodes.link.faults.matcher import Faults, Rule
 from nodes.link.framing import Arrival, Framing, Refused, split
+from nodes.link.media import Medium
 from nodes.link.recorder import Datagrams, Recorder
 from wire.buffer import Buffer
-from wire.codec.inet import DONT_FRAGMENT
+from wire.codec.inet import DONT_FRAGMENT, Envelope
 from wire.kinds import Summary
 
 
@@ -35,6 +36,7 @@ class Port(Protocol):
     host: Host
     directory: Directory
     framing: Framing
+    medium: Medium
     recorder: Recorder | None
     powered: bool
 
@@ -43,10 +45,12 @@ class Port(Protocol):
         self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]
     ) -> None: ...
     def outgoing(self, path: Path, batch: bytes, stride: int) -> Datagrams: ...
-    def transmit(self, address: str, batch: bytes, stride: int) -> None: ...
-    def arrive(self, source: str, sport: int, batch: memoryview, stride: int) -> None: ...
+    def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None: ...
+    def arrive(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> None: ...
     def hand_over(self, path: Path, data: memoryview, size: int, stride: int) -> None: ...
-    def incoming(self, source: str, sport: int, ident: int, datagram: Buffer) -> Datagrams: ...
+    def incoming(
+        self, source: str, envelope: Envelope, ident: int, datagram: Buffer
+    ) -> Datagrams: ...
     def saw(self, packet: Datagrams, traced: bool) -> None: ...
     def refuse(self, packet: Datagrams, refusal: Refused, traced: bool) -> None: ...
     def end_of_burst(self) -> None: ...
@@ -124,6 +128,7 @@ class Interceptor:
             self._paused.append(partial(self._send_one, path, body, summary, fate, rules))
             return
         port = self._port
+        path = port.medium.stamp(path, body)
         datagram = port.framing.seal(path, [body], [b""])
         sent = port.outgoing(path, datagram, len(datagram))
         port.env.counters["tx_packets"] += 1
@@ -131,7 +136,11 @@ class Interceptor:
         if port.recorder:
             port.recorder.record(sent, traced=False)
         self._effects.cross(
-            sent, summary, fate, rules, lambda left: port.transmit(path.address, left, len(left))
+            sent,
+            summary,
+            fate,
+            rules,
+            lambda left: port.transmit(path.address, left, len(left), path.envelope),
         )
 
     # In either direction
@@ -153,8 +162,9 @@ class Interceptor:
             return body, None
         port, self.hooked = self._port, True
         peer = port.directory.name(path.address)
+        onward = path if outgoing else way_back(path)
         crossing = hooks.Crossing(
-            summary, outgoing, peer, port.env.now(), partial(self._inject, path)
+            summary, outgoing, peer, port.env.now(), partial(self._inject, onward)
         )
         packet = port.framing.dissect(body)
         before = bytes(packet)
@@ -183,21 +193,21 @@ class Interceptor:
 
     # Receiving
 
-    def arrive(self, source: str, sport: int, batch: memoryview, stride: int) -> None:
+    def arrive(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> None:
         port = self._port
         foreign = source not in port.directory.own  # our own nodes apply faults as they send
         if not (self._watched() or (foreign and self.faults.rules)):
-            port.arrive(source, sport, batch, stride)
+            port.arrive(source, envelope, batch, stride)
         elif len(batch) > stride:
             for one in split(batch, stride):
-                self.arrive(source, sport, one, len(one))
+                self.arrive(source, envelope, one, len(one))
         elif port.powered:
             try:
-                arrival = port.framing.open(source, sport, batch, stride)
+                arrival = port.framing.open(source, envelope, batch, stride)
             except Refused as refusal:
-                port.refuse(port.incoming(source, sport, DONT_FRAGMENT, batch), refusal, foreign)
+                port.refuse(port.incoming(source, envelope, DONT_FRAGMENT, batch), refusal, foreign)
             else:
-                packet = port.incoming(source, sport, arrival.ident, batch)
+                packet = port.incoming(source, envelope, arrival.ident, batch)
                 if arrival.path.group:
                     packet = packet._replace(destination=arrival.path.group)
                 self._examine(packet, arrival, foreign)
@@ -219,7 +229,7 @@ class Interceptor:
         port, packet = self._port, original._replace(data=datagram)
         try:
             arrival = port.framing.open(
-                packet.source, packet.sport, memoryview(datagram), len(datagram)
+                packet.source, packet.envelope, memoryview(datagram), len(datagram)
             )
         except Refused as refusal:
             port.refuse(packet, refusal, traced=False)

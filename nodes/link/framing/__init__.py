@@ -14,6 +14,7 @@ from scapy.packet import Packet
 from nodes.base.events import DropReason
 from nodes.base.path import Path
 from wire.buffer import Buffer
+from wire.codec.inet import Envelope
 from wire.kinds import Summary
 
 
@@ -47,14 +48,14 @@ class Framing(Protocol):
     def seal(self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]) -> bytes:
         """One batch of the bodies `header + payload`. They get the IPv4 IDs 0, 1, 2, ..."""
 
-    def open(self, source: str, sport: int, batch: memoryview, stride: int) -> Arrival:
+    def open(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> Arrival:
         """Raises Refused unless all is well; the link then tries each datagram alone."""
 
     def frames(
         self,
         source: str,
         destination: str,
-        sport: int,
+        envelope: Envelope,
         ident: int,
         datagrams: Sequence[Buffer],
         time_ns: int,

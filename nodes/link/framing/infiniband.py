@@ -16,12 +16,10 @@ from wire.buffer import Buffer
 from wire.capture import erf
 from wire.codec.compiler import FAST
 from wire.codec.icrc import ICRC_SIZE, RESIDUE, VCRC_SIZE, masked_ib, vcrc
-from wire.codec.inet import TTL
+from wire.codec.inet import IB_PORT, Envelope
 from wire.ib.multicast import MULTICAST_LIDS, MULTICAST_QPN
 from wire.layers.sa import port_gid
 from wire.layers.transport import BTH, GRH, LNH_BTH, LNH_GRH, LRH, NEXT_HEADER_BTH
-
-IB_PORT = 4792
 
 _LRH_SIZE, _GRH_SIZE, _BTH_SIZE = LRH.size(), GRH.size(), BTH.size()
 _TRAILER = ICRC_SIZE + VCRC_SIZE
@@ -32,13 +30,15 @@ _ERF_VARYING_LENGTH = 0x04
 _pack_icrc = struct.Struct("<I").pack
 _pack_erf = struct.Struct("!8sBBHHH").pack
 _pack_lrh = FAST.packer(LRH, "sl", "lnh", "dlid", "length", "slid")
-_pack_grh = FAST.packer(GRH, "paylen", "hoplmt", "sgid", "dgid")
+_pack_grh = FAST.packer(GRH, "tclass", "flowlabel", "paylen", "hoplmt", "sgid", "dgid")
 _read_lrh = FAST.unpacker(LRH, "version", "sl", "lnh", "dlid", "length", "slid")
+_read_envelope = FAST.unpacker(GRH, "tclass", "flowlabel", "hoplmt")
 _read_grh = FAST.unpacker(GRH, "ipver", "paylen", "nexthdr", "sgid", "dgid")
 
 
-def global_route_header(sgid: bytes, dgid: bytes, body_size: int) -> bytes:
-    return _pack_grh(body_size + ICRC_SIZE, TTL, sgid, dgid)
+def global_route_header(sgid: bytes, dgid: bytes, body_size: int, envelope: Envelope) -> bytes:
+    hop_limit, traffic_class, label, _ = envelope
+    return _pack_grh(traffic_class, label, body_size + ICRC_SIZE, hop_limit, sgid, dgid)
 
 
 def _route_size(datagram: Buffer) -> int:
@@ -63,7 +63,7 @@ class _Station(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _route(own: _Station, path: Path, body_size: int) -> bytes:
-    grh = global_route_header(own.gid, path.gid, body_size) if path.gid else b""
+    grh = global_route_header(own.gid, path.gid, body_size, path.envelope) if path.gid else b""
     words = (_LRH_SIZE + len(grh) + body_size + ICRC_SIZE) // 4 & _MAX_WORDS
     return _pack_lrh(path.sl, LNH_GRH if grh else LNH_BTH, path.lid, words, own.lid) + grh
 
@@ -86,11 +86,13 @@ def _way_back(own: _Station, source: str, route: bytes, size: int) -> Path:
     ipver, paylen, next_header, sgid, dgid = _read_grh(route, _LRH_SIZE)
     if (ipver, next_header, paylen) != (6, NEXT_HEADER_BTH, size - len(route) - VCRC_SIZE):
         raise Refused("bad_grh", "the GRH's version, next header or length is wrong")
+    traffic_class, label, hop_limit = _read_envelope(route, _LRH_SIZE)
+    envelope = Envelope(hop_limit, traffic_class, label)
     if multicast and dgid[0] == 0xFF:
-        return Path(source, slid, sgid, sl, group=str(IPv6Address(dgid)))
+        return Path(source, slid, sgid, sl, str(IPv6Address(dgid)), envelope)
     if dgid != own.gid:
         raise Refused("wrong_gid", f"it is for GID {dgid.hex()}, which this port does not have")
-    return Path(source, slid, sgid, sl)
+    return Path(source, slid, sgid, sl, envelope=envelope)
 
 
 class InfinibandFraming(TransportBodies):
@@ -115,7 +117,7 @@ class InfinibandFraming(TransportBodies):
             parts += [packet, vcrc(packet)]
         return b"".join(parts)
 
-    def open(self, source: str, sport: int, batch: memoryview, stride: int) -> Arrival:
+    def open(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> Arrival:
         path = self._check(source, batch[:stride])
         for start in range(stride, len(batch), stride or 1):
             if self._check(source, batch[start : start + stride]) != path:
@@ -142,7 +144,7 @@ class InfinibandFraming(TransportBodies):
         self,
         source: str,
         destination: str,
-        sport: int,
+        envelope: Envelope,
         ident: int,
         datagrams: Sequence[Buffer],
         time_ns: int,

@@ -21,8 +21,16 @@ from wire.codec.icrc import (
     destination_error,
     ident_error,
     roce_seed,
+    source_port_term,
 )
-from wire.codec.inet import DONT_FRAGMENT, ROCE_PORT, is_ipv4_group, packed, udp_headers
+from wire.codec.inet import (
+    DONT_FRAGMENT,
+    ROCE_PORT,
+    Envelope,
+    is_ipv4_group,
+    packed,
+    udp_headers,
+)
 from wire.ib.multicast import MULTICAST_QPN
 from wire.layers.transport import BTH
 
@@ -30,20 +38,39 @@ _SMALLEST = BTH.size() + ICRC_SIZE
 _VARIANT = 4  # the BTH's byte of FECN and BECN
 _DEST_QP, _MULTICAST = slice(5, 8), MULTICAST_QPN.to_bytes(3)
 _pack_icrc = struct.Struct("<I").pack
-_path = lru_cache(maxsize=4096)(Path)
+_FROM_PORT_0 = Envelope(sport=0)
+
+
+@lru_cache(maxsize=16384)
+def _path(source: str, envelope: Envelope, group: str = "") -> Path:
+    seen = envelope if ":" in source else envelope._replace(flow_label=0)
+    return Path(source, group=group, envelope=seen)
 
 
 @lru_cache(maxsize=8192)
-def _seed(source: str, destination: str, sport: int, length: int, ip_id: int, variant: int) -> int:
+def _common_seed(source: str, destination: str, length: int, ip_id: int, variant: int) -> int:
+    """What all the flows between two nodes share."""
     ident = ip_id << 16 | DONT_FRAGMENT
-    return roce_seed(udp_headers(source, destination, sport, ROCE_PORT, length, ident), variant)
+    headers = udp_headers(source, destination, ROCE_PORT, length, ident, _FROM_PORT_0)
+    return roce_seed(headers, variant)
 
 
-@lru_cache(maxsize=4096)
-def _batch(source: str, destination: str, stride: int, total: int) -> tuple[list[int], int]:
+@lru_cache(maxsize=16384)
+def _seed(
+    source: str, destination: str, sport: int | None, length: int, ip_id: int, variant: int
+) -> int:
+    port_term = source_port_term(ROCE_PORT if sport is None else sport)
+    return _common_seed(source, destination, length, ip_id, variant) ^ port_term
+
+
+@lru_cache(maxsize=16384)
+def _batch(
+    source: str, destination: str, sport: int | None, stride: int, total: int
+) -> tuple[list[int], int]:
     """The seed of each datagram in one of our batches, and the CRC of the whole."""
     lengths = [min(stride, total - start) for start in range(0, total, stride)]
-    seeds = [_seed(source, destination, ROCE_PORT, n, i, 0) for i, n in enumerate(lengths)]
+    port_term = source_port_term(ROCE_PORT if sport is None else sport)
+    seeds = [_common_seed(source, destination, n, i, 0) ^ port_term for i, n in enumerate(lengths)]
     return seeds, batch_residue(seeds, lengths)
 
 
@@ -64,49 +91,49 @@ class RoceFraming(UdpFrames, TransportBodies):
         return is_ipv4_group(address) and ":" not in self._address
 
     def seal(self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]) -> bytes:
-        count = len(headers)
+        count, sport = len(headers), path.envelope.sport
         if count == 1:
             size = len(body := headers[0] + payloads[0])
             variant = body[_VARIANT] if size > _VARIANT else 0
-            seed = _seed(self._address, path.address, ROCE_PORT, size + ICRC_SIZE, 0, variant)
+            seed = _seed(self._address, path.address, sport, size + ICRC_SIZE, 0, variant)
             return body + _pack_icrc(crc32(body, seed))
         stride = len(headers[0]) + len(payloads[0]) + ICRC_SIZE
         total = stride * (count - 1) + len(headers[-1]) + len(payloads[-1]) + ICRC_SIZE
-        seeds, _ = _batch(self._address, path.address, stride, total)
+        seeds, _ = _batch(self._address, path.address, sport, stride, total)
         parts: list[Buffer] = [b""] * (3 * count)
         parts[0::3] = headers
         parts[1::3] = payloads
         parts[2::3] = map(_pack_icrc, map(crc32, payloads, map(crc32, headers, seeds)))
         return b"".join(parts)
 
-    def open(self, source: str, sport: int, batch: memoryview, stride: int) -> Arrival:
+    def open(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> Arrival:
         total = len(batch)
         if stride < _SMALLEST or 0 < total % stride < _SMALLEST:
             raise Refused("truncated", f"{total} bytes cannot hold a BTH and an ICRC")
-        path, own = _path(source), source in self._own
-        if own and sport == ROCE_PORT:
-            seeds, residue = _batch(source, self._address, stride, total)
+        path, own, sport = _path(source, envelope), source in self._own, envelope.sport
+        if own:
+            seeds, residue = _batch(source, self._address, sport, stride, total)
             if crc32(batch, seeds[0]) == residue:
                 self._last_id = 0
                 return Arrival(path, batch[:-ICRC_SIZE], stride - ICRC_SIZE, DONT_FRAGMENT)
         if total > stride:
             raise Refused("bad_icrc", "a datagram of the batch has a wrong ICRC")
-        if own and batch[_DEST_QP] == _MULTICAST and (group := self._group(source, batch)):
-            path = Path(source, group=group)
+        if own and batch[_DEST_QP] == _MULTICAST and (group := self._group(source, sport, batch)):
+            path = _path(source, envelope, group)
             return Arrival(path, batch[:-ICRC_SIZE], total - ICRC_SIZE, DONT_FRAGMENT)
         ident = self._solve(source, sport, batch, own)
         return Arrival(path, batch[:-ICRC_SIZE], total - ICRC_SIZE, ident)
 
-    def _group(self, source: str, datagram: memoryview) -> str | None:
+    def _group(self, source: str, sport: int | None, datagram: memoryview) -> str | None:
         """A lab's node sends a group's packet as unicast, and its ICRC tells which group it was."""
         if ":" in source:
             return None
-        seed = _seed(source, self._address, ROCE_PORT, len(datagram), 0, datagram[_VARIANT])
+        seed = _seed(source, self._address, sport, len(datagram), 0, datagram[_VARIANT])
         error = destination_error(crc32(datagram, seed), len(datagram))
         address = IPv4Address(int.from_bytes(packed(self._address)) ^ error)
         return str(address) if address.is_multicast else None
 
-    def _solve(self, source: str, sport: int, datagram: memoryview, own: bool) -> int:
+    def _solve(self, source: str, sport: int | None, datagram: memoryview, own: bool) -> int:
         """Finds the IPv4 identification and flags under which the ICRC is right."""
         pinned = None if own else self._peer_ip_id
         batched = own and not datagram[_VARIANT]  # a CNP, with its BECN, always goes alone

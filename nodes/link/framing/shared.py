@@ -8,20 +8,31 @@ from scapy.packet import Packet, Raw
 from nodes.base.path import Path
 from nodes.link.framing import flip
 from wire.buffer import Buffer
-from wire.codec.inet import ETHERNET_SIZE, ethernet_header, udp_headers, with_udp6_checksum
+from wire.codec.inet import (
+    ETHERNET_SIZE,
+    Envelope,
+    ethernet_header,
+    udp_headers,
+    with_udp6_checksum,
+)
 from wire.kinds import Summary, summarize
 from wire.layers.transport import BTH
 
 _BTH_SIZE = BTH.size()
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _prefixes(
-    source: str, destination: str, sport: int, dport: int, ident: int, sizes: tuple[int, ...]
+    source: str,
+    destination: str,
+    envelope: Envelope,
+    dport: int,
+    ident: int,
+    sizes: tuple[int, ...],
 ) -> list[bytes]:
     ethernet = ethernet_header(source, destination)
     return [
-        ethernet + udp_headers(source, destination, sport, dport, size, ident + (index << 16))
+        ethernet + udp_headers(source, destination, dport, size, ident + (index << 16), envelope)
         for index, size in enumerate(sizes)
     ]
 
@@ -35,13 +46,13 @@ class UdpFrames:
         self,
         source: str,
         destination: str,
-        sport: int,
+        envelope: Envelope,
         ident: int,
         datagrams: Sequence[Buffer],
         time_ns: int,
     ) -> Sequence[bytes]:
         sizes = tuple(map(len, datagrams))
-        prefixes = _prefixes(source, destination, sport, self.udp_port, ident, sizes)
+        prefixes = _prefixes(source, destination, envelope, self.udp_port, ident, sizes)
         if ":" not in source:
             return prefixes
         return [
@@ -60,7 +71,7 @@ class WholeFrames:
         self,
         source: str,
         destination: str,
-        sport: int,
+        envelope: Envelope,
         ident: int,
         datagrams: Sequence[Buffer],
         time_ns: int,

@@ -9,7 +9,7 @@ from nodes.link.framing import Arrival, Refused, flip
 from nodes.link.framing.shared import UdpFrames
 from wire.buffer import Buffer
 from wire.capture.writer import LINKTYPE_ETHERNET
-from wire.codec.inet import DONT_FRAGMENT, VXLAN_PORT
+from wire.codec.inet import DONT_FRAGMENT, VXLAN_PORT, Envelope
 from wire.iwarp.classify import Classifier
 from wire.iwarp.segment import (
     TCP_AT,
@@ -46,7 +46,7 @@ class IwarpFraming(UdpFrames):
         parts[1::2] = payloads
         return b"".join(parts)
 
-    def open(self, source: str, sport: int, batch: memoryview, stride: int) -> Arrival:
+    def open(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> Arrival:
         if stride < VXLAN_SIZE:
             raise Refused("malformed", f"{len(batch)} bytes cannot hold a VXLAN header")
         return Arrival(Path(source), batch, stride, DONT_FRAGMENT)

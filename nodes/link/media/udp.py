@@ -4,26 +4,23 @@ import errno
 import os
 import select
 import socket
-import struct
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from ipaddress import ip_address
 
 from nodes.base.env import Env
 from nodes.base.errors import InputError
+from nodes.base.path import Path
 from nodes.base.timers import NEVER, SECOND
 from nodes.link.directory import Directory
 from nodes.link.liveness import CALL
-from nodes.link.media import Deliver, kernel_tables
-from wire.codec.inet import VXLAN_PORT
+from nodes.link.media import Medium, ancillary, kernel_tables
+from wire.codec.inet import PLAIN, VXLAN_PORT, Envelope
 from wire.ib.mtu import largest_mtu
 
 # From Linux's headers; Python's socket module lacks them.
-_UDP_NO_CHECK6_RX, _UDP_SEGMENT, _UDP_GRO = 102, 103, 104
-_IP_MTU_DISCOVER, _IP_MTU, _IPV6_MTU_DISCOVER, _IPV6_MTU, _PMTUDISC_DO = 10, 14, 23, 24, 2
+_UDP_NO_CHECK6_RX, _IP_MTU, _IPV6_MTU = 102, 14, 24
 _SO_MEMINFO, _MEMINFO_DROPS = 55, 8
 
 _PACKET_COST = 8704  # what the kernel charges the receive buffer for a lone 4 KiB packet
@@ -32,7 +29,6 @@ _VXLAN_HEADERS = 50  # IPv4, UDP, VXLAN and the inner Ethernet
 _STREAM = 4  # batches in a row, after which one ACK may as well wait for more
 _NAP = 0.5e-6  # seconds for each packet of the window: time for about a tenth of it to come
 _LINGER = 200e-6
-_ANCILLARY = 32
 _PROBE_INTERVAL = SECOND  # the kernel repeats its ARP request as often
 _DONTWAIT = int(getattr(socket, "MSG_DONTWAIT", 0))
 
@@ -42,12 +38,7 @@ def require_linux() -> None:
         raise InputError("real UDP needs Linux; use --virtual, which runs anywhere")
 
 
-@cache
-def _segment(stride: int) -> list[tuple[int, int, bytes]]:
-    return [(socket.IPPROTO_UDP, _UDP_SEGMENT, struct.pack("H", stride))]
-
-
-class UdpMedium:
+class UdpMedium(Medium):
     overflows = True
 
     def __init__(
@@ -58,7 +49,7 @@ class UdpMedium:
         self._address = address
         self._port = port
         self._ipv6 = ":" in address
-        self._socket = self._open()
+        self._socket = ancillary.open_socket(self._ipv6)
         try:
             self._socket.bind((address, port))
         except OSError as error:
@@ -73,11 +64,17 @@ class UdpMedium:
         granted = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
         self.window = max(granted * 3 // 4 // _PACKET_COST, 1)
         # A sniffer shows a batch as one giant datagram, so only our own nodes are sent them.
-        self._batch_peers = directory.own if batch and self._can(_UDP_SEGMENT, 0) else set()
+        self._batch_peers = (
+            directory.own if batch and self._can(ancillary.UDP_SEGMENT, 0) else set()
+        )
         if batch and directory.closed:
-            self._can(_UDP_GRO, 1)
+            self._can(ancillary.UDP_GRO, 1)
         if self._ipv6:
             self._can(_UDP_NO_CHECK6_RX, 1)  # RoCEv2 leaves the UDP checksum out
+        ancillary.show_envelopes(self._socket)
+        self._senders = {None: self._socket, port: self._socket}  # by source port
+        self._taken: set[int] = set()  # source ports that other programs have
+        self._most_descriptors = os.sysconf("SC_OPEN_MAX") // 2  # the rest are the program's
         self._view = memoryview(bytearray(1 << 16))
         self._probed: dict[str, int] = {}
         self._streak = 0  # batches since the socket last stayed empty
@@ -85,24 +82,11 @@ class UdpMedium:
         poller.register(self._socket, select.POLLIN)
         self._poll = poller.poll
 
-    def _open(self) -> socket.socket:
-        opened = socket.socket(socket.AF_INET6 if self._ipv6 else socket.AF_INET, socket.SOCK_DGRAM)
-        # Besides forbidding fragments, this makes the IPv4 ID 0, and the ICRC covers the ID.
-        if self._ipv6:
-            opened.setsockopt(socket.IPPROTO_IPV6, _IPV6_MTU_DISCOVER, _PMTUDISC_DO)
-        else:
-            opened.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _PMTUDISC_DO)
-        return opened
-
     def _can(self, option: int, value: int) -> bool:
         with suppress(OSError):
             self._socket.setsockopt(socket.IPPROTO_UDP, option, value)
             return True
         return False
-
-    def attach(self, deliver: Deliver, end_of_burst: Callable[[], None]) -> None:
-        self._deliver = deliver
-        self._end_of_burst = end_of_burst
 
     def batches_to(self, address: str) -> bool:
         return address in self._batch_peers
@@ -110,7 +94,7 @@ class UdpMedium:
     def _route_mtu(self, address: str) -> int | None:
         """Asks the routing table. Connecting a UDP socket sends nothing."""
         option = (socket.IPPROTO_IPV6, _IPV6_MTU) if self._ipv6 else (socket.IPPROTO_IP, _IP_MTU)
-        with self._open() as probe, suppress(OSError):
+        with ancillary.open_socket(self._ipv6) as probe, suppress(OSError):
             probe.bind((self._address, 0))
             probe.connect((address, self._port))
             return probe.getsockopt(*option)
@@ -140,12 +124,45 @@ class UdpMedium:
         with suppress(OSError):
             self._socket.sendto(CALL, socket.MSG_DONTROUTE, (address, self._port))
 
-    def transmit(self, address: str, batch: bytes, stride: int) -> None:
+    def stamp(self, path: Path, header: bytes) -> Path:
+        """Only RoCE chooses a source port. If this machine has none to give, ours must do."""
+        sport = path.envelope.sport
+        if sport in self._senders or self._bind(sport):
+            return path
+        return path.with_envelope(sport=self._port)
+
+    def _bind(self, sport: int | None) -> socket.socket | None:
+        """A socket has one source port, so each flow needs its own."""
+        if not sport or sport in self._taken:
+            return None
         try:
-            if len(batch) > stride:
-                self._socket.sendmsg((batch,), _segment(stride), 0, (address, self._port))
+            sender = ancillary.open_socket(self._ipv6)
+        except OSError:
+            return None  # out of descriptors, which may pass
+        try:
+            sender.bind((self._address, sport))
+        except OSError:
+            sender.close()
+            self._taken.add(sport)
+            return None
+        sender.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 0)  # nothing reads it
+        if sender.fileno() > self._most_descriptors:
+            flows = (port for port, other in self._senders.items() if other is not self._socket)
+            if oldest := next(flows, None):
+                self._senders.pop(oldest).close()
+        self._senders[sport] = sender
+        return sender
+
+    def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None:
+        # A delayed packet may have lost its socket since it was stamped.
+        sender = self._senders.get(envelope.sport) or self._bind(envelope.sport) or self._socket
+        if envelope.sport is None:
+            envelope = PLAIN  # InfiniBand's is in its GRH, and must not end the datagram's way
+        try:
+            if messages := ancillary.write(self._ipv6, envelope, stride * (len(batch) > stride)):
+                sender.sendmsg((batch,), messages, 0, (address, self._port))
             else:
-                self._socket.sendto(batch, (address, self._port))
+                sender.sendto(batch, (address, self._port))
         except OSError as error:
             if error.errno == errno.EMSGSIZE:
                 raise self._too_long(address, stride) from None
@@ -166,25 +183,25 @@ class UdpMedium:
         return self._socket.fileno()
 
     def drain(self) -> None:
-        view, deliver = self._view, self._deliver
+        view, deliver, read = self._view, self._deliver, ancillary.read
         # Acknowledge after a quarter of the window, so that the sender never runs dry.
         budget = self.window // 4 + 1
         while budget > 0:
             try:
-                size, ancillary, _, source = self._socket.recvmsg_into(
-                    (view,), _ANCILLARY, _DONTWAIT
+                size, messages, _, source = self._socket.recvmsg_into(
+                    (view,), ancillary.ROOM, _DONTWAIT
                 )
             except BlockingIOError:
                 if self._streak >= _STREAM and self._nap():
                     continue
                 break
-            if ancillary:
-                stride = int.from_bytes(ancillary[0][2], sys.byteorder)
+            envelope, stride = read(source[1], *messages)
+            if stride:
                 self._streak += 1
-                deliver(source[0], source[1], view[:size], stride)
+                deliver(source[0], envelope, view[:size], stride)
                 budget -= size // stride
                 continue
-            deliver(source[0], source[1], view[:size], size)
+            deliver(source[0], envelope, view[:size], size)
             budget -= 1
             if self._streak < _STREAM and not self._poll(0):  # cheaper than a receive that fails
                 break
@@ -213,4 +230,5 @@ class UdpMedium:
         return 0
 
     def close(self) -> None:
-        self._socket.close()
+        for sender in self._senders.values():
+            sender.close()

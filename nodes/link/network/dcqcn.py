@@ -24,18 +24,32 @@ class DcqcnSettings(Struct, frozen=True, kw_only=True):
     hyper_increase: Rate | None = None  # 1/500 of it
 
 
-class NotificationPoint:
-    """The receiver: which marks it answers with a CNP."""
+class Dcqcn:
+    """A CongestionControl. As a receiver, it answers a QP's marks with a CNP at intervals."""
 
-    def __init__(self, settings: DcqcnSettings) -> None:
-        self._interval = settings.cnp_interval * PS
+    def __init__(self, settings: DcqcnSettings, line_rate: int) -> None:
+        self._settings, self._line_rate = settings, line_rate
         self._quiet_until: dict[int, int] = {}
+        self._reactions: dict[int, ReactionPoint] = {}
 
-    def answers(self, now: int, qpn: int) -> bool:
+    def on_send(self, now: int, qpn: int, wire_bytes: int) -> int | None:
+        reaction = self._reactions.get(qpn)
+        return reaction.rate(now) if reaction else None
+
+    def on_ack(self, now: int, qpn: int, packets: int) -> None:
+        """Only CNPs and time move its rates."""
+
+    def on_mark(self, now: int, qpn: int) -> bool:
         if now < self._quiet_until.get(qpn, 0):
             return False
-        self._quiet_until[qpn] = now + self._interval
+        self._quiet_until[qpn] = now + self._settings.cnp_interval * PS
         return True
+
+    def on_cnp(self, now: int, qpn: int) -> None:
+        if reaction := self._reactions.get(qpn):
+            reaction.on_cnp(now)
+        else:
+            self._reactions[qpn] = ReactionPoint(self._settings, self._line_rate, now)
 
 
 class ReactionPoint:

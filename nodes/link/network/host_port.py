@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from nodes.base.env import Env
+from nodes.base.path import Path
 from nodes.link import liveness
-from nodes.link.media import Deliver
-from nodes.link.network.dcqcn import DcqcnSettings
+from nodes.link.media import Medium
 from nodes.link.network.event_queue import PS, wire_time
-from nodes.link.network.line_rate import LineRateScheduler
-from nodes.link.network.link_layer import CNP_DSCP, DATA_DSCP
+from nodes.link.network.line_rate import CongestionControl, LineRateScheduler
+from nodes.link.network.link_layer import CNP_DSCP, DATA_DSCP, DEST_QP
 from nodes.link.network.ports import Frame, LinkPort, Route
-from nodes.link.recorder import Datagrams
-from wire.codec.inet import CE, ECT
+from wire.codec.inet import CE, ECT, PLAIN, Envelope
 
-Router = Callable[[str, bytes], Route | None]
-"""The route to an address, for a flow label."""
+Router = Callable[[str, bytes, Envelope], Route | None]
+"""The route to an address, for a flow label and an envelope."""
+
+
+@lru_cache(maxsize=16384)
+def _classified(path: Path, is_cnp: bool, ect: int) -> Path:
+    """The adapter owns the ECN bits, and gives a flow that has no DSCP the usual one."""
+    dscp = path.envelope.traffic_class >> 2 or DATA_DSCP
+    return path.with_envelope(traffic_class=CNP_DSCP << 2 if is_cnp else dscp << 2 | ect)
+
+
+@lru_cache(maxsize=16384)
+def _marked(envelope: Envelope) -> Envelope:
+    return envelope._replace(traffic_class=envelope.traffic_class | CE)
 
 
 class HostPort(LinkPort):
@@ -100,29 +112,20 @@ class HostPort(LinkPort):
         self.buffer.release(now, self, frame.size)
 
 
-class NetworkMedium:
+class NetworkMedium(Medium):
     window = 1 << 20
-    overflows = False
 
     def __init__(
-        self,
-        env: Env,
-        port: HostPort,
-        udp_port: int,
-        router: Router,
-        dcqcn: DcqcnSettings | None,
-        ecn: bool,
+        self, env: Env, port: HostPort, router: Router, control: CongestionControl | None, ecn: bool
     ) -> None:
         self.env = env
         self._timers = env.timers
-        self.line = LineRateScheduler(port, dcqcn)
+        self.line = LineRateScheduler(port, control)
         self._port = port
         self.layer = port.layer
-        self._udp_port = udp_port
         self._router = router
-        self._routes: dict[tuple[str, bytes], Route] = {}
+        self._routes: dict[tuple[str, bytes, Envelope], Route] = {}
         self._ect = ECT if ecn else 0
-        self._marked: bytes | None = None  # the datagram that is being delivered, if it has a mark
         self._resumed = env.timer("the end of a pause", self._go_on)
         port.plug(self)
 
@@ -139,13 +142,13 @@ class NetworkMedium:
         self._port.wake(now)
         self._port.drain(now)
 
-    def attach(self, deliver: Deliver, end_of_burst: Callable[[], None]) -> None:
-        self._deliver = deliver
-        self._end_of_burst = end_of_burst
+    def stamp(self, path: Path, header: bytes) -> Path:
+        layer = self.layer
+        return _classified(path, layer.is_cnp(header), self._ect) if layer.ethernet else path
 
-    def transmit(self, address: str, batch: bytes, stride: int) -> None:
+    def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None:
         layer, port = self.layer, self._port
-        flow = address, layer.flow_label(batch)
+        flow = address, layer.flow_label(batch, envelope), envelope
         if (route := self._routes.get(flow)) is None:
             if (route := self._router(*flow)) is None:
                 return
@@ -174,48 +177,20 @@ class NetworkMedium:
             )
 
     def deliver(self, now: int, frame: Frame) -> None:
-        datagram = frame.datagram
+        datagram, envelope = frame.datagram, frame.route.envelope
         try:
             if frame.marked:
-                self._marked = datagram
-                self.line.on_mark(now, int.from_bytes(self.layer.flow_label(datagram)))
-            self._deliver(frame.route.source, self._udp_port, memoryview(datagram), len(datagram))
+                envelope = _marked(envelope)
+                self.line.on_mark(now, int.from_bytes(datagram[DEST_QP : DEST_QP + 3]))
+            self._deliver(frame.route.source, envelope, memoryview(datagram), len(datagram))
             self._end_of_burst()
         except BaseException as error:
             self.env.timers.fail(error)
-        self._marked = None
-
-    def traffic_class(self, packet: Datagrams) -> int:
-        """The IP header's DSCP and ECN bits, for captures."""
-        if self.layer.is_cnp(packet.data):
-            return CNP_DSCP << 2
-        return DATA_DSCP << 2 | (CE if packet.data == self._marked else self._ect)
-
-    def batches_to(self, address: str) -> bool:
-        return False
-
-    def reaches(self, address: str) -> bool:
-        return True
 
     def has_node(self, address: str) -> bool:
-        route = self._router(address, b"")
+        route = self._router(address, b"", PLAIN)
         last = route.ports[-1].peer if route and route.ports else self._port
         return bool(route and isinstance(last, HostPort) and last.medium)
-
-    def finds_neighbour(self, address: str) -> bool:
-        return True
-
-    def fileno(self) -> None:
-        return None
-
-    def drain(self) -> None:
-        """Nothing ever waits here."""
-
-    def linger(self) -> bool:
-        return False
-
-    def kernel_drops(self) -> int:
-        return 0
 
     def close(self) -> None:
         if self._port.medium is self:

@@ -6,10 +6,10 @@ adapter, a packet is traced as it leaves, and a NAK takes effect with the very n
 
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 from nodes.base.path import Path
 from nodes.base.timers import Callback
-from nodes.link.network.dcqcn import DcqcnSettings, NotificationPoint, ReactionPoint
 from nodes.link.network.event_queue import wire_time
 from nodes.link.network.ports import LinkPort
 
@@ -17,14 +17,28 @@ _NO_CEILING = 1 << 20
 _ACK_INTERVAL = 16
 
 
+class CongestionControl(Protocol):
+    """Governs the rates of one adapter's QPs. Times are picoseconds."""
+
+    def on_send(self, now: int, qpn: int, wire_bytes: int) -> int | None:
+        """A QP has had its turn. Returns its bits a second, or None if nothing holds it back."""
+
+    def on_ack(self, now: int, qpn: int, packets: int) -> None: ...
+
+    def on_mark(self, now: int, qpn: int) -> bool:
+        """A marked packet has come for a QP. Returns whether to answer with a CNP."""
+
+    def on_cnp(self, now: int, qpn: int) -> None: ...
+
+
 class _Limiter:
     """What a QP's requests and READ responses share."""
 
-    __slots__ = ("next_at", "reaction")
+    __slots__ = ("control", "next_at", "qpn")
 
-    def __init__(self) -> None:
+    def __init__(self, qpn: int = 0, control: CongestionControl | None = None) -> None:
+        self.qpn, self.control = qpn, control
         self.next_at = 0
-        self.reaction: ReactionPoint | None = None
 
 
 class LineFlow:
@@ -63,21 +77,25 @@ class LineFlow:
         if more and not self.waiting:
             self._line.enlist(self)
 
+    def acknowledged(self, packets: int) -> None:
+        if control := self.limiter.control:
+            control.on_ack(self._line.now(), self.limiter.qpn, packets)
+
     def _ignore(self, *args: object, **keywords: object) -> None:
         """Only a window needs to know. A sender that has stopped lets its turn pass."""
 
-    release = acknowledged = rewind = back_off = serve = overran = stop = _ignore
+    release = rewind = back_off = serve = overran = stop = _ignore
 
 
 class LineRateScheduler:
-    def __init__(self, port: LinkPort, dcqcn: DcqcnSettings | None) -> None:
+    def __init__(self, port: LinkPort, control: CongestionControl | None) -> None:
         self.rate: int | None = port.rate
         self.ready: deque[LineFlow] = deque()
         self.send_cnp: Callable[[int], None] = lambda qpn: None
         self._port = port
         self._events = port.events
-        self._dcqcn = dcqcn
-        self._notification = NotificationPoint(dcqcn) if dcqcn else None
+        self.now = port.events.now
+        self._control = control
         self._limiters: dict[int, _Limiter] = {}
 
     def acknowledged(self, path: Path, resume: Callback, qpn: int | None = None) -> LineFlow:
@@ -86,13 +104,13 @@ class LineRateScheduler:
         return self.unacknowledged(resume, qpn)
 
     def unacknowledged(self, resume: Callback, qpn: int) -> LineFlow:
-        return LineFlow(self, resume, self._limiters.setdefault(qpn, _Limiter()))
+        return LineFlow(self, resume, self._limiters.setdefault(qpn, _Limiter(qpn, self._control)))
 
     def enlist(self, flow: LineFlow) -> None:
         flow.waiting = True
         self.ready.append(flow)
         if not self._port.awake:
-            self._port.wake(self._events.now())
+            self._port.wake(self.now())
 
     def next_turn(self, now: int) -> LineFlow | None:
         """Those that their rate holds back leave the round until their time."""
@@ -111,19 +129,15 @@ class LineRateScheduler:
     def end_turn(self, now: int, flow: LineFlow, wire_bytes: int) -> None:
         flow.room = 0
         limiter, ready = flow.limiter, self.ready
-        if reaction := limiter.reaction:
-            limiter.next_at = now + wire_time(wire_bytes, reaction.rate(now))
+        if limiter.control and (rate := limiter.control.on_send(now, limiter.qpn, wire_bytes)):
+            limiter.next_at = now + wire_time(wire_bytes, rate)
             if ready and ready[-1] is flow:
                 self._events.then(limiter.next_at, self._rejoin, ready.pop())
 
     def congested(self, qpn: int) -> None:
-        if self._dcqcn and (limiter := self._limiters.get(qpn)):
-            now = self._events.now()
-            if limiter.reaction:
-                limiter.reaction.on_cnp(now)
-            else:
-                limiter.reaction = ReactionPoint(self._dcqcn, self._port.rate, now)
+        if self._control and qpn in self._limiters:
+            self._control.on_cnp(self.now(), qpn)
 
     def on_mark(self, now: int, qpn: int) -> None:
-        if self._notification and self._notification.answers(now, qpn):
+        if self._control and self._control.on_mark(now, qpn):
             self.send_cnp(qpn)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from wire.buffer import Buffer
-from wire.codec.inet import ETHERNET_SIZE, IPV4_SIZE, IPV6_SIZE, UDP_SIZE
+from wire.codec.inet import ETHERNET_SIZE, IPV4_SIZE, IPV6_SIZE, UDP_SIZE, Envelope
 from wire.ib.opcodes import CNP
 from wire.iwarp.segment import TCP_AT
 from wire.layers.transport import GRH, LNH_GRH, LRH
@@ -16,7 +16,7 @@ _FCS, _PREAMBLE_AND_GAP, _SMALLEST_ETHERNET = 4, 20, 64
 _DELIMITERS, _FLOW_CONTROL_PACKET = 2, 6  # on InfiniBand
 _TRANSPORT_HEADERS = 96  # more than any RoCE or InfiniBand packet has around its payload
 _VXLAN_HEADERS = TCP_AT - IPV4_SIZE  # around the inner IP packet
-_DEST_QP = 5  # in the BTH
+DEST_QP = 5  # in the BTH
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class LinkLayer:
     gap: int  # bytes of wire time between frames
     smallest: int  # also the size of a pause frame
     beyond_mtu: int  # the most by which a datagram exceeds the MTU
-    flow_label: Callable[[bytes], bytes]
+    flow_label: Callable[[bytes, Envelope], bytes]
     """Tells apart the flows between two nodes, for ECMP."""
     ethernet: bool = True
     roce: bool = False
@@ -37,10 +37,14 @@ class LinkLayer:
         return self.roce and len(datagram) > 0 and datagram[0] == CNP
 
 
-def _ib_destination_qp(frame: bytes) -> bytes:
+def _ib_destination_qp(frame: bytes, envelope: Envelope) -> bytes:
     routed = len(frame) > 1 and frame[1] & 3 == LNH_GRH
-    start = LRH.size() + (GRH.size() if routed else 0) + _DEST_QP
+    start = LRH.size() + (GRH.size() if routed else 0) + DEST_QP
     return frame[start : start + 3]
+
+
+def _source_port(datagram: bytes, envelope: Envelope) -> bytes:
+    return (envelope.sport or 0).to_bytes(2)
 
 
 def link_layer(fabric: str, ipv6: bool) -> LinkLayer:
@@ -50,8 +54,5 @@ def link_layer(fabric: str, ipv6: bool) -> LinkLayer:
     around = ETHERNET_SIZE + (IPV6_SIZE if ipv6 else IPV4_SIZE) + UDP_SIZE + _FCS
     ethernet = around, _PREAMBLE_AND_GAP, _SMALLEST_ETHERNET
     if fabric == "iwarp":
-        return LinkLayer(*ethernet, _VXLAN_HEADERS, lambda vxlan: vxlan[TCP_AT : TCP_AT + 4])
-    # Adapters derive the UDP source port from the QP numbers, and switches hash that.
-    return LinkLayer(
-        *ethernet, _TRANSPORT_HEADERS, lambda bth: bth[_DEST_QP : _DEST_QP + 3], roce=True
-    )
+        return LinkLayer(*ethernet, _VXLAN_HEADERS, lambda vxlan, _: vxlan[TCP_AT : TCP_AT + 4])
+    return LinkLayer(*ethernet, _TRANSPORT_HEADERS, _source_port, roce=True)

@@ -12,6 +12,7 @@ from nodes.link.network.event_queue import BYTE_PS, PS, EventQueue, wire_time
 from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.timeline import PauseSeries, QueueSeries, RateSeries
 from nodes.link.network.topology import Link
+from wire.codec.inet import Envelope
 from wire.layers.pfc import LONGEST_PAUSE, QUANTUM_BYTES
 
 _MOST_IDLE_REFRESHES = 32
@@ -25,6 +26,8 @@ class Route(Struct):
     source: str  # the sender's address
     ports: list[LinkPort]  # by which it leaves each switch
     rates: RateSeries
+    envelope: Envelope  # as it arrives
+    expires_at: int = -1  # the hop at which its hop limit runs out
 
 
 class Frame(Struct, gc=False):

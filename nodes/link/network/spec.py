@@ -1,6 +1,6 @@
 """A scenario's `[network]` table."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -13,16 +13,30 @@ MAX_SWITCHES, MAX_LINKS = 1024, 16384
 _Switches = Annotated[int, Meta(ge=1, le=MAX_SWITCHES)]
 
 
+class Thresholds(NamedTuple):
+    kmin: int
+    kmax: int
+    pmax: float
+
+
 class Ecn(Struct, frozen=True, kw_only=True):
     """Bytes in a port's queue, and the chance of a mark at `kmax`."""
 
-    kmin: Size = 400_000
-    kmax: Size = 1_600_000
+    kmin: Size | None = None
+    kmax: Size | None = None
     pmax: Probability = 0.2
 
     def __post_init__(self) -> None:
-        if self.kmin > self.kmax:
+        if self.kmin is not None and self.kmax is not None and self.kmin > self.kmax:
             raise InputError(f"kmin ({self.kmin:,}) is above kmax ({self.kmax:,})")
+
+    def at_rate(self, rate: int) -> Thresholds:
+        """HPCC's defaults are 100 kB and 400 kB for each 25 Gbit/s. They yield to a given value."""
+        usual_kmin, usual_kmax = (size * rate // 25_000_000_000 for size in (100_000, 400_000))
+        kmax = max(usual_kmax, self.kmin or 0) if self.kmax is None else self.kmax
+        return Thresholds(
+            min(usual_kmin, kmax) if self.kmin is None else self.kmin, kmax, self.pmax
+        )
 
 
 class LinkSpec(Struct, frozen=True, kw_only=True):

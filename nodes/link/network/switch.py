@@ -3,21 +3,28 @@
 from random import Random
 
 from nodes.link.network.ports import Frame, LinkPort
-from nodes.link.network.spec import Ecn
+from nodes.link.network.spec import Ecn, Thresholds
+from wire.capture.amendments import EXPIRED
 
 
 class SwitchPort(LinkPort):
-    _ecn: Ecn | None = None
+    _ecn: Thresholds | None = None
 
     def mark_by(self, ecn: Ecn, rng: Random) -> None:
-        self._ecn, self._rng = ecn, rng
+        self._ecn, self._rng = ecn.at_rate(self.rate), rng
 
     def receive(self, now: int, frame: Frame) -> None:
         size = frame.size
         self.rx_packets += 1
         self.rx_bytes += size
-        out = frame.route.ports[frame.hop]
-        frame.hop += 1
+        route, hop = frame.route, frame.hop
+        if hop == route.expires_at:
+            needed = len(route.ports) + 1
+            self.drop(
+                frame, f"{EXPIRED} at {self.device}: it was {hop + 1}, and the path needs {needed}"
+            )
+            return
+        out, frame.hop = route.ports[hop], hop + 1
         if frame.urgent:
             out.urgent.append(frame)
         elif not (out.awake or self.pausing) and out.free_at <= now and out.paused_at is None:
@@ -49,7 +56,7 @@ class SwitchPort(LinkPort):
             frame.marked = True
         return frame
 
-    def _marks(self, ecn: Ecn, behind: int) -> bool:
+    def _marks(self, ecn: Thresholds, behind: int) -> bool:
         if behind > ecn.kmax:
             return True
         return self._rng.random() < ecn.pmax * (behind - ecn.kmin) / (ecn.kmax - ecn.kmin)

@@ -10,10 +10,10 @@ from nodes.base.env import Env
 from nodes.link.directory import Host
 from nodes.link.faults.fate import Action, Fate
 from nodes.link.network.buffer import SWITCH_SHARE, SharedBuffer, headroom
-from nodes.link.network.dcqcn import DcqcnSettings
 from nodes.link.network.deadlock import find_cycle
 from nodes.link.network.event_queue import PS, EventQueue
 from nodes.link.network.host_port import HostPort, NetworkMedium
+from nodes.link.network.line_rate import CongestionControl
 from nodes.link.network.link_layer import DATA_PRIORITY, LinkLayer
 from nodes.link.network.ports import Frame, LinkPort, Route
 from nodes.link.network.report import PortReport, describe_deadlock, port_report
@@ -23,7 +23,7 @@ from nodes.link.network.timeline import RateSeries, Timeline
 from nodes.link.network.topology import Link, Topology
 from wire.capture.amendments import Amendment, amendment
 from wire.capture.writer import packet_block
-from wire.codec.inet import mac_address
+from wire.codec.inet import Envelope, mac_address
 from wire.layers.pfc import pause_frame
 
 _RECEIVE_BUFFER = 1 << 20  # of an adapter, beside its headroom
@@ -122,12 +122,14 @@ class TimedNetwork:
         return port
 
     def medium(
-        self, env: Env, host: Host, udp_port: int, dcqcn: DcqcnSettings | None
+        self, env: Env, host: Host, control: Callable[[int], CongestionControl] | None
     ) -> NetworkMedium:
+        """`control` makes the adapter's congestion control, given its link's rate."""
         port, ecn = self._host_ports[host.name], self._spec.marking is not None
-        return NetworkMedium(env, port, udp_port, partial(self._route, host), dcqcn, ecn)
+        router = partial(self._route, host)
+        return NetworkMedium(env, port, router, control(port.rate) if control else None, ecn)
 
-    def _route(self, sender: Host, address: str, label: bytes) -> Route | None:
+    def _route(self, sender: Host, address: str, label: bytes, envelope: Envelope) -> Route | None:
         """ECMP: at each switch, a hash of the flow chooses among the shortest ways."""
         if (receiver := self._hosts.get(address)) is None:
             return None
@@ -141,7 +143,15 @@ class TimedNetwork:
                 ports.append(self._ports[switch, hop])
                 switch = hop
             ports.append(self._ports[last, receiver.name])
-        return Route(*ends, sender.underlay, ports, self._rates.setdefault(ends, RateSeries()))
+        rates = self._rates.setdefault(ends, RateSeries())
+        route = Route(*ends, sender.underlay, ports, rates, envelope)
+        # A switch bridges among its own nodes. Between switches, each one is an IP router.
+        if self._layer.roce and len(ports) > 1:
+            if envelope.hop_limit > len(ports):
+                route.envelope = envelope._replace(hop_limit=envelope.hop_limit - len(ports))
+            else:
+                route.expires_at = envelope.hop_limit - 1
+        return route
 
     # Callbacks from the ports
 

@@ -37,12 +37,7 @@ class Topology:
         self._leaves: list[str] = []
         self._dealt = 0
         self._distances: dict[str, dict[str, int]] = {}
-        if spec.switches:
-            self._lay_out_by_name()
-        elif spec.topology == "leaf-spine":
-            self._lay_out_leaves()
-        else:
-            self._add_switch(STAR)
+        _LAYOUTS[spec.topology or ("named" if spec.switches else "star")](self)
         for key, link in self._written.items():
             near, far = link.between
             if self._is_switch(near) and self._is_switch(far):
@@ -58,6 +53,9 @@ class Topology:
     def _is_switch(self, name: str) -> bool:
         grows = self._spec.nodes_per_leaf and not self._spec.leaves
         return name in self.neighbours or bool(grows and re.fullmatch(r"leaf[1-9]\d{0,3}", name))
+
+    def _lay_out_star(self) -> None:
+        self._add_switch(STAR)
 
     def _lay_out_by_name(self) -> None:
         for name in self._spec.switches:
@@ -187,6 +185,13 @@ class Topology:
                         found[hop] = found[switch] + 1
                         waiting.append(hop)
         return self._distances[last]
+
+
+_LAYOUTS = {
+    "star": Topology._lay_out_star,
+    "leaf-spine": Topology._lay_out_leaves,
+    "named": Topology._lay_out_by_name,
+}
 
 
 def _written_links(spec: NetworkSpec) -> dict[str, LinkSpec]:

@@ -63,7 +63,7 @@ class Side:
         self.env = Env(host.name, lambda: bench.now, seed, self.log.append, codec)
         framing = IwarpFraming()
         directory = Directory([host], closed=False) if bench.foreign else Directory(HOSTS)
-        self.medium = MemoryMedium(bench.network, self.env, host.address, framing.udp_port, True)
+        self.medium = MemoryMedium(bench.network, self.env, host.address, True)
         recorder = Recorder(framing, self.env.now, bench.trace.extend, lambda blocks: None)
         self.port = Port(self.env, host, directory, framing, self.medium, recorder)
         self.device = Device(self.env, 4096, Waiters)

@@ -61,9 +61,9 @@ def without_udp_checksum(frame):
     return frame[14:40] + frame[42:]
 
 
-@pytest.mark.parametrize("fabric", ["roce", "iwarp"])
-def test_the_capture_equals_what_tcpdump_sees(tmp_path, fabric):
-    document = pings(client=LARGE, batch=False, fabric=fabric, time_limit=60)
+@pytest.mark.parametrize(("fabric", "tos"), [("roce", 0), ("roce", 104), ("iwarp", 104)])
+def test_the_capture_equals_what_tcpdump_sees(tmp_path, fabric, tos):
+    document = pings(client=LARGE, cm={"tos": tos}, batch=False, fabric=fabric, time_limit=60)
     scenario, dump = build_scenario("test", document, tmp_path), tmp_path / "dump.pcap"
     with loopback_block() as block, dump.open("wb") as file:
         command = [need("tcpdump"), "-i", "lo", "-U", "--immediate-mode", "-s", "5000"]

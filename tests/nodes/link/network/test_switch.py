@@ -112,6 +112,13 @@ def test_marks_follow_the_queues_depth(kmin, kmax, pmax, share):
     assert out.marks / 2048 == pytest.approx(share, abs=0.05)
 
 
+@pytest.mark.parametrize(("rate", "share"), [("100Gbps", 0), ("10Gbps", 0.43), ("1Gbps", 0.94)])
+def test_the_usual_thresholds_follow_the_links_rate(rate, share):
+    """The queue grows evenly to 260 KiB. At 10 Gbit/s, kmin is 40 kB and kmax 160 kB."""
+    out = port(report(incast(2, "256k", {"ecn": True, "rate": rate})), "switch", "receiver")
+    assert out.marks / 128 == pytest.approx(share, abs=0.07)
+
+
 @pytest.mark.parametrize("ipv6", [False, True])
 def test_tshark_and_explain_see_marks_cnps_and_pauses(tmp_path, ipv6):
     network = {"pfc": True, "buffer": "400k", "ecn": {"kmin": "10k", "kmax": "40k"}}
