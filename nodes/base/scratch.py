@@ -29,7 +29,7 @@ sweep "$@"
 """
 
 
-class _Guard:
+class Guard:
     def __init__(self) -> None:
         self.users = 0
         self.prefix, self.disk = f"rdmalab-{secrets.token_hex(8)}-", tempfile.gettempdir()
@@ -52,16 +52,16 @@ class _Guard:
         return tempfile.mkdtemp(prefix=self.prefix, dir=self.disk)
 
 
-_guard: _Guard | None = None
+_guard: Guard | None = None
 _LOCK = threading.Lock()
 
 
 @contextmanager
-def guarded() -> Iterator[_Guard]:
+def guarded() -> Iterator[Guard]:
     """Blocks that overlap share a guard, as do forks. The last to end removes what is left."""
     global _guard
     with _LOCK:
-        guard = _guard = _guard or _Guard()
+        guard = _guard = _guard or Guard()
         guard.users += 1
     try:
         yield guard

@@ -19,6 +19,7 @@ from nodes.host.node import Node
 from nodes.kernel.command import Command
 from nodes.kernel.kernel import Kernel
 from nodes.kernel.linux import launch
+from nodes.kernel.linux.stand_ins import StandIns
 from nodes.kernel.output import Output, Sink
 from nodes.kernel.threads import describe_threads
 
@@ -95,7 +96,8 @@ class Execution:
             descendants = stack.enter_context(Descendants())
             stack.enter_context(launch.adopting_orphans())
             events = self._listened, self._changed.wake, self._crashed
-            kernel = Kernel(self._node, root, descendants, self._patience, *events)
+            stand_ins = StandIns(self._command.cwd)
+            kernel = Kernel(self._node, root, descendants, stand_ins, self._patience, *events)
             stack.callback(self._close, kernel)
             kernel.adapter.require_provider(executable, {**os.environ, **self._command.env})
             kernel.adapter.write_sysfs(root)

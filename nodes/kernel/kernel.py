@@ -17,6 +17,7 @@ from nodes.kernel.family import Family
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.scheduling import ask_for_short_turns, give_way
 from nodes.kernel.linux.seccomp import Call, compile_filter, take_turns
+from nodes.kernel.linux.stand_ins import StandIns
 from nodes.kernel.linux.syscalls import architecture, signed
 from nodes.kernel.obstacles import Obstacles
 from nodes.kernel.pace import Pace
@@ -45,6 +46,7 @@ class Kernel:
         node: Node,
         root: Path,
         descendants: Descendants,
+        stand_ins: StandIns,
         patience: int,
         on_listen: Callback,
         on_exit: Callback,
@@ -100,6 +102,8 @@ class Kernel:
             self.checks += [self.observer.is_dying, self.waits.wake_ready]
             pace.members.append(member)
             self._cleanups += [alarms.close, partial(pace.leave, member)]
+        self._stand_ins = stand_ins
+        self._traps += stand_ins.traps()
         numbers = architecture().numbers
         self._at_once = {numbers[name]: at_once[name] for name in at_once if name in numbers}
         self._ordered = {numbers[name]: in_turn[name] for name in in_turn if name in numbers}
@@ -164,7 +168,11 @@ class Kernel:
         elif handler := self._ordered.get(call.number):
             self._in_turn(call, partial(handler, call))
         else:
-            self._run(call, partial(self._at_once[call.number], call))
+            self._run(call, partial(self._answer_at_once, call))
+
+    def _answer_at_once(self, call: Call) -> None:
+        self._stand_ins.prepare(call)
+        self._at_once.get(call.number, Call.proceed)(call)
 
     def _in_turn(self, call: Call, work: Callback) -> None:
         if self.pace.virtual or not self.node.env.timers.running:

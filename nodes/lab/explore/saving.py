@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
-from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import tomli_w
 
 from nodes.base.config import fold
 from nodes.base.errors import InputError
+from nodes.lab.explore.folders import with_moved_commands
 from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.report import Exploration, Failure
 from nodes.lab.explore.search import MOST_GROUPS, scenario_for_breaks
@@ -97,7 +98,9 @@ def _save_failure(scenario: Scenario, failure: Failure, path: Path) -> None:
         "seed": failure.seed,
         "time_limit": failure.time_limit_ns and f"{failure.time_limit_ns}ns",
     }
-    document = deepcopy(override(scenario.document, (), failure.faults, options))
+    from_file = partial(os.path.relpath, start=path.parent.resolve())
+    document = with_moved_commands(scenario, from_file)
+    document = override(document, (), failure.faults, options)
     _move_files(document, scenario.base, path.parent)
     path.write_text(tomli_w.dumps(document), encoding="utf-8", errors="replace")
     command = ["explore", "--depth", "0"] if failure.kind in _AUDITED else ["run"]
@@ -110,10 +113,6 @@ def _move_files(document: dict[str, Any], old: Path, new: Path) -> None:
     """Programs and hooks are named from the scenario's own directory."""
     nodes = next(value for key, value in document.items() if fold(key) == "nodes")
     for table in nodes.values():
-        if "command" in map(fold, table) and old != BUNDLED:
-            key = next((key for key in table if fold(key) == "cwd"), "cwd")
-            folder = (old / Path(table.get(key, "")).expanduser()).resolve()
-            table[key] = os.path.relpath(folder, new.resolve())
         for key, name in table.items():
             if fold(key) in ("program", "hook") and ".py" in name:
                 file, colon, function = name.rpartition(":") if ".py:" in name else (name, "", "")

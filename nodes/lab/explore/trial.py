@@ -17,6 +17,7 @@ from nodes.base.timers import NEVER, SECOND
 from nodes.host.node import Node
 from nodes.lab.checks import Checks
 from nodes.lab.explore.diagnosis import Violation, diagnose, events_before_teardown
+from nodes.lab.explore.folders import own_folder
 from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.report import Met, met_in
 from nodes.lab.explore.sites import FaultSites, Site
@@ -104,14 +105,14 @@ def attempt(
     meter, checks, sites = _Meter(budget, options.time_limit), Checks(), FaultSites(passages)
     observers = [meter.attach, checks.attach, *([sites.attach] if frames else [])]
 
-    with alone(), ExitStack() as stack:
+    with alone(), own_folder(scenario) as (moved, as_users), ExitStack() as stack:
         # Nearly all that a run makes lives until its end, so collections on the way find little.
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(_OBJECTS_BEFORE_GC)
         if threading.current_thread() is threading.main_thread():
             stack.enter_context(watchdog(lambda: meter.ticks, options.hang_limit / SECOND))
         try:
-            changed = replace(scenario, options=options, faults=faults)
+            changed = replace(moved, options=options, faults=faults)
             run = run_scenario(changed, out, RunHooks(observers=observers))
         except InputError:
             raise
@@ -119,7 +120,7 @@ def attempt(
             return Outcome(plan, (_crash(leaves(error)[0]),), frames=[] if frames else None)
     for report in run.result.nodes.values():
         if report.outcome == "bad-input" and not plan.steps:
-            raise InputError(report.error)
+            raise InputError(as_users(report.error))
     added = run.result.faults[len(scenario.faults) :]
     steps = tuple(step for step, rule in zip(plan.steps, added, strict=True) if rule.fired)
     violations, clean_error = diagnose(
@@ -127,8 +128,8 @@ def attempt(
     )
     return Outcome(
         Plan(plan.seed, steps),
-        violations,
-        clean_error,
+        tuple(Violation(kind, as_users(text)) for kind, text in violations),
+        as_users(clean_error),
         sites.found if frames else None,
         meter.ticks,
         meter.cut_off_ns,

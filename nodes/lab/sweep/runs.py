@@ -9,6 +9,7 @@ from typing import Any
 from nodes.base.config import fold, merge
 from nodes.base.errors import InputError, leaves
 from nodes.base.scratch import scratch_folder
+from nodes.lab.explore.folders import own_folder
 from nodes.lab.explore.workers import INTERRUPTED, alone, spread
 from nodes.lab.results.model import ProblemKind
 from nodes.lab.results.verdict import version
@@ -80,7 +81,8 @@ def _run(first: Scenario, document: dict[str, Any]) -> SweptRun:
         seed = scenario.options.seed
         hooks = RunHooks(signals=threading.current_thread() is threading.main_thread())
         try:
-            result = run_scenario(scenario, out, hooks).result
+            with own_folder(scenario) as (moved, as_users):
+                result = run_scenario(moved, out, hooks).result
         except InputError as error:
             return SweptRun(seed=seed, ok=False, problems=[str(error)])
         except Exception as group:
@@ -90,7 +92,8 @@ def _run(first: Scenario, document: dict[str, Any]) -> SweptRun:
         raise KeyboardInterrupt
     written = next(value for key, value in document.items() if fold(key) == "nodes")
     numbers = numbers_of(result, list(written))
-    return SweptRun(seed=seed, ok=result.ok, problems=result.problems, numbers=numbers)
+    problems = list(map(as_users, result.problems))
+    return SweptRun(seed=seed, ok=result.ok, problems=problems, numbers=numbers)
 
 
 def _replay(source: str, point: Point, seed: int) -> str:
