@@ -191,8 +191,8 @@ class Lab:
         if name in self._stopped:
             last, report = self._stopped[name]
             state = RestartState(report.restarts + 1, last.fault_counts())
-        handle.power_on(state)
         self.handles[name], self.programs[name] = handle, []
+        handle.power_on(state)
 
     def observe(self, observer: Observer) -> None:
         """Gives it the nodes that there are, and all that come."""

@@ -1,6 +1,9 @@
 import asyncio
 import os
+import re
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -188,3 +191,33 @@ def test_under_asyncio_open_lab_names_the_workbench():
 
     with pytest.raises(RuntimeError, match="Workbench"):
         asyncio.run(main())
+
+
+async def test_a_rule_may_kill_a_node_as_it_is_added(rdma_lab):
+    rdma_lab.fault("restart a at=0ms after=1ms")
+    (first,) = rdma_lab.add_nodes("a")
+    await trio.sleep(0.002)
+    assert not first.port.powered
+    assert rdma_lab.node("a").port.powered
+
+
+async def test_a_restart_by_hand_overtakes_a_rules_and_takes_the_rules_added_meanwhile(rdma_lab):
+    rdma_lab.add_nodes("a", "b")
+    restart = rdma_lab.fault("restart a at=1ms after=10ms")
+    await trio.sleep(0.002)
+    pause = rdma_lab.fault("pause a at=20ms for=1ms")
+    node = await rdma_lab.restart("a")
+    await trio.sleep(0.1)
+    assert rdma_lab.node("a") is node
+    assert node.port.powered
+    assert (rdma_lab.fired(restart), rdma_lab.fired(pause)) == (1, 1)
+
+
+@pytest.mark.parametrize("name", ["api", "dapl", "wsd", "analysis"])
+def test_rdmalabs_modules_can_be_imported(name):
+    code = (
+        f"import rdmalab.{name} as module, rdmalab; from rdmalab.{name} import *; "
+        f"assert module is rdmalab.{name}; print(module.__name__)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert re.fullmatch(rf"(nodes|nodes\.api|wire)\.{name}\n", printed)

@@ -1,12 +1,16 @@
 """A program that works is neither stalled nor hung, however little the lab sees of it."""
 
 import math
+import socket
+import threading
 import time
 
 import pytest
 import trio
 
 from nodes.base.progress import note_progress
+from nodes.base.waiting import ignored_wait, outside_wait
+from nodes.lab import StallError, run_virtually
 from nodes.lab.loop import stalls
 from tests.support.runs import passing, run, write
 
@@ -64,3 +68,32 @@ def test_noted_progress_keeps_the_watchdog_quiet(monkeypatch):
 
     monkeypatch.setattr(stalls, "TICK", 0.01)
     trio.run(main)
+
+
+def test_a_wait_that_is_declared_not_to_count_is_a_stall():
+    async def main():
+        ours, theirs = socket.socketpair()
+        with ours, theirs, ignored_wait():
+            await trio.lowlevel.wait_readable(ours)
+
+    with pytest.raises(StallError, match="in main waits for wait_readable"):
+        run_virtually(main)
+
+
+def test_a_function_is_not_judged_by_its_name():
+    async def wait_readable():
+        await trio.Event().wait()
+
+    with pytest.raises(StallError):
+        run_virtually(wait_readable)
+
+
+def test_virtual_time_waits_with_a_task_that_waits_for_the_outside():
+    async def main():
+        ours, theirs = socket.socketpair()
+        with ours, theirs, trio.fail_after(3600), outside_wait():
+            threading.Timer(0.1, theirs.send, [b"x"]).start()
+            await trio.lowlevel.wait_readable(ours)
+        return trio.current_time()
+
+    assert run_virtually(main) == 0
