@@ -43,7 +43,7 @@ def change_directory(call: Call, folder: int) -> None:
         syscall("ptrace", _GETSIGMASK, tid, len(mask), mask)
         syscall("ptrace", _SETSIGMASK, tid, len(mask), b"\xff" * len(mask))
         syscall("ptrace", _GETREGSET, tid, _GENERAL, vector)
-        saved = registers[:]
+        saved = bytes(registers)
         for name in ("fchdir", "close"):
             registers[pc] -= length
             registers[number], registers[argument] = architecture().numbers[name], given
@@ -54,7 +54,7 @@ def change_directory(call: Call, folder: int) -> None:
                 why = await_stop()
                 stops -= why == signal.SIGTRAP
                 stopped |= why == signal.SIGSTOP  # which no mask holds back
-            registers[:] = saved
+            ctypes.memmove(registers, saved, len(saved))
         syscall("ptrace", _SETREGSET, tid, _GENERAL, vector)
         syscall("ptrace", _SETSIGMASK, tid, len(mask), mask)
     finally:
