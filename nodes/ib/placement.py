@@ -1,49 +1,40 @@
 """Puts the packets of SENDs and RDMA WRITEs into memory, for RC and UC."""
 
 from nodes.ib.headers import BTH_SIZE, TRAILING_SIZE, Headers, Incoming
+from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.memory import NO_MEMORY, AccessDenied, MemoryFault, MemoryRegion, Scatter
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import MAX_MESSAGE, Access, WcOpcode, WcStatus, WorkCompletion
 from nodes.verbs.window import MemoryWindow
-from wire.ib.opcodes import Nak, Operation
+from wire.ib.opcodes import Operation
 
 _REMOTE_WRITE = Access.REMOTE_WRITE.value
 _WRITE = Operation.WRITE
 _SUCCESS, _RECV = WcStatus.SUCCESS, WcOpcode.RECV
 
 
-class NotReady(Exception):
-    """No receive is posted. Nothing has changed."""
+class NotReady(Refusal):
+    """Nothing has changed."""
+
+    def __init__(self) -> None:
+        super().__init__(Failure.NO_RECEIVE, "no receive is posted")
 
 
-class Refusal(Exception):
-    """A request that must not be carried out. `status` is for a receive that it had claimed."""
-
-    def __init__(self, nak: Nak, why: str, status: WcStatus | None = None) -> None:
-        super().__init__(why)
-        self.nak = nak
-        self.status = status or {
-            Nak.ACCESS: WcStatus.REM_ACCESS_ERR,
-            Nak.OPERATIONAL: WcStatus.LOC_QP_OP_ERR,
-        }.get(nak, WcStatus.REM_INV_REQ_ERR)
-
-
-def out_of_reach(fault: MemoryFault, remote: bool) -> Refusal:
-    """As on rxe, memory that the peer named is its fault, and a receive's is ours."""
-    return Refusal(
-        Nak.ACCESS if remote else Nak.OPERATIONAL, f"the memory is out of reach: {fault}"
-    )
+def out_of_reach(fault: MemoryFault | str, remote: bool) -> Refusal:
+    """Memory that the peer named is its fault, and a receive's is ours."""
+    failure = Failure.REMOTE_ACCESS if remote else Failure.FAULTY_RECEIVE
+    return Refusal(failure, f"the memory is out of reach: {fault}")
 
 
 def remote_memory(qp: QueuePair, rkey: int, va: int, length: int, right: int) -> Scatter:
     if qp.attr.access & right != right:
-        raise Refusal(Nak.INVALID_REQUEST, f"the QP's access flags lack {Access(right).name}")
+        raise Refusal(Failure.INVALID_REQUEST, f"the QP's access flags lack {Access(right).name}")
     if length > MAX_MESSAGE:
-        raise Refusal(Nak.INVALID_REQUEST, f"{length} bytes exceed the largest message")
+        raise Refusal(Failure.INVALID_REQUEST, f"{length} bytes exceed the largest message")
     try:
         return qp.pd.remote(qp, rkey, va, length, right)
     except AccessDenied as denied:
-        raise Refusal(Nak.ACCESS, str(denied)) from None
+        raise Refusal(Failure.REMOTE_ACCESS, str(denied)) from None
 
 
 class Inbound:
@@ -69,17 +60,17 @@ class Inbound:
         info = packet.info
         if self.operation is not (None if info.first else info.operation):
             state = f"inside a {self.operation.upper()}" if self.operation else "between messages"
-            raise Refusal(Nak.INVALID_REQUEST, f"{info.name} came {state}")
+            raise Refusal(Failure.INVALID_REQUEST, f"{info.name} came {state}")
 
     def accept(self, packet: Incoming) -> None:
-        """Raises NotReady or Refusal, having changed no key and no offset."""
+        """Raises Refusal, having changed no key and no offset."""
         info, size, qp = packet.info, len(packet.payload), self._qp
         if info.first and info.last and not info.headers and self._accept_send_only(packet, size):
             return
         self.check_order(packet)
         if size > self._mtu or (size < self._mtu and not info.last):
             why = f"{info.name} carries {size} bytes, and the path MTU is {self._mtu}"
-            raise Refusal(Nak.INVALID_REQUEST, why)
+            raise Refusal(Failure.INVALID_REQUEST, why)
         writing = info.operation is _WRITE
         memory = self._open(packet, writing) if info.first else self._memory
         end = self._offset + size
@@ -87,15 +78,14 @@ class Inbound:
         if writing:
             if end != memory.length if info.last else end >= memory.length:
                 why = f"{info.name} ends at byte {end} of a WRITE of {memory.length}"
-                raise Refusal(Nak.INVALID_REQUEST, why)
+                raise Refusal(Failure.INVALID_REQUEST, why)
             if trailing == "ImmDt" and qp.take_recv() is None:
                 raise NotReady
         elif end > memory.length:
             why = f"a SEND of at least {end} bytes exceeds the receive's {memory.length}"
-            raise Refusal(Nak.INVALID_REQUEST, why, WcStatus.LOC_LEN_ERR)
+            raise Refusal(Failure.SEND_TOO_LONG, why)
         if not memory.valid:
-            nak = Nak.ACCESS if writing else Nak.OPERATIONAL
-            raise Refusal(nak, "the region went away in the middle of a message")
+            raise out_of_reach("the region went away in the middle of a message", writing)
         key = self._to_invalidate(packet) if trailing == "IETH" else None
         try:
             memory.write(self._offset, packet.payload)
@@ -152,18 +142,23 @@ class Inbound:
         return True
 
     def _open(self, packet: Incoming, writing: bool) -> Scatter:
-        if writing:
-            va, rkey, length = self._headers.read_reth(packet.data, BTH_SIZE)
+        if not writing:
+            return receive_memory(self._qp)
+        va, rkey, length = self._headers.read_reth(packet.data, BTH_SIZE)
+        try:
             return remote_memory(self._qp, rkey, va, length, _REMOTE_WRITE)
-        return receive_memory(self._qp)
+        except Refusal as refusal:
+            if refusal.failure is Failure.REMOTE_ACCESS and "ImmDt" in packet.info.headers:
+                self._qp.take_recv()  # which then reports the error
+            raise
 
     def _to_invalidate(self, packet: Incoming) -> MemoryRegion | MemoryWindow:
         rkey: int = self._headers.read_ieth(packet.data, packet.start - TRAILING_SIZE)[0]
         try:
-            return self._qp.pd.to_invalidate(rkey)
+            return self._qp.pd.to_invalidate(self._qp, rkey)
         except AccessDenied as denied:
             why = f"cannot invalidate key {rkey:#x}: {denied.denial.value}"
-            raise Refusal(Nak.INVALID_REQUEST, why) from None
+            raise Refusal(Failure.REMOTE_INVALIDATE, why) from None
 
 
 def receive_memory(qp: QueuePair) -> Scatter:
@@ -174,7 +169,7 @@ def receive_memory(qp: QueuePair) -> Scatter:
     try:
         return qp.recv_memory(slot)
     except AccessDenied as denied:
-        raise Refusal(Nak.OPERATIONAL, f"the receive is faulty: {denied}") from None
+        raise Refusal(Failure.FAULTY_RECEIVE, f"the receive is faulty: {denied}") from None
 
 
 def immediate_data(headers: Headers, packet: Incoming) -> int | None:

@@ -1,21 +1,14 @@
 """The unreliable connection service: a message that loses a packet is dropped whole."""
 
 from nodes.ib.headers import Incoming
-from nodes.ib.placement import (
-    Inbound,
-    NotReady,
-    Refusal,
-)
+from nodes.ib.placement import Inbound
 from nodes.ib.segmentation import Outbound, require
 from nodes.ib.service import Adapter
 from nodes.ib.unreliable import Unreliable
+from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
-from nodes.verbs.types import (
-    Opcode,
-    QpState,
-    SendWR,
-)
+from nodes.verbs.types import Opcode, QpState, SendWR
 from wire.ib.opcodes import PSN_MASK, UC, Operation
 
 _UC_OPCODES = frozenset(
@@ -65,14 +58,15 @@ class UnreliableConnection(Unreliable):
         inbound, expected = self._inbound, self._expected
         self._expected = (packet.psn + 1) & PSN_MASK
         if inbound.operation and (packet.psn != expected or packet.info.first):
-            self.qp.drop("incomplete", f"PSN {expected} is missing, so its message is lost")
+            why = f"PSN {expected} is missing, so its message is lost"
+            self._refuse(Failure.OUT_OF_SEQUENCE, why, packet)
             inbound.abandon()
         if not (inbound.operation or packet.info.first):
             self.qp.drop("out_of_sequence", "waiting for a new message", psn=packet.psn)
             return
         try:
             inbound.accept(packet)
-        except (NotReady, Refusal):
+        except Refusal:
             inbound.abandon()
             raise
 

@@ -2,14 +2,10 @@
 
 from nodes.base.path import Path, way_back
 from nodes.ib.headers import BTH_SIZE, Incoming
-from nodes.ib.placement import (
-    Refusal,
-    immediate_data,
-    out_of_reach,
-    receive_memory,
-)
+from nodes.ib.placement import immediate_data, out_of_reach, receive_memory
 from nodes.ib.segmentation import require
 from nodes.ib.unreliable import Unreliable
+from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import (
@@ -23,7 +19,7 @@ from nodes.verbs.types import (
     WorkCompletion,
     invalid,
 )
-from wire.ib.opcodes import PSN_MASK, UD, Nak, Op, Operation
+from wire.ib.opcodes import PSN_MASK, UD, Op, Operation
 
 _UD_OPCODES = frozenset({Opcode.SEND, Opcode.SEND_WITH_IMM})
 _OWN_QKEY = 1 << 31  # in a work request, this bit means the QP's own Q_Key
@@ -47,13 +43,10 @@ class UnreliableDatagram(Unreliable):
 
     def _send(self, wqe: SendWqe, most: int) -> int:
         qp, wr, headers = self.qp, wqe.wr, self._adapter.headers
+        if wqe.memory.length > qp.attr.path_mtu and wqe.sends:
+            why = f"{wqe.memory.length} bytes exceed the MTU of {qp.attr.path_mtu}"
+            wqe.spoil(Failure.LOCAL_LENGTH.send, why)
         if not (payloads := self._read(wqe, 0, 1)):
-            return 0
-        if wqe.memory.length > qp.attr.path_mtu:
-            # InfiniBand's C10-93.1.1, as rxe follows it: no packet, and no error either.
-            qp.drop("bad_length", f"{wqe.memory.length} bytes exceed the MTU of {qp.attr.path_mtu}")
-            self._psn = (self._psn + 1) & PSN_MASK
-            qp.complete_send()
             return 0
         assert wr.ah
         opcode, pad = Op.SEND_ONLY, -wqe.memory.length % 4
@@ -78,11 +71,11 @@ class UnreliableDatagram(Unreliable):
             qp.drop("bad_qkey", f"Q_Key {qkey:#x} is not the QP's {qp.attr.qkey:#x}")
             return
         if size > qp.attr.path_mtu:
-            raise Refusal(Nak.INVALID_REQUEST, f"{size} bytes exceed the MTU")
+            raise Refusal(Failure.INVALID_REQUEST, f"{size} bytes exceed the MTU")
         memory = receive_memory(qp)
         if GRH_SIZE + size > memory.length:
             why = f"{size} bytes after the 40 of the GRH exceed the receive's {memory.length}"
-            raise Refusal(Nak.INVALID_REQUEST, why)
+            raise Refusal(Failure.SEND_TOO_LONG, why)
         grh = self._adapter.global_route(packet.path, len(packet.data))
         try:
             memory.write(0 if grh else GRH_SIZE, grh + packet.payload if grh else packet.payload)

@@ -4,21 +4,20 @@ from abc import ABC, abstractmethod
 
 from nodes.base.events import DropReason
 from nodes.ib.headers import Incoming
-from nodes.ib.placement import (
-    NotReady,
-    Refusal,
-)
 from nodes.ib.service import Adapter
+from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
 from wire.buffer import Buffer
-from wire.ib.opcodes import Nak
 
-_DROP_REASONS: dict[Nak, DropReason] = {
-    Nak.INVALID_REQUEST: "invalid_request",
-    Nak.ACCESS: "access",
-    Nak.OPERATIONAL: "operational",
+_DROP_REASONS: dict[Failure, DropReason] = {
+    Failure.OUT_OF_SEQUENCE: "incomplete",
+    Failure.NO_RECEIVE: "no_receive",
+    Failure.INVALID_REQUEST: "invalid_request",
+    Failure.SEND_TOO_LONG: "invalid_request",
+    Failure.REMOTE_ACCESS: "access",
+    Failure.FAULTY_RECEIVE: "operational",
 }
 
 
@@ -46,13 +45,12 @@ class Unreliable(ABC):
     def on_packet(self, packet: Incoming) -> None:
         try:
             self._accept(packet)
-        except NotReady:
-            self.qp.drop("no_receive", "no receive is posted", psn=packet.psn)
         except Refusal as refusal:
-            self.qp.drop(_DROP_REASONS[refusal.nak], str(refusal), psn=packet.psn)
-            if refusal.nak == Nak.OPERATIONAL:  # our own fault; the others are the sender's
-                self.qp.fail_recv(refusal.status)
-                self.qp.fail(str(refusal))
+            self._refuse(refusal.failure, str(refusal), packet)
+
+    def _refuse(self, failure: Failure, why: str, packet: Incoming) -> None:
+        self.qp.drop(_DROP_REASONS[failure], why, psn=packet.psn)
+        self.qp.refuse(failure, why)
 
     @abstractmethod
     def _accept(self, packet: Incoming) -> None: ...

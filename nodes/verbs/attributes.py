@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nodes.base.errors import unknown
 from nodes.base.path import Path
@@ -89,54 +89,67 @@ _HIGHEST = {
     "alt_timeout": 31,
 }
 
-_ALWAYS = {"access", "qkey"}
-_PARTITION = {"pkey", "pkey_index"}
+_RIGHTS = {"access", "qkey"}
+_PLACE = {"pkey_index", "port_num"}
+_PEER = {"ah", "path_mtu", "dest_qp_num", "rq_psn"}
+_RESPONDER = {"max_dest_rd_atomic", "min_rnr_timer"}
+_REQUESTER = {"timeout", "retry_cnt", "rnr_retry", "max_rd_atomic"}
 _ALT_PATH = {"alt_ah", "alt_port_num", "alt_pkey_index", "alt_timeout"}
-_RETRIES = {"timeout", "retry_cnt", "rnr_retry"}
-_RUNNING = _ALWAYS | _ALT_PATH | {"path_mig_state", "min_rnr_timer"}
-# What Linux lets a step set on any type of QP.
-_SETTABLE: dict[tuple[QpState, QpState], set[str]] = {
-    (QpState.RESET, QpState.INIT): _ALWAYS | _PARTITION | {"port_num"},
-    (QpState.INIT, QpState.INIT): _ALWAYS | _PARTITION | {"port_num"},
-    (QpState.INIT, QpState.RTR): _ALWAYS
-    | _PARTITION
-    | _ALT_PATH
-    | {"ah", "path_mtu", "dest_qp_num", "rq_psn", "max_dest_rd_atomic", "min_rnr_timer"},
-    (QpState.RTR, QpState.RTS): _RUNNING | _RETRIES | {"sq_psn", "max_rd_atomic"},
-    (QpState.RTS, QpState.RTS): _RUNNING,
-    (QpState.RTS, QpState.SQD): {"en_sqd_async_notify"},
-    (QpState.SQD, QpState.SQD): _RUNNING
-    | _PARTITION
-    | _RETRIES
-    | {"port_num", "ah", "max_rd_atomic", "max_dest_rd_atomic"},
-    (QpState.SQD, QpState.RTS): _RUNNING,
-    (QpState.SQE, QpState.RTS): _ALWAYS,
-    **{(state, QpState.RESET): set() for state in QpState},
-    **{(state, QpState.ERR): set() for state in QpState if state != QpState.RESET},
+_MIGRATION = _ALT_PATH | {"path_mig_state"}
+_RUNNING = _RIGHTS | _MIGRATION | {"cur_qp_state", "min_rnr_timer"}
+
+
+class Step(NamedTuple):
+    """A command must give what is `required`. For a Python program, that too has defaults."""
+
+    required: set[str]
+    optional: set[str]
+
+
+# As in Linux, for all types of QP together. ATTRIBUTES_OF says which of these a type has.
+_STEPS: dict[tuple[QpState, QpState], Step] = {
+    (QpState.RESET, QpState.INIT): Step(_PLACE | _RIGHTS, {"pkey"}),
+    (QpState.INIT, QpState.INIT): Step(set(), _PLACE | _RIGHTS | {"pkey"}),
+    (QpState.INIT, QpState.RTR): Step(
+        _PEER | _RESPONDER, _RIGHTS | _ALT_PATH | {"pkey", "pkey_index"}
+    ),
+    (QpState.RTR, QpState.RTS): Step(_REQUESTER | {"sq_psn"}, _RUNNING),
+    (QpState.RTS, QpState.RTS): Step(set(), _RUNNING),
+    (QpState.RTS, QpState.SQD): Step(set(), {"en_sqd_async_notify"}),
+    (QpState.SQD, QpState.SQD): Step(
+        set(), _PLACE | _RIGHTS | _MIGRATION | _RESPONDER | _REQUESTER | {"pkey", "ah"}
+    ),
+    (QpState.SQD, QpState.RTS): Step(set(), _RUNNING),
+    (QpState.SQE, QpState.RTS): Step(set(), _RIGHTS | {"cur_qp_state"}),
+    **{(state, QpState.RESET): Step(set(), set()) for state in QpState},
+    **{(state, QpState.ERR): Step(set(), set()) for state in QpState if state != QpState.RESET},
 }
-RTS_ONLY = _SETTABLE[QpState.RTR, QpState.RTS] - _SETTABLE[QpState.INIT, QpState.RTR]
+RTS_ONLY = _STEPS[QpState.RTR, QpState.RTS].required | {"path_mig_state"}
 
-
-_ANY_TYPE = _PARTITION | {"port_num", "sq_psn", "en_sqd_async_notify"}
-_CONNECTED = _ALT_PATH | {"access", "ah", "path_mtu", "dest_qp_num", "rq_psn", "path_mig_state"}
-_RELIABLE = _RETRIES | {"min_rnr_timer", "max_rd_atomic", "max_dest_rd_atomic"}
+_ANY_TYPE = _PLACE | {"pkey", "sq_psn", "en_sqd_async_notify", "cur_qp_state"}
+_CONNECTED = _ANY_TYPE | _PEER | _MIGRATION | {"access"}
 ATTRIBUTES_OF = {
-    QpType.RC: _ANY_TYPE | _CONNECTED | _RELIABLE,
-    QpType.UC: _ANY_TYPE | _CONNECTED,
+    QpType.RC: _CONNECTED | _RESPONDER | _REQUESTER,
+    QpType.UC: _CONNECTED,
     QpType.UD: _ANY_TYPE | {"qkey"},
 }
+
+
+def step_of(qp: QueuePair, old: QpState, new: QpState) -> Step:
+    if (old, new) not in _STEPS:
+        order = "the order is RESET, INIT, RTR, RTS"
+        raise invalid(f"{qp} cannot go from {old.name} to {new.name}; {order}")
+    return _STEPS[old, new]
 
 
 def check_change(qp: QueuePair, old: QpState, new: QpState, changes: dict[str, Any]) -> None:
     limits = qp.device.adapter
     step = f"{old.name} to {new.name}"
-    settable = _SETTABLE.get((old, new))
-    if settable is None:
-        raise invalid(f"{qp} cannot go from {step}; the order is RESET, INIT, RTR, RTS")
+    required, optional = step_of(qp, old, new)
     for name, value in changes.items():
         if name not in QpAttr.__dataclass_fields__:
             raise invalid(str(unknown("QP attribute", name, QpAttr.__dataclass_fields__)))
-        if name not in settable:
+        if name not in required | optional:
             raise invalid(f"{name} cannot be set as {qp} goes from {step}")
         if qp.device.strict and name not in ATTRIBUTES_OF[qp.qp_type]:
             why = f"{qp} is {qp.qp_type.name}, which has no {name}"

@@ -188,7 +188,8 @@ class MemoryRegion(Grant, Resource):
 
     def _check_unbound(self) -> None:
         if self.windows:
-            raise invalid(f"a window is bound to {self}; invalidate or destroy the window first")
+            why = f"a window is bound to {self}; invalidate or destroy the window first"
+            raise VerbsError(errno.EBUSY, why)
 
     def destroy(self) -> None:
         self._check_unbound()
@@ -210,6 +211,11 @@ class Scatter(Struct, frozen=True, eq=False):
     def holding(cls, data: bytes) -> Scatter:
         """Bytes that lie in no region, such as inline data."""
         return cls(BufferMemory(memoryview(data)), 0, len(data), ())
+
+    @classmethod
+    def denied(cls, length: int, why: str) -> Scatter:
+        """A target whose fault comes to light only when there is data to put in it."""
+        return cls(_Denied(length, why), 0, length, ())
 
     @classmethod
     def joining(cls, parts: list[Scatter]) -> Scatter:
@@ -246,6 +252,17 @@ class Scatter(Struct, frozen=True, eq=False):
 
     def place(self) -> tuple[object, int]:
         return self._memory.place(self._start)
+
+
+class _Denied(Memory):
+    def __init__(self, length: int, why: str) -> None:
+        self.length, self._why = length, why
+
+    def read(self, offset: int, length: int) -> Buffer:
+        raise MemoryFault(self._why)
+
+    def write(self, offset: int, data: Buffer) -> None:
+        raise MemoryFault(self._why)
 
 
 class _Chain(Memory):

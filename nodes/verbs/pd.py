@@ -202,7 +202,7 @@ class ProtectionDomain(Resource):
             return self._check(self._regions.get(key), key, index(sge.addr), length, right)
         return NO_MEMORY
 
-    def to_invalidate(self, rkey: int) -> MemoryRegion | MemoryWindow:
+    def to_invalidate(self, qp: QueuePair, rkey: int) -> MemoryRegion | MemoryWindow:
         """Raises AccessDenied, with RIGHTS for a key of a kind that cannot be invalidated."""
         owner = self._regions.get(rkey) or self.device.window(rkey)
         if owner is None:
@@ -213,4 +213,7 @@ class ProtectionDomain(Resource):
             raise AccessDenied(Denial.RIGHTS, rkey)
         if isinstance(owner, MemoryRegion) and owner.windows:
             raise AccessDenied(Denial.HAS_WINDOWS, rkey)
+        grant = self.device.grant(rkey)
+        if type(grant) is Binding and grant.qp and grant.qp is not qp and not grant.qp.destroyed:
+            raise AccessDenied(Denial.OTHER_QP, rkey)
         return owner

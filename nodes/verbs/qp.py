@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nodes.base.events import DROP_COUNTERS, Counters, DropReason, EventName
 from nodes.base.path import Path
 from nodes.verbs.attributes import RTS_ONLY, QpCaps, check_change, default_attributes
+from nodes.verbs.errors import ENDS_THE_RECEIVE, FAILS_THE_QP, REQUESTER_STATE, Failure
 from nodes.verbs.memory import AccessDenied, Scatter
 from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.queues.send import WC_OPCODES, SendWqe, admit_send, new_wqe
@@ -310,7 +311,14 @@ class QueuePair(Resource):
         """Completes the oldest request in error. Only RC loses its receive queue with it."""
         self.complete_send(status)
         if self.state in (_RTS, _SQD):
-            self.enter(QpState.ERR if self.qp_type == QpType.RC else QpState.SQE, why)
+            self.enter(REQUESTER_STATE[self.qp_type], why)
+
+    def refuse(self, failure: Failure, why: str) -> None:
+        """Does to the claimed receive and to the QP what a responder's class of error demands."""
+        kind = failure.responder_class(self.qp_type, self.srq is not None)
+        told = kind in ENDS_THE_RECEIVE and self.fail_recv(failure.receive)
+        if kind in FAILS_THE_QP:
+            self.fail(why, None if told else failure.event)
 
     def settle(self, wqe: SendWqe) -> WcStatus:
         """Decides a request that cannot be sent, now that its turn has come.
@@ -325,13 +333,13 @@ class QueuePair(Resource):
         wr = wqe.wr
         try:
             if wr.opcode == Opcode.LOCAL_INV:
-                self.pd.to_invalidate(wr.invalidate_rkey).invalidate()
+                self.pd.to_invalidate(self, wr.invalidate_rkey).invalidate()
             elif wr.bind:
                 bind_window(self, wr.bind, wr.rkey)
         except BindError as error:
-            wqe.spoil(WcStatus.MW_BIND_ERR, f"cannot bind: {error}")
+            wqe.spoil(Failure.MEMORY_MANAGEMENT.send, f"cannot bind: {error}")
         except AccessDenied as denied:
-            wqe.spoil(WcStatus.LOC_QP_OP_ERR, f"cannot invalidate: {denied}")
+            wqe.spoil(Failure.MEMORY_MANAGEMENT.send, f"cannot invalidate: {denied}")
         return wqe.status
 
     def finish_unsent(self) -> None:
@@ -402,7 +410,7 @@ class QueuePair(Resource):
 
     def _overran(self, cq: CompletionQueue) -> None:
         # Deferred, because the transport is in the middle of its work.
-        self.device.env.soon(lambda: self.fail(f"{cq} has overrun", AsyncEventType.QP_FATAL))
+        self.device.env.soon(lambda: self.refuse(Failure.CQ_OVERRUN, f"{cq} has overrun"))
 
     def _flush_sends(self) -> None:
         while self.sends:

@@ -31,8 +31,8 @@ INTERNAL = {
     "CmId.report", "Connection.accepted", "ProtectionDomain.local", "ProtectionDomain.remote",
     "MemoryRegion.memory",
     "MemoryRegion.invalidate", "MemoryRegion.windows", "MemoryRegion.holds", "MemoryWindow.bind",
-    "MemoryWindow.invalidate", "QueuePair.drop", "QueuePair.fail", "SharedReceiveQueue.post",
-    "SharedReceiveQueue.take", "SharedReceiveQueue.complete",
+    "MemoryWindow.invalidate", "QueuePair.drop", "QueuePair.fail", "QueuePair.refuse",
+    "SharedReceiveQueue.post", "SharedReceiveQueue.take", "SharedReceiveQueue.complete",
 }  # fmt: skip
 # What the manual says of attributes that only an instance has. A test finds each on a live one.
 INSTANCE_ATTRIBUTES = {

@@ -5,6 +5,8 @@ docs/commands.md lists them.
 """
 
 DEPARTURES = {
+    # Linux refuses an empty region only at the start of a page, as here.
+    "reg_mr of no bytes: EINVAL": "reg_mr of no bytes: ok",
     # rxe flushes a request whose fault it finds before sending.
     "a bad lkey: 1 is status 5;": "a bad lkey: 1 is status 4;",
     "a READ on UC: 1 is status 5;": "a READ on UC: 1 is status 2;",

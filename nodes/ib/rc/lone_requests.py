@@ -3,11 +3,12 @@
 import sys
 
 from nodes.ib.headers import BTH_SIZE, FETH_SIZE, Headers, Incoming
-from nodes.ib.placement import Refusal, out_of_reach, remote_memory
+from nodes.ib.placement import out_of_reach, remote_memory
+from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.memory import MemoryFault, Scatter
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import Access
-from wire.ib.opcodes import Nak, Op, Operation
+from wire.ib.opcodes import Op, Operation
 
 _WHOLE_REGION = 1  # a FLUSH's selectivity
 _PLACEMENTS = {
@@ -32,10 +33,9 @@ def carry_out(qp: QueuePair, headers: Headers, packet: Incoming) -> tuple[Op, by
 
 
 def _word(qp: QueuePair, rkey: int, va: int, right: int) -> Scatter:
-    memory = remote_memory(qp, rkey, va, 8, right)
-    if va % 8:
-        raise Refusal(Nak.INVALID_REQUEST, f"an atomic at {va:#x} is not 8-byte aligned")
-    return memory
+    if va % 8:  # before the key, as on adapters
+        raise Refusal(Failure.INVALID_REQUEST, f"an atomic at {va:#x} is not 8-byte aligned")
+    return remote_memory(qp, rkey, va, 8, right)
 
 
 def _atomic(qp: QueuePair, headers: Headers, packet: Incoming) -> int:
@@ -53,7 +53,7 @@ def _atomic_write(qp: QueuePair, headers: Headers, packet: Incoming) -> None:
     va, rkey, length = headers.read_reth(packet.data, BTH_SIZE)
     if not length == len(packet.payload) == 8:
         why = f"an ATOMIC WRITE of {length} bytes carries {len(packet.payload)}, and both must be 8"
-        raise Refusal(Nak.INVALID_REQUEST, why)
+        raise Refusal(Failure.INVALID_REQUEST, why)
     _word(qp, rkey, va, Access.REMOTE_WRITE.value).write(0, packet.payload)
 
 
@@ -63,7 +63,7 @@ def _flush(qp: QueuePair, headers: Headers, packet: Incoming) -> None:
     va, rkey, length = headers.read_reth(packet.data, BTH_SIZE + FETH_SIZE)
     if placement not in _PLACEMENTS or selectivity > _WHOLE_REGION:
         why = f"a FLUSH has the reserved placement {placement} or selectivity {selectivity}"
-        raise Refusal(Nak.INVALID_REQUEST, why)
+        raise Refusal(Failure.INVALID_REQUEST, why)
     if selectivity == _WHOLE_REGION:
         grant = qp.device.grant(rkey)
         va, length = grant.addr if grant else va, 1

@@ -14,10 +14,11 @@ from nodes.base.units import format_duration
 from nodes.ib.headers import AETH_SIZE, BTH_SIZE, Incoming
 from nodes.ib.segmentation import Outbound
 from nodes.link.scheduler import Scheduler
+from nodes.verbs.errors import FATAL_NAKS, Failure
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
-from nodes.verbs.types import Opcode, SendFlags, WcStatus
+from nodes.verbs.types import Opcode, SendFlags
 from wire.ib.opcodes import (
     PSN_MASK,
     RNR_DELAY_US,
@@ -37,11 +38,6 @@ _READ = Opcode.RDMA_READ
 _ACK, _READ_RESPONSE = Operation.ACK, Operation.READ_RESPONSE
 _GET_READ_RESPONSES = frozenset({_READ, Opcode.ATOMIC_WRITE, Opcode.FLUSH})  # only READ's hold data
 _READ_REQUEST = Op.READ_REQUEST.value
-_FATAL_NAKS = {
-    Nak.INVALID_REQUEST: WcStatus.REM_INV_REQ_ERR,
-    Nak.ACCESS: WcStatus.REM_ACCESS_ERR,
-    Nak.OPERATIONAL: WcStatus.REM_OP_ERR,
-}
 _RETRY_COUNTERS: dict[str, CounterName] = {
     "timeout": "timeouts",
     "sequence_nak": "sequence_naks",
@@ -277,10 +273,10 @@ class Requester:
             or info.last != (psn + 1 == wqe.end)
         ):
             why = f"{info.name} with PSN {packet.psn} does not fit the request"
-            self._qp.fail_send(WcStatus.BAD_RESP_ERR, why)
+            self._qp.fail_send(Failure.BAD_RESPONSE.send, why)
         elif len(packet.payload) != expected:
             why = f"{info.name} carries {len(packet.payload)} bytes, not {expected}"
-            self._qp.fail_send(WcStatus.LOC_LEN_ERR, why)
+            self._qp.fail_send(Failure.LOCAL_LENGTH.send, why)
         elif not wqe.memory.valid:
             self._qp.finish_unsent()
         else:
@@ -298,7 +294,7 @@ class Requester:
 
     def _on_nak(self, psn: int, syndrome: int) -> None:
         not_ready = syndrome & SYNDROME_CLASS == SYNDROME_RNR
-        if not (not_ready or syndrome == Nak.SEQUENCE or syndrome in _FATAL_NAKS):
+        if not (not_ready or syndrome == Nak.SEQUENCE or syndrome in FATAL_NAKS):
             self._qp.drop("bad_syndrome", f"syndrome {syndrome:#x} is reserved", psn=psn & PSN_MASK)
         elif not self._answered_below(psn):
             return
@@ -307,7 +303,7 @@ class Requester:
         elif syndrome != Nak.SEQUENCE:
             nak = Nak(syndrome)
             why = f"the responder refused PSN {psn & PSN_MASK} with NAK {nak & 3} ({nak.name})"
-            self._qp.fail_send(_FATAL_NAKS[nak], why)
+            self._qp.fail_send(FATAL_NAKS[nak], why)
         elif self._next > self._una:
             self._flow.back_off(severe=False)
             self._retry("sequence_nak", f"a sequence NAK asked for PSN {psn & PSN_MASK}")
@@ -324,7 +320,7 @@ class Requester:
         if self._rnr_retries == 0:
             spent = f"{why}, and rnr_retry of {qp.attr.rnr_retry} is spent"
             self._log_giving_up(GiveUp.RNR_RETRIES, qp.attr.rnr_retry)
-            qp.fail_send(WcStatus.RNR_RETRY_EXC_ERR, spent)
+            qp.fail_send(Failure.NO_RECEIVE.send, spent)
             return
         if self._rnr_retries != _FOREVER:
             self._rnr_retries -= 1
@@ -343,9 +339,8 @@ class Requester:
         qp.counters[_RETRY_COUNTERS[cause]] += 1
         if self._retries == 0:
             self._log_giving_up(GiveUp.RC_RETRIES, qp.attr.retry_cnt)
-            qp.fail_send(
-                WcStatus.RETRY_EXC_ERR, f"{why}, and retry_cnt of {qp.attr.retry_cnt} is spent"
-            )
+            failure = Failure.NO_ANSWER if cause == "timeout" else Failure.OUT_OF_SEQUENCE
+            qp.fail_send(failure.send, f"{why}, and retry_cnt of {qp.attr.retry_cnt} is spent")
         else:
             self._retries -= 1
             self._go_back(cause, why)

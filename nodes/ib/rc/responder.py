@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nodes.ib.headers import BTH_SIZE, Incoming
-from nodes.ib.placement import Inbound, NotReady, Refusal, out_of_reach, remote_memory
+from nodes.ib.placement import Inbound, NotReady, out_of_reach, remote_memory
 from nodes.ib.rc.lone_requests import carry_out
 from nodes.ib.segmentation import READ_RESPONSE, Message, Outbound
 from nodes.link.scheduler import Scheduler
+from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.strict import ResponseTime
-from nodes.verbs.types import Access, AsyncEventType
+from nodes.verbs.types import Access
 from wire.ib.opcodes import (
     ACK_NO_CREDITS,
     PSN_MASK,
-    SYNDROME_RNR,
     Nak,
     Op,
     Operation,
@@ -28,10 +28,6 @@ _READ = Operation.READ
 _MESSAGES = frozenset({Operation.SEND, Operation.WRITE})
 _ACK = Op.ACK.value
 _REMOTE_READ = Access.REMOTE_READ.value
-_EVENTS = {
-    Nak.INVALID_REQUEST: AsyncEventType.QP_REQ_ERR,
-    Nak.ACCESS: AsyncEventType.QP_ACCESS_ERR,
-}
 
 
 class _Fetch(NamedTuple):
@@ -116,7 +112,7 @@ class Responder:
         except NotReady:
             self._qp.counters["rnr_naks_sent"] += 1
             self._qp.log("nak", "no receive is posted", nak="RNR", psn=packet.psn)
-            self._nak(SYNDROME_RNR | self._qp.attr.min_rnr_timer, packet.psn)
+            self._nak(Failure.NO_RECEIVE.nak | self._qp.attr.min_rnr_timer, packet.psn)
         except Refusal as refusal:
             if self._backlog:  # a NAK that overtook a READ would fail the wrong request
                 self._refused, self._nak_sent = self._refused or (packet.psn, refusal), True
@@ -148,7 +144,7 @@ class Responder:
             if not self._nak_sent:
                 qp.counters["sequence_naks_sent"] += 1
                 qp.log("nak", f"PSN {packet.psn} came early", nak="SEQUENCE", psn=self._expected)
-                self._nak(Nak.SEQUENCE, self._expected)
+                self._nak(Failure.OUT_OF_SEQUENCE.nak, self._expected)
             return
         placed = (self._expected - packet.psn) & PSN_MASK
         if self._go_back_0 and packet.info.first and placed == self._inbound.packets_placed:
@@ -171,14 +167,14 @@ class Responder:
         self._qp.drop("out_of_sequence", why, psn=psn, packets=packets)
 
     def _refuse(self, psn: int, refusal: Refusal) -> None:
-        qp = self._qp
-        qp.counters["fatal_naks_sent"] += 1
-        qp.log("nak", str(refusal), nak=refusal.nak.name, psn=psn)
+        qp, nak = self._qp, refusal.failure.nak
         self._backlog.clear()
         self._latency.stop()
-        self._nak(refusal.nak, psn)
-        told = qp.fail_recv(refusal.status)
-        qp.fail(str(refusal), None if told else _EVENTS.get(refusal.nak, AsyncEventType.QP_FATAL))
+        if nak:
+            qp.counters["fatal_naks_sent"] += 1
+            qp.log("nak", str(refusal), nak=Nak(nak).name, psn=psn)
+            self._nak(nak, psn)
+        qp.refuse(refusal.failure, str(refusal))
 
     # READs and atomics
 
@@ -186,7 +182,7 @@ class Responder:
         self._inbound.check_order(packet)
         depth = self._qp.attr.max_dest_rd_atomic
         if packet.payload and packet.info.operation is not Operation.ATOMIC_WRITE:
-            raise Refusal(Nak.INVALID_REQUEST, f"{packet.info.name} carries a payload")
+            raise Refusal(Failure.INVALID_REQUEST, f"{packet.info.name} carries a payload")
         owed = self._backlog and [
             item for item in self._backlog if isinstance(item, _Stream) or item.opcode != _ACK
         ]
@@ -194,7 +190,7 @@ class Responder:
             repeat = next((item for item in owed if item.again), None)
             if repeat is None:
                 why = f"it exceeds max_dest_rd_atomic of {depth}"
-                raise Refusal(Nak.INVALID_REQUEST, self._latency.blame(why) if owed else why)
+                raise Refusal(Failure.INVALID_REQUEST, self._latency.blame(why) if owed else why)
             self._backlog.remove(repeat)  # the requester has gone on, so the first answer came
         if self._latency.strict and not self._backlog:
             self._send_ack()
@@ -255,7 +251,9 @@ class Responder:
                 del backlog[0]
                 self._out.send_only(item.opcode, item.psn, item.after)
             elif not item.message.memory.valid:
-                refusal = Refusal(Nak.ACCESS, "the region went away in the middle of a READ")
+                refusal = Refusal(
+                    Failure.REMOTE_ACCESS, "the region went away in the middle of a READ"
+                )
                 self._refuse((item.psn + item.index) & PSN_MASK, refusal)
             else:
                 room -= self._respond(item, min(item.packets - item.index, room))

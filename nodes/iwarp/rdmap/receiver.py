@@ -2,6 +2,7 @@
 
 from nodes.iwarp.cm.negotiation import Agreement
 from nodes.iwarp.rdmap.sender import MSN_MASK, Outbound, WorkFailed
+from nodes.verbs.errors import Failure
 from nodes.verbs.memory import AccessDenied, Denial, Grant, MemoryFault, MemoryRegion, Scatter
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
@@ -118,7 +119,7 @@ class Inbound:
         target = self._target = self._target or self._claim_receive()
         end = self._received + len(payload)
         if end > target.length:
-            qp.fail_recv(WcStatus.LOC_LEN_ERR)
+            qp.fail_recv(Failure.SEND_TOO_LONG.receive)
             why = f"a Send of at least {end} bytes for a receive of {target.length}"
             raise StreamError(Cause.DDP_MESSAGE_TOO_LONG, why)
         if not target.valid:
@@ -151,12 +152,12 @@ class Inbound:
             raise self._faulty_receive(str(denied)) from None
 
     def _faulty_receive(self, why: str) -> StreamError:
-        self._qp.fail_recv(WcStatus.LOC_PROT_ERR)
+        self._qp.fail_recv(Failure.FAULTY_RECEIVE.receive)
         return StreamError(Cause.DDP_LOCAL_CATASTROPHIC, f"a faulty receive: {why}")
 
     def _to_invalidate(self, stag: int) -> MemoryRegion | MemoryWindow:
         try:
-            return self._qp.pd.to_invalidate(stag)
+            return self._qp.pd.to_invalidate(self._qp, stag)
         except AccessDenied as denied:
             unknown = denied.denial is Denial.BAD_KEY
             cause = Cause.RDMAP_INVALID_STAG if unknown else Cause.RDMAP_STAG_CANNOT_BE_INVALIDATED

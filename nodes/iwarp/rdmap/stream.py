@@ -8,6 +8,7 @@ from nodes.iwarp.cm.negotiation import Agreement
 from nodes.iwarp.mpa import MpaStream
 from nodes.iwarp.rdmap.receiver import Inbound
 from nodes.iwarp.rdmap.sender import Outbound, WorkFailed
+from nodes.verbs.errors import Failure
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.strict import ResponseTime, Rule, Strictness
@@ -18,7 +19,6 @@ from nodes.verbs.types import (
     QpState,
     SendWR,
     VerbsError,
-    WcStatus,
     invalid,
 )
 from wire.iwarp.rdmap import (
@@ -156,7 +156,7 @@ class RdmapStream:
             if not region.access & Access.REMOTE_WRITE:
                 why = f"on iWARP the target of a Read needs REMOTE_WRITE, which {region} lacks"
                 why = strict.punish(Rule.READ_SINK, why, qp=self._qp.qp_num)
-                wqe.spoil(WcStatus.LOC_PROT_ERR, why)
+                wqe.spoil(Failure.LOCAL_PROTECTION.send, why)
 
     def pump(self) -> None:
         try:
@@ -214,7 +214,8 @@ class RdmapStream:
         self._log("terminate-received", why, *terminate[:3])
         if self._names_oldest_read(terminate):
             denied = terminate[:2] in _PROTECTION
-            self._qp.fail_send(WcStatus.REM_ACCESS_ERR if denied else WcStatus.REM_INV_REQ_ERR, why)
+            failure = Failure.REMOTE_ACCESS if denied else Failure.INVALID_REQUEST
+            self._qp.fail_send(failure.send, why)
         else:
             self._qp.fail(why, AsyncEventType.QP_FATAL)
 

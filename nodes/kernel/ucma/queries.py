@@ -12,7 +12,7 @@ from nodes.kernel.ucma import abi
 from nodes.kernel.ucma.ids import Id
 from nodes.kernel.uverbs.abi import QpAttr
 from nodes.kernel.uverbs.memory_commands import ah_attr
-from nodes.kernel.uverbs.qp_masks import FIELDS, LACKS, Mask
+from nodes.kernel.uverbs.qp_masks import Mask, mask_of
 from nodes.verbs.cm_interface import Endpoint
 from nodes.verbs.types import QpState, invalid, member
 from wire.codec.inet import TTL
@@ -22,7 +22,6 @@ from wire.layers.sa import PathRecord
 
 _ADDR, _PATH, _GID = range(3)
 _PRIMARY_BOTH_WAYS = 0x2B
-_BITS = {name: bit for bit, name in FIELDS.items()}
 
 
 def query(adapter: Adapter, asked: Id, option: int) -> bytes:
@@ -95,11 +94,9 @@ def qp_attributes(adapter: Adapter, asked: Id, state: int) -> Any:
         if name == "pkey":
             mask |= Mask.PKEY_INDEX | Mask.PORT
         elif name == "ah":
-            mask |= Mask.AV
             response.ah_attr = ah_attr(engine.node.device.stack, value)
         else:
             field = "qp_access_flags" if name == "access" else name
-            mask |= _BITS[field]
             setattr(response, field, mtu_code(value) if name == "path_mtu" else value)
-    response.qp_attr_mask = int(mask) & ~int(LACKS[engine.qp_type])
+    response.qp_attr_mask = int(mask) | mask_of(engine.qp_type, set(attributes))
     return response

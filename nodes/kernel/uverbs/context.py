@@ -88,7 +88,8 @@ class Context:
     def get(self, kind: type[ObjectType], handle: int) -> ObjectType:
         found = self.objects.get(handle)
         if not isinstance(found, kind):
-            raise invalid(f"handle {handle} is no {kind.kind} of this context")
+            why = f"handle {handle} is no {kind.kind} of this context"
+            raise VerbsError(errno.ENOENT if found is None else errno.EINVAL, why)
         return found
 
     def destroy(self, kind: type[ObjectType], handle: int) -> ObjectType:

@@ -64,7 +64,7 @@ def reg_mr(request: Request) -> Any:
     stir = context.services.waits.stir
     memory = ProcessMemory(process, call.copier, fields.start, fields.length, stir)
     check_rights(memory, access)
-    if not fields.length or (fields.start + fields.length) >> 64:
+    if (fields.start + fields.length) >> 64:
         raise invalid(f"cannot register {fields.length} bytes at {fields.start:#x}")
     writable = bool(access & (Access.LOCAL_WRITE | Access.MW_BIND))
     if not is_mapped(call.tid, fields.start, fields.length, writable):

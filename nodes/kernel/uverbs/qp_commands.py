@@ -4,6 +4,7 @@ import errno
 import os
 from typing import Any
 
+from nodes.base.timers import MS, US
 from nodes.kernel.linux import provider_fixes
 from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.context import Command, Context, Object, Request, busy
@@ -22,6 +23,7 @@ from wire.ib.opcodes import PSN_MASK
 
 _OTHER_TYPES = {8: "a raw packet QP", 9: "an XRC QP", 10: "an XRC QP", 0xFF: "a driver's own QP"}
 _PRIVILEGED_QKEY = 1 << 31
+_FIRST_LOOK, _LAST_LOOK = 100 * US, 2000 * MS
 _CAPS = abi.CAPS.split(",")
 # Linux takes larger values, and only so many bits of each reach the wire.
 _BITS = {
@@ -43,6 +45,8 @@ class Qp(Object[QueuePair]):
         super().__init__(qp, fields.user_handle)
         self.send_cq, self.recv_cq = send_cq, recv_cq
         self.attr = abi.QueryQpResp(sq_sig_all=fields.sq_sig_all)  # as the program has set them
+        self._next_look = qp.device.env.timer("a receive for a QP in error", self._flush_receives)
+        self._pause = _FIRST_LOOK
 
     def attach_rings(self, context: Context, depth: int) -> None:
         qp = self.engine
@@ -62,11 +66,24 @@ class Qp(Object[QueuePair]):
         if self.engine.device.strict:  # there a receive keeps its slot until it has been polled
             self.recv_cq.completions.catch_up()
         if self.receives and self.engine.state is QpState.ERR:
-            self.receives.flush()
+            self._pause = _FIRST_LOOK
+            self._flush_receives()
         elif self.receives:
             self.receives.take_one()
 
+    def _flush_receives(self) -> None:
+        """A program drains a QP in error by posting one more receive, and no call tells of that.
+
+        The looks come to an end, so that a run can still stall.
+        """
+        if self.receives and self.engine.state is QpState.ERR:
+            self.receives.flush()
+            if self._pause < _LAST_LOOK:
+                self._next_look.start(self._pause)
+                self._pause *= 2
+
     def destroy(self) -> None:
+        self._next_look.stop()
         self.engine.destroy()
         for ring in (self.sends, self.receives):
             if ring:
@@ -165,7 +182,7 @@ def modify_qp(request: Request) -> None:
         _modify_iwarp(engine, fields, state)
     else:
         assumed = member(QpState, fields.cur_qp_state) if mask & Mask.CUR_STATE else engine.state
-        check_mask(engine.qp_type, assumed, state, mask)
+        check_mask(engine, assumed, state, mask)
         engine.modify(state, **_attributes(context, fields, mask))
     if state is QpState.RESET:
         qp.attr = abi.QueryQpResp(sq_sig_all=qp.attr.sq_sig_all)

@@ -1,8 +1,9 @@
-"""Which attributes Linux wants, and allows, in each change of state, for each type of QP."""
+"""Translates between the mask of ibv_modify_qp and the names of a QP's attributes."""
 
 from enum import IntFlag
-from typing import NamedTuple
 
+from nodes.verbs.attributes import ATTRIBUTES_OF, step_of
+from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import QpState, QpType, invalid
 
 
@@ -51,58 +52,28 @@ FIELDS = {
 }
 """The field that each bit stands for, where that is one number."""
 
-_NONE = Mask(0)
-_PLACE = Mask.PKEY_INDEX | Mask.PORT
-_RIGHTS = Mask.ACCESS_FLAGS | Mask.QKEY
-_PEER = Mask.AV | Mask.PATH_MTU | Mask.DEST_QPN | Mask.RQ_PSN
-_RESPONDER = Mask.MAX_DEST_RD_ATOMIC | Mask.MIN_RNR_TIMER
-_REQUESTER = Mask.TIMEOUT | Mask.RETRY_CNT | Mask.RNR_RETRY | Mask.MAX_QP_RD_ATOMIC
-_MIGRATION = Mask.ALT_PATH | Mask.PATH_MIG_STATE
-_RUNNING = Mask.CUR_STATE | _RIGHTS | _MIGRATION | Mask.MIN_RNR_TIMER
-
-LACKS = {
-    QpType.RC: Mask.QKEY,
-    QpType.UC: Mask.QKEY | _RESPONDER | _REQUESTER,
-    QpType.UD: Mask.ACCESS_FLAGS | _PEER | _MIGRATION | _RESPONDER | _REQUESTER,
+_BITS = {name: bit for bit, name in FIELDS.items()} | {
+    "cur_qp_state": Mask.CUR_STATE,
+    "en_sqd_async_notify": Mask.EN_SQD_ASYNC_NOTIFY,
+    "access": Mask.ACCESS_FLAGS,
+    "ah": Mask.AV,
+    "alt_ah": Mask.ALT_PATH,
 }
-"""What a type never has. It is taken out of each row below."""
 
 
-class _Step(NamedTuple):
-    required: Mask = _NONE
-    optional: Mask = _NONE
-
-
-_STEPS: dict[tuple[QpState, QpState], _Step] = {
-    (QpState.RESET, QpState.INIT): _Step(required=_PLACE | _RIGHTS),
-    (QpState.INIT, QpState.INIT): _Step(optional=_PLACE | _RIGHTS),
-    (QpState.INIT, QpState.RTR): _Step(
-        _PEER | _RESPONDER, _RIGHTS | Mask.PKEY_INDEX | Mask.ALT_PATH
-    ),
-    (QpState.RTR, QpState.RTS): _Step(Mask.SQ_PSN | _REQUESTER, _RUNNING),
-    (QpState.RTS, QpState.RTS): _Step(optional=_RUNNING),
-    (QpState.RTS, QpState.SQD): _Step(optional=Mask.EN_SQD_ASYNC_NOTIFY),
-    (QpState.SQD, QpState.RTS): _Step(optional=_RUNNING),
-    (QpState.SQD, QpState.SQD): _Step(
-        optional=_PLACE | _RIGHTS | Mask.AV | _MIGRATION | _RESPONDER | _REQUESTER
-    ),
-    (QpState.SQE, QpState.RTS): _Step(optional=Mask.CUR_STATE | _RIGHTS),
-    **{(state, QpState.RESET): _Step() for state in QpState},
-    **{(state, QpState.ERR): _Step() for state in QpState if state != QpState.RESET},
-}
+def mask_of(qp_type: QpType, names: set[str]) -> int:
+    """The bits for those of the attributes that this type of QP has."""
+    return sum(_BITS.get(name, 0) for name in names & ATTRIBUTES_OF[qp_type])
 
 
 def _names(mask: int) -> str:
     return " | ".join(f"IBV_QP_{bit.name}" for bit in Mask if mask & bit)
 
 
-def check_mask(qp_type: QpType, old: QpState, new: QpState, mask: int) -> None:
-    step = _STEPS.get((old, new))
-    change = f"a {qp_type.name} QP that goes from {old.name} to {new.name}"
-    if step is None:
-        raise invalid(f"a QP cannot go from {old.name} to {new.name}")
-    required, optional = (int(bits) & ~int(LACKS[qp_type]) for bits in step)
-    if old == new == QpState.SQD and qp_type != QpType.RC:
+def check_mask(qp: QueuePair, old: QpState, new: QpState, mask: int) -> None:
+    required, optional = (mask_of(qp.qp_type, names) for names in step_of(qp, old, new))
+    change = f"a {qp.qp_type.name} QP that goes from {old.name} to {new.name}"
+    if old == new == QpState.SQD and qp.qp_type != QpType.RC:
         optional &= ~int(Mask.PORT | Mask.AV)  # Linux adds PORT to a mask that has AV
     if missing := required & ~mask:
         raise invalid(f"{change} needs {_names(missing)} in its mask")

@@ -9,6 +9,7 @@ from nodes.kernel.uverbs.context import Context
 from nodes.kernel.uverbs.memory_commands import Ah
 from nodes.kernel.uverbs.receives import SGE
 from nodes.kernel.uverbs.rings import Ring
+from nodes.verbs.errors import Failure
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import (
     Flush,
@@ -20,7 +21,6 @@ from nodes.verbs.types import (
     SendWR,
     Sge,
     VerbsError,
-    WcStatus,
     invalid,
 )
 
@@ -67,8 +67,6 @@ def work_request(
         return wr
     elif opcode in _ATOMICS:
         wr.remote_addr, wr.compare_add, wr.swap, wr.rkey = _ATOMIC.unpack_from(rest)
-        if sges and sges[0].length > 8:  # the result goes at the start of a larger buffer
-            wr.sg_list = [Sge(sges[0].addr, 8, sges[0].lkey)]
     elif opcode is Opcode.BIND_MW:
         address, length, lkey, window, wr.rkey, access = _BIND.unpack_from(rest)
         wr.bind = MwBind(window, Sge(address, length, lkey), access)
@@ -187,7 +185,7 @@ class RingSends:
                 raise
             # The program has been told that it was posted, so it hears through a completion.
             failed = SendWR(head[0], _OPCODES.get(opcode, _SEND))
-            qp.post_failing(failed, WcStatus.LOC_QP_OP_ERR, str(error.strerror))
+            qp.post_failing(failed, Failure.MALFORMED_REQUEST.send, str(error.strerror))
 
     def close(self) -> None:
         self._ring.close()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from operator import index
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from nodes.verbs.errors import Failure
 from nodes.verbs.memory import NO_MEMORY, AccessDenied, MemoryFault, Scatter
 from nodes.verbs.types import (
     MAX_MESSAGE,
@@ -44,7 +46,7 @@ _ATOMICS = frozenset({Opcode.ATOMIC_CMP_AND_SWP, Opcode.ATOMIC_FETCH_AND_ADD})
 BRINGS_DATA = _ATOMICS | {Opcode.RDMA_READ}
 _FETCHES = BRINGS_DATA | {Opcode.FLUSH, Opcode.ATOMIC_WRITE}
 _LOCAL = frozenset({Opcode.LOCAL_INV, Opcode.BIND_MW})
-_PARTICULAR = _ATOMICS | {Opcode.FLUSH, Opcode.ATOMIC_WRITE, Opcode.BIND_MW}
+_PARTICULAR = frozenset({Opcode.FLUSH, Opcode.ATOMIC_WRITE, Opcode.BIND_MW})
 # Plain names for the data path, where looking up an enum member costs as much as a call.
 _INLINE = SendFlags.INLINE.value
 _READ, _ATOMIC_WRITE = Opcode.RDMA_READ, Opcode.ATOMIC_WRITE
@@ -73,7 +75,7 @@ class SendWqe(Struct, eq=False):
 
     def lose_memory(self, fault: MemoryFault | None = None) -> None:
         why = f"its memory is out of reach: {fault}" if fault else "its region went away"
-        self.spoil(WcStatus.LOC_PROT_ERR, why)
+        self.spoil(Failure.LOCAL_PROTECTION.send, why)
 
 
 def new_wqe(wr: SendWR, flags: int) -> SendWqe:
@@ -107,20 +109,30 @@ def admit_send(qp: QueuePair, wr: SendWR, flags: int, payload: bytes | None) -> 
         return wqe
     try:
         memory = qp.pd.local(sg_list, opcode in BRINGS_DATA)
-        if memory.length > MAX_MESSAGE:
-            raise invalid(f"{memory.length} bytes exceed the largest message, 2 GiB")
-        if flags & _INLINE or opcode == _ATOMIC_WRITE:
-            memory = Scatter.holding(bytes(memory.read(0, memory.length)))
-        wqe.memory = memory
     except AccessDenied as denied:
-        wqe.spoil(WcStatus.LOC_PROT_ERR, str(denied))
-    except MemoryFault as fault:
-        wqe.lose_memory(fault)
+        if opcode not in BRINGS_DATA:
+            wqe.spoil(Failure.LOCAL_PROTECTION.send, str(denied))
+            return wqe
+        # An adapter looks at the target when the response comes, so the responder acts first.
+        memory = Scatter.denied(_length(wr, None), str(denied))
+    if not 0 <= memory.length <= MAX_MESSAGE:
+        why = f"{memory.length} bytes do not fit a message, which holds up to 2 GiB"
+        wqe.spoil(Failure.LOCAL_LENGTH.send, why)
+    elif opcode in _ATOMICS and memory.length != 8:
+        why = f"an atomic needs 8 bytes to put its result in, not {memory.length}"
+        wqe.spoil(Failure.LOCAL_LENGTH.send, why)
+    elif flags & _INLINE or opcode == _ATOMIC_WRITE:
+        try:
+            wqe.memory = Scatter.holding(bytes(memory.read(0, memory.length)))
+        except MemoryFault as fault:
+            wqe.lose_memory(fault)
+    else:
+        wqe.memory = memory
     return wqe
 
 
 def _length(wr: SendWR, payload: bytes | None) -> int:
-    return sum(sge.length for sge in wr.sg_list) if payload is None else len(payload)
+    return sum(index(sge.length) for sge in wr.sg_list) if payload is None else len(payload)
 
 
 def _check_inline(qp: QueuePair, opcode: Opcode, length: int) -> None:
@@ -131,10 +143,7 @@ def _check_inline(qp: QueuePair, opcode: Opcode, length: int) -> None:
 
 
 def _check_particular(wr: SendWR, payload: bytes | None) -> None:
-    if wr.opcode in _ATOMICS:
-        if _length(wr, payload) != 8:
-            raise invalid("an atomic needs 8 bytes to put its result in")
-    elif wr.opcode == _ATOMIC_WRITE:
+    if wr.opcode == _ATOMIC_WRITE:
         if _length(wr, payload) != 8:
             raise invalid("an ATOMIC_WRITE carries 8 bytes")
     elif wr.opcode == Opcode.FLUSH:

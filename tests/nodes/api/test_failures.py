@@ -76,7 +76,7 @@ async def test_a_receive_into_read_only_memory_fails(rdma_lab):
     passive.qp.post_recv(RecvWR(1, [sink.sge()]))
     active.qp.post_send(SendWR(2, Opcode.SEND, [active.register(b"x", 0).sge()]))
     iwarp = rdma_lab.fabric == "iwarp"
-    here, there = (Wc.SUCCESS, Wc.LOC_PROT_ERR) if iwarp else (Wc.REM_OP_ERR, Wc.LOC_QP_OP_ERR)
+    here, there = Wc.SUCCESS if iwarp else Wc.REM_OP_ERR, Wc.LOC_PROT_ERR
     assert await outcomes(passive.qp.recv_cq, 1) == [(1, there)]
     assert await outcomes(active.qp.send_cq, 1) == [(2, here)]
     assert not any(sink.view)
@@ -127,7 +127,7 @@ async def test_a_key_that_was_not_lent_for_it_cannot_be_invalidated(rdma_lab):
     kept = passive.register(8, Access.ALL)
     passive.qp.post_recv(RecvWR(1))
     active.qp.post_send(SendWR(2, Opcode.SEND_WITH_INV, invalidate_rkey=kept.rkey))
-    status = Wc.WR_FLUSH_ERR if rdma_lab.fabric == "iwarp" else Wc.REM_INV_REQ_ERR
+    status = Wc.WR_FLUSH_ERR if rdma_lab.fabric == "iwarp" else Wc.MW_BIND_ERR
     assert await outcomes(passive.qp.recv_cq, 1) == [(1, status)]
     assert kept.valid
 

@@ -176,7 +176,6 @@ async def test_a_bad_send_request_leaves_the_qp_working(rdma_lab):
         (SendWR(0, Opcode.RDMA_READ, flags=SendFlags.INLINE), "can be inline"),
         (SendWR(0, Opcode.RDMA_WRITE, rkey=-1), "negative or too large"),
         (SendWR(0, Opcode.RDMA_WRITE, remote_addr=1 << 64), "negative or too large"),
-        (SendWR(0, Opcode.ATOMIC_FETCH_AND_ADD, [ours.sge()]), "8 bytes"),
         (SendWR(0, 99), "not an Opcode"),
     ]:
         with fails_with(errno.EINVAL, text):

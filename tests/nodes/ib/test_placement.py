@@ -65,5 +65,5 @@ def test_the_short_way_and_the_general_way_agree(qp_type, monkeypatch):
     for seed in seeds:
         assert short[seed] == outcome(seed, qp_type), f"seed {seed}"
     statuses = {wc.status.name for completions, *_ in short for wc in completions}
-    assert statuses >= {"SUCCESS", "LOC_QP_OP_ERR"}
+    assert statuses >= {"SUCCESS", "LOC_PROT_ERR"}
     assert "LOC_LEN_ERR" in statuses or qp_type == QpType.UC  # which drops a SEND that is too long

@@ -102,7 +102,7 @@ async def test_a_faulty_receive_fails_a_ud_qp(rdma_lab):
     rig, _ = ud_rig(rdma_lab)
     rig.qp.post_recv(RecvWR(1, [Sge(0, 100, 0xBAD)]))
     rig.peer.sends(datagram(b"data"))
-    assert (await rig.received(), rig.qp.state) == ([(1, Wc.LOC_QP_OP_ERR)], QpState.ERR)
+    assert (await rig.received(), rig.qp.state) == ([(1, Wc.LOC_PROT_ERR)], QpState.ERR)
 
 
 async def test_ud_names_its_sender_and_a_high_qkey_bit_means_its_own(rdma_lab):
@@ -112,8 +112,8 @@ async def test_ud_names_its_sender_and_a_high_qkey_bit_means_its_own(rdma_lab):
     rig.post(length=MTU + 1, **to)
     await rig.peer.gets("ud.send.only", opcode=0x64, sqpn=QPN, qkey=0x55, padcount=1)
     await rig.peer.gets("ud.send.only", opcode=0x65, dqpn=PEER_QPN, qkey=QKEY, imm_data=9)
-    assert await rig.sent() == [(1, OK), (2, OK), (3, OK)]
-    assert (rig.qp.state, drops(rig.node)) == (QpState.RTS, {"bad_length": 1})
+    assert await rig.sent() == [(1, OK), (2, OK), (3, Wc.LOC_LEN_ERR)]
+    assert rig.qp.state == QpState.SQE
     await rig.peer.gets_nothing()
     with fails_with(errno.EINVAL, "needs ah"):
         rig.post()

@@ -69,7 +69,7 @@ async def test_a_responder_whose_memory_fails_ends_the_connection(rdma_lab, rdma
         sent, received = Wc.REM_ACCESS_ERR, Wc.WR_FLUSH_ERR
     else:
         sent = Wc.REM_OP_ERR
-        received = Wc.LOC_PROT_ERR if rdma_fabric == "iwarp" else Wc.LOC_QP_OP_ERR
+        received = Wc.LOC_PROT_ERR
     if rdma_fabric == "iwarp" and opcode != Opcode.RDMA_READ:
         sent = Wc.SUCCESS  # once TCP has it
     assert await outcomes(client.send_cq, 1) == [(1, sent)]
@@ -118,7 +118,7 @@ async def test_unreliable_services_report_both_kinds_of_failed_copy(rdma_lab, qp
     rig.post_recv()
     service, layers = (UC, []) if qp_type == QpType.UC else (UD, [DETH()])
     rig.peer.sends(request(service | Op.SEND_ONLY, 0, *layers, b"data"))
-    assert (await rig.received(), rig.qp.state) == ([(1, Wc.LOC_QP_OP_ERR)], QpState.ERR)
+    assert (await rig.received(), rig.qp.state) == ([(1, Wc.LOC_PROT_ERR)], QpState.ERR)
 
 
 def test_views_of_one_buffer_agree_on_where_a_byte_is():

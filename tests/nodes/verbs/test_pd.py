@@ -14,7 +14,7 @@ async def test_a_peer_cannot_invalidate_a_key_of_another_pd(rdma_lab):
     other = rig.node.alloc_pd().reg_mr(8, Access.ALL, invalidatable=True)
     rig.post_recv()
     rig.peer.sends(request(Op.SEND_ONLY_INV, 0, IETH(rkey=other.rkey)))
-    await rig.peer.gets("rc.nak.invalid-request")
+    assert await rig.received() == [(1, WcStatus.MW_BIND_ERR)]
     assert other.valid
 
 
@@ -26,7 +26,7 @@ async def test_an_srqs_receives_are_checked_against_its_own_pd(rdma_lab):
     for wr_id, region in enumerate([srq.pd.reg_mr(8), rig.region]):
         srq.post_recv(RecvWR(wr_id, [region.sge()]))
         rig.peer.sends(request(Op.SEND_ONLY, wr_id, b"data", dqpn=qp.qp_num))
-    assert await rig.received() == [(0, WcStatus.SUCCESS), (1, WcStatus.LOC_QP_OP_ERR)]
+    assert await rig.received() == [(0, WcStatus.SUCCESS), (1, WcStatus.LOC_PROT_ERR)]
 
 
 async def test_a_region_is_registered_again_with_other_rights_or_in_another_pd(rdma_lab):

@@ -1,4 +1,4 @@
-"""Memory windows. The rules and statuses are those of Linux's rxe_mw.c."""
+"""Memory windows. The rules of a bind are those of Linux's rxe_mw.c."""
 
 import errno
 
@@ -134,7 +134,7 @@ async def test_a_write_under_way_stops_when_its_window_goes(rdma_lab):
 async def test_type_1_cannot_be_invalidated(rdma_lab):
     rig = await bound(rdma_lab, MwType.TYPE_1)
     rig.qp.post_send(SendWR(1, Opcode.LOCAL_INV, invalidate_rkey=rig.window.rkey))
-    assert await rig.sent() == [(1, Wc.LOC_QP_OP_ERR)]
+    assert await rig.sent() == [(1, Wc.MW_BIND_ERR)]
 
 
 async def test_type_2_is_bound_again_only_once_invalidated(rdma_lab):
@@ -174,9 +174,9 @@ async def test_a_bad_bind_completes_in_error(rdma_lab, why):
 
 async def test_a_region_stays_while_a_window_is_bound_to_it(rdma_lab):
     rig = await bound(rdma_lab)
-    with fails_with(errno.EINVAL, "a window is bound"):
+    with fails_with(errno.EBUSY, "a window is bound"):
         rig.region.destroy()
-    with fails_with(errno.EINVAL, "a window is bound"):
+    with fails_with(errno.EBUSY, "a window is bound"):
         rig.region.rereg(access=Access.NONE)
     with fails_with(errno.EEXIST):
         rig.pd.reg_mr(8, rkey=rig.window.rkey ^ 0x80)

@@ -151,7 +151,6 @@ INVALID_REQUESTS = {
     "read over 2 GiB": (lambda rig: [read(rig, 0, 2**31 + 1)], None),
     "atomic with data": (lambda rig: [add(rig, 0) / FULL], None),
     "misaligned atomic": (lambda rig: [add(rig, 0, at=4)], None),
-    "invalidate unknown key": (lambda rig: [packet(Op.SEND_ONLY_INV, 0, IETH(rkey=1), FULL)], 9),
 }
 
 
@@ -167,6 +166,17 @@ async def test_an_invalid_request_gets_nak_1(rdma_lab, case):
     assert rig.qp.state == QpState.ERR and not any(rig.memory)
     rig.peer.sends(*packets)
     await rig.peer.gets_nothing()
+
+
+async def test_a_key_that_cannot_be_invalidated_gets_no_nak(rdma_lab):
+    rig = Rig(rdma_lab)
+    rig.post_recv(1, 0)
+    rig.post_recv(2)
+    rig.peer.sends(request(Op.SEND_ONLY, 0), request(Op.SEND_ONLY_INV, 1, IETH(rkey=1), FULL))
+    await rig.peer.gets("rc.ack", psn=psn(0))
+    await rig.peer.gets_nothing()
+    assert await rig.received() == [(1, OK), (2, Wc.MW_BIND_ERR)]
+    assert rig.qp.state == QpState.ERR and not any(rig.memory)
 
 
 OPERATIONS = {
@@ -221,7 +231,7 @@ async def test_a_faulty_receive_gets_nak_3(rdma_lab):
     rig.qp.post_recv(RecvWR(1, [Sge(rig.region.addr, 8, 0xBAD)]))
     rig.peer.sends(request(Op.SEND_ONLY, 0, b"data"))
     await rig.peer.gets("rc.nak.operational", syndrome=0x63)
-    assert await rig.received() == [(1, Wc.LOC_QP_OP_ERR)]
+    assert await rig.received() == [(1, Wc.LOC_PROT_ERR)]
 
 
 @pytest.mark.parametrize("mtu", [256, 512, 1024, 2048, 4096])
