@@ -25,7 +25,8 @@ from nodes.host.settings import Settings
 from nodes.kernel.command import parse_command
 from nodes.lab.commands import Process
 from nodes.lab.faults.counts import FaultCounts, took_effect, total
-from nodes.lab.faults.parse import Fault, NodeFault, parse_fault
+from nodes.lab.faults.parse import parse_fault
+from nodes.lab.faults.rules import Fault, NodeFault
 from nodes.lab.loop.step import virtual_clock
 from nodes.lab.loop.watch import Watch
 from nodes.lab.network import Network, ethernet_host, loopback_block, plan_host

@@ -18,7 +18,7 @@ from nodes.kernel.command import Command
 from nodes.lab.commands import Process
 from nodes.lab.faults.counts import FaultCounts
 from nodes.lab.faults.injector import Injector
-from nodes.lab.faults.parse import Fault
+from nodes.lab.faults.rules import Fault
 from nodes.lab.loop.stalls import Hung, describe_waits, is_idle
 from nodes.lab.network import Network, power_off
 from nodes.lab.results.model import NodeReport, Outcome

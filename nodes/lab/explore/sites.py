@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
 from nodes.lab.explore.breaks import longest_retries, rc_retries
-from nodes.lab.faults.injector import connected_qps
+from nodes.lab.faults.actions import connected_qps
 from nodes.link.faults.matcher import Rule
 from nodes.verbs.qp import QueuePair
 from wire.kinds import Summary

@@ -22,7 +22,8 @@ from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.report import Met, met_in
 from nodes.lab.explore.sites import FaultSites, Site
 from nodes.lab.explore.workers import alone
-from nodes.lab.faults.parse import Fault, parse_fault
+from nodes.lab.faults.parse import parse_fault
+from nodes.lab.faults.rules import Fault
 from nodes.lab.loop.stalls import watchdog
 from nodes.lab.loop.step import Loop, Stop, current_loop
 from nodes.lab.scenario.model import Scenario

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from nodes.lab.faults.parse import Fault
+from nodes.lab.faults.rules import Fault
 from nodes.link.faults.spec import PacketFault
 
 

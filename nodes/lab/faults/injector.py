@@ -7,14 +7,14 @@ from functools import partial
 
 import trio
 
-from nodes.api.hotplug import change_address, remove_device
 from nodes.host.node import Node
+from nodes.lab.faults.actions import ACTIONS
 from nodes.lab.faults.counts import FaultCounts, total
-from nodes.lab.faults.parse import Fault, NodeFault, VerbFault, WorkFault
+from nodes.lab.faults.rules import Fault, NodeFault, VerbFault, WorkFault
 from nodes.link.faults.matcher import Rule, Tally
 from nodes.link.faults.spec import PacketFault
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.types import AsyncEventType, InjectedError, QpState, QpType, WcStatus
+from nodes.verbs.types import InjectedError, QpState, QpType, WcStatus
 from wire.kinds import Summary, matches
 
 Spawn = Callable[[Callable[[], Awaitable[object]], str], None]
@@ -34,21 +34,15 @@ class _Armed:
         return self.candidates == self.fault.nth
 
 
-def _timed_link(fault: Fault) -> bool:
-    """Every node knows of a link that fails by the clock, so that senders can mark their losses."""
-    return isinstance(fault, NodeFault) and fault.at is not None and "link" in fault.action
-
-
-def connected_qps(node: Node) -> list[QueuePair]:
-    connected = QpState.RTR, QpState.RTS, QpState.SQD
-    return [qp for qp in node.device.qps.values() if qp.state in connected]
+def _shared(fault: Fault) -> bool:
+    return isinstance(fault, NodeFault) and fault.at is not None and ACTIONS[fault.action].shared
 
 
 class Injector:
     """`kill` ends the node, and is given the delay before its restart, if there is one."""
 
     def __init__(self, node: Node, spawn: Spawn, kill: Callable[[int | None], None]) -> None:
-        self._node = node
+        self.node = node
         self._spawn = spawn
         self._kill = kill
         self._rules: list[Rule | _Armed] = []
@@ -65,16 +59,16 @@ class Injector:
             (fault.at, armed)
             for armed in self._armed[old:]
             if isinstance(fault := armed.fault, NodeFault) and fault.at is not None
-            if not armed.fired or (_timed_link(fault) and not self._is_over(fault))
+            if not armed.fired or (_shared(fault) and not self._is_over(fault))
         ]
         for due, armed in sorted(timed, key=lambda pair: pair[0]):
             self._at(due, partial(self._act, armed))
 
     def _is_over(self, fault: NodeFault) -> bool:
-        return fault.for_ is not None and (fault.at or 0) + fault.for_ <= self._node.env.now()
+        return fault.for_ is not None and (fault.at or 0) + fault.for_ <= self.node.env.now()
 
     def _enlist(self, fault: Fault, count: FaultCounts) -> None:
-        node = self._node
+        node = self.node
         if isinstance(fault, PacketFault):
             rule = node.port.intercept().faults.add(fault)
             if fault.psn is not None and self._anchor not in node.device.state_observers:
@@ -86,7 +80,7 @@ class Injector:
             return
         armed = _Armed(fault, *count)
         self._rules.append(armed)
-        if fault.node == node.name or _timed_link(fault):
+        if fault.node == node.name or _shared(fault):
             self._armed.append(armed)
             if not isinstance(fault, NodeFault):
                 node.device.faults = self
@@ -95,7 +89,7 @@ class Injector:
         """Takes a rule out of force, and undoes a pause or a link failure that it caused."""
         self._rules = [rule for rule in self._rules if rule.fault is not fault]
         if isinstance(fault, PacketFault):
-            self._node.port.intercept().faults.remove(fault)
+            self.node.port.intercept().faults.remove(fault)
         for armed in [armed for armed in self._armed if armed.fault is fault]:
             self._armed.remove(armed)
             if isinstance(fault, NodeFault) and armed.candidates >= fault.nth:
@@ -113,7 +107,7 @@ class Injector:
 
     def _anchor(self, qp: QueuePair) -> None:
         """Tells the rules where a connection's PSNs start, which `psn=` counts from."""
-        port, attr = self._node.port, qp.attr
+        port, attr = self.node.port, qp.attr
         if qp.qp_type != QpType.RC or attr.ah is None:
             return
         note = port.intercept().faults.note_first_psn
@@ -129,10 +123,10 @@ class Injector:
         """Keeps time apart from the node's timers, which stand still while it is paused."""
 
         async def wait() -> None:
-            await trio.sleep(max(time_ns - self._node.env.now(), 0) / 1e9)
+            await trio.sleep(max(time_ns - self.node.env.now(), 0) / 1e9)
             action()
 
-        if time_ns <= self._node.env.now():
+        if time_ns <= self.node.env.now():
             action()
         else:
             self._spawn(wait, "a fault's time")
@@ -145,7 +139,7 @@ class Injector:
         ]
 
     def _watch(self) -> None:
-        port = self._node.port
+        port = self.node.port
         if port.interceptor and self._on_packet in port.interceptor.watchers:
             port.interceptor.watchers.remove(self._on_packet)
         if self._waiting():
@@ -158,71 +152,35 @@ class Injector:
         self._watch()
 
     def _act(self, armed: _Armed) -> None:
-        fault, node = armed.fault, self._node
+        fault, node = armed.fault, self.node
         assert isinstance(fault, NodeFault)
         if armed not in self._armed or not (armed.takes_turn() or fault.at is not None):
             return
         if fault.node != node.name:
             armed.fired = 0  # it is counted where the link is
-        if fault.action in ("kill", "restart"):
-            node.env.log("fault", "killed", why=fault.text)
-            self._kill(fault.after if fault.action == "restart" else self._restart_delay())
-        elif fault.action == "pause":
-            node.env.log("fault", "paused", why=fault.text)
-            node.driver.pause()
-        elif fault.action == "remove-device":
-            node.env.log("fault", "remove-device", why=fault.text)
-            node.env.soon(partial(remove_device, node, fault.text))
-        elif fault.action == "change-address":
-            node.env.log("fault", "change-address", why=fault.text)
-            node.env.soon(partial(change_address, node))
-        elif fault.action == "fail-qp":
-            # Later, because the transport may be in the middle of sending.
-            node.env.soon(partial(self._fail_qps, armed, fault))
-        else:
-            self._set_link(fault, down=fault.action == "link-down")
+        if apply := ACTIONS[fault.action].apply:
+            apply(self, fault)
         if fault.for_ is not None:
             start = node.env.now() if fault.at is None else fault.at
             self._at(start + fault.for_, partial(self._undo, fault))
 
-    def _fail_qps(self, armed: _Armed, fault: NodeFault) -> None:
-        qps = [qp for qp in connected_qps(self._node) if fault.qp in (None, qp.qp_num)]
-        for qp in qps:
-            self._node.env.log("fault", "fail-qp", qp=qp.qp_num, why=fault.text)
-            qp.fail(fault.text, AsyncEventType.QP_FATAL)
-        if not qps:
-            armed.fired = 0
-
     def _undo(self, fault: NodeFault) -> None:
-        if fault.action == "pause":
-            self._node.env.log("fault", "resumed", why=fault.text)
-            self._node.driver.resume()
-        elif fault.action == "link-down":
-            self._set_link(fault, down=False)
+        if undo := ACTIONS[fault.action].undo:
+            undo(self, fault)
 
-    def _set_link(self, fault: NodeFault, down: bool) -> None:
-        node, links = self._node, self._node.port.intercept().faults.down
-        if (fault.node in links) == down:
-            return
-        links ^= {fault.node}
-        if fault.node == node.name:
-            if down:
-                node.env.log("fault", "link-down", for_ns=fault.for_, why=fault.text)
-            else:
-                node.env.log("fault", "link-up", why=fault.text)
-            node.device.port_active = not down
-            event = AsyncEventType.PORT_ERR if down else AsyncEventType.PORT_ACTIVE
-            node.device.raise_event(event, None, fault.text)
-            if not _timed_link(fault):
-                node.port.liveness.announce()
-
-    def _restart_delay(self) -> int | None:
+    def missed(self, fault: Fault) -> None:
         for armed in self._armed:
+            if armed.fault is fault and armed.fired:
+                armed.fired = 0
+                return
+
+    def kill(self, restart_after: int | None) -> None:
+        for armed in (armed for armed in self._armed if not armed.fired):
             fault = armed.fault
-            if isinstance(fault, NodeFault) and not fault.triggered and not armed.fired:
+            if restart_after is None and isinstance(fault, NodeFault) and not fault.triggered:
                 armed.takes_turn()
-                return fault.after
-        return None
+                restart_after = fault.after
+        self._kill(restart_after)
 
     # Verbs
 
@@ -235,7 +193,7 @@ class Injector:
             and armed.takes_turn()
         ]
         for fault in hits[:1]:
-            self._node.env.log("fault", "fail-verb", why=fault.text)
+            self.node.env.log("fault", "fail-verb", why=fault.text)
             raise InjectedError(fault.errno, f"{name}: {os.strerror(fault.errno)}")
 
     def forced_status(self, queue: str, qp: QueuePair) -> WcStatus | None:
@@ -249,5 +207,5 @@ class Injector:
         ]
         if not hits:
             return None
-        self._node.env.log("fault", "fail-wr", qp=qp.qp_num, why=hits[0].text)
+        self.node.env.log("fault", "fail-wr", qp=qp.qp_num, why=hits[0].text)
         return hits[0].status

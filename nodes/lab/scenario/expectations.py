@@ -17,7 +17,7 @@ from nodes.base.events import COUNTERS, DROP_REASONS, CommonEvent
 from nodes.base.timers import NEVER
 from nodes.base.units import Duration, format_duration
 from nodes.kernel.command import parse_regex
-from nodes.lab.faults.parse import parse_errno, parse_status
+from nodes.lab.faults.rules import parse_errno, parse_status
 from nodes.lab.scenario.measures import BOUNDS, MEASURES, Measure
 from nodes.link.directory import parse_address
 from nodes.link.faults.spec import Pattern

@@ -13,7 +13,8 @@ from nodes.base.errors import InputError, unknown
 from nodes.host.fabrics import Fabric, load_fabric
 from nodes.host.settings import Settings
 from nodes.kernel.command import Command, parse_command
-from nodes.lab.faults.parse import Fault, NodeFault, parse_fault
+from nodes.lab.faults.parse import parse_fault
+from nodes.lab.faults.rules import Fault, NodeFault
 from nodes.lab.scenario.expectations import Expectation, check_expectation, check_measure
 from nodes.lab.scenario.files import BUNDLED, find_scenario, read_document
 from nodes.lab.scenario.loader import Program, load_hook, load_program, staying_in_place

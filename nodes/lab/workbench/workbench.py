@@ -16,7 +16,7 @@ from nodes.base.units import format_duration, parse_duration
 from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
 from nodes.lab.commands import Process
-from nodes.lab.faults.parse import Fault
+from nodes.lab.faults.rules import Fault
 from nodes.lab.loop.stalls import STALLS, StallError, waited_for
 from nodes.lab.loop.step import Stop
 from nodes.lab.scenario.loader import load_program

@@ -72,12 +72,6 @@ class PacketFault(Struct, frozen=True, kw_only=True):
             raise InputError("rules act at a node's port, so pause frames are beyond their reach")
         if self.action == "delay" and self.by is None:
             raise InputError("delay needs by=, as in 'delay rc.ack by=5ms'")
-        if self.by is not None and self.action not in ("delay", "reorder"):
-            raise InputError(f"by= goes with delay or reorder, not {self.action}")
-        if self.behind != 1 and self.action != "reorder":
-            raise InputError(f"behind= goes with reorder, not {self.action}")
-        if self.lasting is not None and self.action != "drop":
-            raise InputError(f"lasting= goes with drop, not {self.action}")
         if self.for_ is not None and self.until is not None:
             raise InputError("give for= or until=, not both")
         if self.end <= self.at:

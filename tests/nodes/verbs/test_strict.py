@@ -129,7 +129,7 @@ async def test_the_depth_bites_in_real_time_too(rdma_lab, strict):
 async def test_a_requester_that_keeps_to_the_depth_is_never_refused(rdma_lab, strict, size):
     depth = {"max_dest_rd_atomic": 3, "max_rd_atomic": 3, "timeout": 8}
     server, client = by_hand(rdma_lab, strict, depth, depth)
-    for rule in "drop rc.* p=5%", "duplicate rc.* p=20%", "delay rc.* by=9us p=20%":
+    for rule in "drop rc.* 5%", "duplicate rc.* 20%", "delay rc.* by=9us 20%":
         rdma_lab.fault(rule)
     read_all(server, client, 120, size)
     assert await outcomes(client.send_cq, 120) == [(n, Wc.SUCCESS) for n in range(120)]

@@ -140,7 +140,7 @@ def test_a_mistake_names_the_file_the_key_and_the_remedy(load, old, new, key, sa
         ("drop cm.req nht=1", "did you mean 'nth'"),
         ("drop cm.req nth=0", "not a count from 1"),
         ("drop cm.req cm.rep", "given twice"),
-        ("drop * p=1% probability=2%", "given twice"),
+        ("drop * 1% probability=2%", "given twice"),
         ("drop * at=2s until=1s", "window is empty"),
         ("drop * by=1s", "goes with delay or reorder"),
         ("delay cm.req", "needs by="),

@@ -87,7 +87,7 @@ def test_psn_counts_from_the_first_across_the_wrap(clock):
         ("", ["client", "server"]),
         ("from=server", ["server"]),
         ("to=server", ["client"]),
-        ("qp=0x11 sender=client", ["client"]),
+        ("qp=0x11 from=client", ["client"]),
     ],
 )
 def test_rules_count_per_sender(clock, selector, senders):
@@ -104,7 +104,7 @@ def test_a_wildcard_and_a_qp(clock):
 
 
 @both_clocks
-@pytest.mark.parametrize("window", ["at=200ms for=800ms", "after=0.2 until=1"])
+@pytest.mark.parametrize("window", ["at=200ms for=800ms", "at=0.2 until=1"])
 def test_a_time_window(clock, window):
     client = {"args": {"count": 6, "interval": "200ms"}}
     done = passing(pings(f"duplicate rc.read.request {window}", client=client), clock)

@@ -1,0 +1,106 @@
+"""The table of fault actions, which the parser and the injector both go by."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from nodes.api.hotplug import change_address, remove_device
+from nodes.host.node import Node
+from nodes.lab.faults.rules import Fault, NodeFault, VerbFault, WorkFault
+from nodes.link.faults.spec import PacketFault
+from nodes.verbs.qp import QueuePair
+from nodes.verbs.types import AsyncEventType, QpState
+
+
+class Stage(Protocol):
+    """What an action may use of the injector that carries it out."""
+
+    node: Node
+
+    def kill(self, restart_after: int | None) -> None:
+        """With None, a restart rule that has no trigger of its own may still follow."""
+
+    def missed(self, fault: Fault) -> None:
+        """The rule found nothing to act on, so it has not fired."""
+
+
+class Action(NamedTuple):
+    """The link harms packets and the device fails verbs, so those rows need no `apply`."""
+
+    target: type[Fault]  # what it acts on, as the structure that holds the keys for that
+    keys: tuple[str, ...] = ()  # those of the target's keys that not every action takes
+    apply: Callable[[Stage, Any], object] | None = None
+    undo: Callable[[Stage, Any], object] | None = None  # after for=, or when it is healed
+    shared: bool = False  # if it acts by the clock, every node carries it out
+
+
+def connected_qps(node: Node) -> list[QueuePair]:
+    connected = QpState.RTR, QpState.RTS, QpState.SQD
+    return [qp for qp in node.device.qps.values() if qp.state in connected]
+
+
+def _logged(event: str, act: Callable[[Stage, NodeFault], object]) -> Callable[..., None]:
+    def apply(stage: Stage, fault: NodeFault) -> None:
+        stage.node.env.log("fault", event, why=fault.text)
+        act(stage, fault)
+
+    return apply
+
+
+def _soon(act: Callable[[Stage, NodeFault], object]) -> Callable[..., object]:
+    """For what must not happen while the transport is in the middle of sending."""
+    return lambda stage, fault: stage.node.env.soon(partial(act, stage, fault))
+
+
+def _fail_qps(stage: Stage, fault: NodeFault) -> None:
+    qps = [qp for qp in connected_qps(stage.node) if fault.qp in (None, qp.qp_num)]
+    for qp in qps:
+        stage.node.env.log("fault", "fail-qp", qp=qp.qp_num, why=fault.text)
+        qp.fail(fault.text, AsyncEventType.QP_FATAL)
+    if not qps:
+        stage.missed(fault)
+
+
+def _set_link(down: bool, stage: Stage, fault: NodeFault) -> None:
+    """The other nodes only note it, so that as senders they can mark their losses."""
+    node, links = stage.node, stage.node.port.intercept().faults.down
+    if (fault.node in links) == down:
+        return
+    links ^= {fault.node}
+    if fault.node == node.name:
+        if down:
+            node.env.log("fault", "link-down", for_ns=fault.for_, why=fault.text)
+        else:
+            node.env.log("fault", "link-up", why=fault.text)
+        node.device.port_active = not down
+        event = AsyncEventType.PORT_ERR if down else AsyncEventType.PORT_ACTIVE
+        node.device.raise_event(event, None, fault.text)
+        if fault.at is None:
+            node.port.liveness.announce()
+
+
+_kill = _logged("killed", lambda stage, _: stage.kill(None))
+_restart = _logged("killed", lambda stage, fault: stage.kill(fault.after))
+_pause = _logged("paused", lambda stage, _: stage.node.driver.pause())
+_resume = _logged("resumed", lambda stage, _: stage.node.driver.resume())
+_link_down, _link_up = partial(_set_link, True), partial(_set_link, False)
+_remove = _logged("remove-device", _soon(lambda stage, f: remove_device(stage.node, f.text)))
+_readdress = _logged("change-address", _soon(lambda stage, _: change_address(stage.node)))
+
+ACTIONS = {
+    "drop": Action(PacketFault, ("lasting",)),
+    "duplicate": Action(PacketFault),
+    "delay": Action(PacketFault, ("by",)),
+    "reorder": Action(PacketFault, ("by", "behind")),
+    "corrupt": Action(PacketFault),
+    "kill": Action(NodeFault, (), _kill),
+    "pause": Action(NodeFault, ("for_",), _pause, _resume),
+    "restart": Action(NodeFault, ("after",), _restart),
+    "link-down": Action(NodeFault, ("for_",), _link_down, _link_up, shared=True),
+    "link-up": Action(NodeFault, (), _link_up, shared=True),
+    "fail-qp": Action(NodeFault, ("qp",), _soon(_fail_qps)),
+    "remove-device": Action(NodeFault, (), _remove),
+    "change-address": Action(NodeFault, (), _readdress),
+    "fail-wr": Action(WorkFault),
+    "fail-verb": Action(VerbFault),
+}

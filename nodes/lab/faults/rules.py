@@ -1,0 +1,87 @@
+"""The keys of fault rules, by what the rules act on."""
+
+import errno
+from typing import Annotated, Literal
+
+from msgspec import Struct
+
+from nodes.base.config import (
+    choose,
+    convert,
+    fold,
+)
+from nodes.base.errors import InputError
+from nodes.base.units import Duration
+from nodes.link.faults.spec import Number24, PacketFault, Pattern, Positive
+from nodes.verbs.types import WcStatus
+
+Verb = Literal[
+    "alloc_pd", "reg_mr", "create_cq", "req_notify_cq", "create_qp", "modify_qp", "create_srq",
+    "attach_mcast", "join_multicast",
+    "create_ah", "post_send", "post_recv", "bind_addr", "resolve_addr", "resolve_route", "listen",
+    "connect", "accept", "reject", "disconnect",
+]  # fmt: skip
+
+
+def parse_errno(value: object) -> int:
+    text = str(value).removeprefix("-")
+    if text.isdecimal() and len(text) < 5 and int(text) in errno.errorcode:
+        return int(text)
+    number: int = choose("errno", text, {n: getattr(errno, n) for n in dir(errno) if n[0] == "E"})
+    return number
+
+
+def parse_status(value: object) -> WcStatus:
+    status: WcStatus = convert(fold(value).removeprefix("ibv_wc_"), WcStatus)
+    return status
+
+
+class NodeFault(Struct, frozen=True, kw_only=True):
+    action: str
+    text: str = ""
+    node: str
+    at: Duration | None = None
+    on: Pattern | None = None  # a packet that leaves or reaches the node
+    nth: Positive = 1
+    for_: Duration | None = None
+    after: Duration = 0
+    qp: Number24 | None = None
+
+    def __post_init__(self) -> None:
+        if self.at is not None and self.on is not None:
+            raise InputError("give at= or on=, not both")
+        if not self.triggered and self.action != "restart":
+            raise InputError(f"{self.action} needs at=TIME or on=PACKET")
+        if self.nth != 1 and self.on is None:
+            raise InputError("nth= goes with on=")
+
+    @property
+    def triggered(self) -> bool:
+        """False for a restart that waits for another rule to kill the node."""
+        return self.at is not None or self.on is not None
+
+
+class WorkFault(Struct, frozen=True, kw_only=True):
+    action: str
+    text: str = ""
+    node: str
+    status: Annotated[WcStatus, parse_status] = WcStatus.GENERAL_ERR
+    queue: Literal["send", "recv"] = "send"
+    qp: Number24 | None = None
+    nth: Positive = 1
+
+    def __post_init__(self) -> None:
+        if not self.status:
+            raise InputError("status must be an error, not SUCCESS")
+
+
+class VerbFault(Struct, frozen=True, kw_only=True):
+    action: str
+    text: str = ""
+    node: str
+    verb: Verb
+    errno: Annotated[int, parse_errno] = errno.ENOMEM
+    nth: Positive = 1
+
+
+Fault = PacketFault | NodeFault | WorkFault | VerbFault
