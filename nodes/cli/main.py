@@ -16,6 +16,7 @@ from nodes.cli.explain import explain
 from nodes.cli.explore import explore
 from nodes.cli.json_output import describe, refusals_as_json
 from nodes.cli.node import node
+from nodes.cli.options import Grouped
 from nodes.cli.run import run
 from nodes.cli.scenarios import scenarios
 from nodes.cli.sweep import sweep
@@ -50,13 +51,13 @@ def rdmalab(
 
 
 app.command()(scenarios)
-app.command()(run)
+app.command(cls=Grouped)(run)
 # What follows the program's name belongs to the program.
-app.command(context_settings={"allow_interspersed_args": False})(node)
-app.command("exec", context_settings={"allow_interspersed_args": False})(exec_command)
+app.command(cls=Grouped, context_settings={"allow_interspersed_args": False})(node)
+app.command("exec", cls=Grouped, context_settings={"allow_interspersed_args": False})(exec_command)
 app.command()(explain)
-app.command()(explore)
-app.command()(sweep)
+app.command(cls=Grouped)(explore)
+app.command(cls=Grouped)(sweep)
 
 
 def main() -> None:

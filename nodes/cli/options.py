@@ -1,9 +1,37 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and how --help groups them."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
+
+_GROUPS = {
+    "Options": "",  # those that no other group names
+    "What to try": "depth random duplicates delays breaks some_breaks orders only max_runs",
+    "Faults and checks": "loss faults hook expects",
+    "Real peers": "address underlay peers frames mac peer_ip_id",
+    "Results": "out as_json html csv show",
+    "Packets and captures": "live wireshark capture no_capture snaplen no_batch codec",
+    "Workers": "workers dask",
+}
+
+
+class Grouped(TyperCommand):
+    """typer groups options only in its boxed help."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {name: [] for name in ("Arguments", *_GROUPS)}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                named = (group for group in _GROUPS if parameter.name in _GROUPS[group].split())
+                rest = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                groups[next(named, rest)].append(record)
+        for group, records in groups.items():
+            if records:
+                with formatter.section(group):
+                    formatter.write_dl(records)
+
 
 ScenarioName = Annotated[
     str, Argument(metavar="SCENARIO", help="A TOML file, or a name from `rdmalab scenarios`.")

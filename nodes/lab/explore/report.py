@@ -87,30 +87,23 @@ def met_in(events: Iterable[Event]) -> Met:
     connected: set[tuple[str, int]] = set()
     broke = False
 
-    def has_peer(node: str) -> bool:
-        """Retries that run out after the peer has disconnected are only a teardown."""
-        return any(other != node for other, _ in connected)
-
     for event in events:
         layer, name = event["layer"], event["event"]
         if layer == "completion":
             completions.add(event["name"])
-            if event["status"] == WcStatus.RETRY_EXC_ERR:
-                broke |= has_peer(event["node"])
-            else:
-                broke |= event["status"] not in _HARMLESS
+            broke |= event["status"] not in _HARMLESS
         elif layer == "rdma_cm" and "status" in event:
             cm_events.add(name)
         elif layer == "async":
             async_events.add(name)
             broke |= name in _FATAL
         elif layer == "qp" and name == "qp-state":
-            change = connected.add if event["new"] == "RTS" else connected.discard
+            change = connected.add if event["new"] in ("RTR", "RTS") else connected.discard
             change((event["node"], event["qp"]))
         elif layer == "fault" and name == "killed":
             broke |= bool(connected)
         elif layer == "tcp" and name == GAVE_UP:
-            broke |= has_peer(event["node"]) and event["cause"] == GiveUp.TCP_RETRIES
+            broke |= bool(connected) and event["cause"] == GiveUp.TCP_RETRIES
     return Met(frozenset(completions), frozenset(cm_events), frozenset(async_events), broke)
 
 

@@ -51,6 +51,13 @@ def test_passes_each_fix(name):
 
 
 @slow
+def test_retries_that_run_out_after_the_peer_has_exited_break_a_connection():
+    line = f"{stock('ibv_rc_pingpong')} -g 0 -n 1"
+    reached = explore(pair(line, line + " {server}"), Space(only="rc.ack")).reached
+    assert reached.broken_runs == reached.completions["RETRY_EXC_ERR"] > 0
+
+
+@slow
 def test_an_exit_after_a_break_is_clean_but_an_abort_is_not():
     line = f"{compiled('early_reuse')} {{}} {{{{server}}}} fixed"
     space = Space(only="rc.send*", breaks=("fail-qp",))
