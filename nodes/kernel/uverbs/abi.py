@@ -4,7 +4,6 @@ from nodes.kernel.layout import layout
 
 EXTENDED = 0x80000000
 
-Nothing = layout("")
 OnlyResponse = layout("response:u64")
 Handle = layout("handle:u32")
 HandleWithResponse = layout("response:u64 handle,reserved:u32")
