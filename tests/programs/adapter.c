@@ -296,6 +296,37 @@ static void early_destroy(void)
 	}
 }
 
+static void bad_handles(void)
+{
+	struct ibv_pd *pd = open_pd();
+	struct ibv_cq *cq = new_cq(pd);
+	pd->handle = cq->handle;
+	cq->handle += 100;
+	printf("%d %d", ibv_destroy_cq(cq), ibv_dealloc_pd(pd));
+}
+
+/* An atomic with too large a buffer fails the QP, which is then drained by one more receive. */
+static void drain(void)
+{
+	static uint64_t words[2];
+	struct ibv_pd *pd = open_pd();
+	struct ibv_cq *cq = new_cq(pd);
+	struct ibv_qp *qp = plain(pd, cq, 1);
+	struct ibv_mr *mr = ibv_reg_mr(pd, words, sizeof(words), 15);
+	struct ibv_send_wr *bad, add = {
+		.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .num_sge = 1,
+		.sg_list = &(struct ibv_sge){ (uintptr_t)words, 9, mr->lkey },
+		.wr.atomic = { .remote_addr = (uintptr_t)words, .rkey = mr->rkey },
+	};
+	struct ibv_recv_wr *bad_receive, last = { .wr_id = 7 };
+	MUST(ibv_post_send(qp, &add, &bad) == 0);
+	printf("%d ", next(cq).status);
+	usleep(20000);
+	MUST(ibv_post_recv(qp, &last, &bad_receive) == 0);
+	struct ibv_wc wc = next(cq);
+	printf("%d %d", (int)wc.wr_id, wc.status);
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(name) if (strcmp(argv[1], #name) == 0) return name(), 0
@@ -304,5 +335,6 @@ int main(int argc, char **argv)
 	CASE(send_slots); CASE(one_receive); CASE(read_depth); CASE(cq_cleanup); CASE(full_queue);
 	CASE(small_inline); CASE(many_queues); CASE(main_thread_exits); CASE(both_families);
 	CASE(by_gid); CASE(removal); CASE(early_destroy); CASE(write_to_the_dead);
+	CASE(bad_handles); CASE(drain);
 	return 2;
 }

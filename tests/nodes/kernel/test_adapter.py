@@ -155,3 +155,12 @@ def test_commands_work_where_descriptors_cannot_be_borrowed(no_borrowing, clock)
 
 def test_datagrams_reach_localhost_where_descriptors_cannot_be_borrowed(no_borrowing):
     succeeding(commands(node=[compiled("files"), "datagrams"]), "udp")
+
+
+def test_a_handle_of_nothing_is_enoent_and_one_of_another_kind_einval():
+    assert printed(case("bad_handles")) == f"{errno.ENOENT} {errno.EINVAL}"
+
+
+@pytest.mark.parametrize("clock", ["virtual", "processes"])
+def test_a_receive_that_is_posted_after_the_error_is_flushed(clock):
+    assert printed(case("drain", "rxe"), clock) == "1 7 5"
