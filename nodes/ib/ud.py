@@ -4,9 +4,11 @@ from nodes.base.path import Path, way_back
 from nodes.ib.headers import BTH_SIZE, Incoming
 from nodes.ib.placement import immediate_data, out_of_reach, receive_memory
 from nodes.ib.segmentation import require
+from nodes.ib.service import Adapter
 from nodes.ib.unreliable import Unreliable
 from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.memory import MemoryFault
+from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import (
     GRH_SIZE,
@@ -27,6 +29,10 @@ _OWN_QKEY = 1 << 31  # in a work request, this bit means the QP's own Q_Key
 
 class UnreliableDatagram(Unreliable):
     bits = UD
+
+    def __init__(self, adapter: Adapter, qp: QueuePair) -> None:
+        super().__init__(adapter, qp)
+        adapter.port.medium.show_envelopes()  # for the GRH of its receives
 
     def check(self, wr: SendWR) -> None:
         require(self.qp, wr, _UD_OPCODES)

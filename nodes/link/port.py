@@ -70,6 +70,8 @@ class Port:
         self._flush_timer = env.timer("writing the capture", self.flush)
         self._counters = env.counters
         medium.attach(self.arrive, self.end_of_burst)
+        if recorder:
+            medium.show_envelopes()
 
     def intercept(self) -> Interceptor:
         """Wraps the port, the first time that a fault, a hook or a watcher needs it."""
@@ -79,6 +81,7 @@ class Port:
                 self.send = self.interceptor.send
             self.send_resolved = self.interceptor.send
             self.medium.attach(self.interceptor.arrive, self.end_of_burst)
+            self.medium.show_envelopes()
         return self.interceptor
 
     @property

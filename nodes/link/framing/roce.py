@@ -63,15 +63,25 @@ def _seed(
     return _common_seed(source, destination, length, ip_id, variant) ^ port_term
 
 
+def _lengths(stride: int, total: int) -> list[int]:
+    return [min(stride, total - start) for start in range(0, total, stride)]
+
+
 @lru_cache(maxsize=16384)
-def _batch(
-    source: str, destination: str, sport: int | None, stride: int, total: int
-) -> tuple[list[int], int]:
-    """The seed of each datagram in one of our batches, and the CRC of the whole."""
-    lengths = [min(stride, total - start) for start in range(0, total, stride)]
+def _seeds(source: str, destination: str, sport: int | None, stride: int, total: int) -> list[int]:
+    """The seed of each datagram in one of our batches."""
     port_term = source_port_term(ROCE_PORT if sport is None else sport)
-    seeds = [_common_seed(source, destination, n, i, 0) ^ port_term for i, n in enumerate(lengths)]
-    return seeds, batch_residue(seeds, lengths)
+    numbered = enumerate(_lengths(stride, total))
+    return [_common_seed(source, destination, n, i, 0) ^ port_term for i, n in numbered]
+
+
+@lru_cache(maxsize=16384)
+def _check(
+    source: str, destination: str, sport: int | None, stride: int, total: int
+) -> tuple[int, int]:
+    """The first seed of one of our batches, and the CRC of the whole."""
+    seeds = _seeds(source, destination, sport, stride, total)
+    return seeds[0], batch_residue(seeds, _lengths(stride, total))
 
 
 class RoceFraming(UdpFrames, TransportBodies):
@@ -99,7 +109,7 @@ class RoceFraming(UdpFrames, TransportBodies):
             return body + _pack_icrc(crc32(body, seed))
         stride = len(headers[0]) + len(payloads[0]) + ICRC_SIZE
         total = stride * (count - 1) + len(headers[-1]) + len(payloads[-1]) + ICRC_SIZE
-        seeds, _ = _batch(self._address, path.address, sport, stride, total)
+        seeds = _seeds(self._address, path.address, sport, stride, total)
         parts: list[Buffer] = [b""] * (3 * count)
         parts[0::3] = headers
         parts[1::3] = payloads
@@ -112,8 +122,8 @@ class RoceFraming(UdpFrames, TransportBodies):
             raise Refused("truncated", f"{total} bytes cannot hold a BTH and an ICRC")
         path, own, sport = _path(source, envelope), source in self._own, envelope.sport
         if own:
-            seeds, residue = _batch(source, self._address, sport, stride, total)
-            if crc32(batch, seeds[0]) == residue:
+            seed, residue = _check(source, self._address, sport, stride, total)
+            if crc32(batch, seed) == residue:
                 self._last_id = 0
                 return Arrival(path, batch[:-ICRC_SIZE], stride - ICRC_SIZE, DONT_FRAGMENT)
         if total > stride:

@@ -43,6 +43,9 @@ class Medium(ABC):
         """Asks by ARP for a peer outside the lab. False while the question is unanswered."""
         return True
 
+    def show_envelopes(self) -> None:  # noqa: B027
+        """From now on all of an arrival's envelope matters, and not only its source port."""
+
     def stamp(self, path: Path, header: bytes) -> Path:
         """The path with the envelope that a packet will really get, before that is sealed."""
         return path

@@ -71,7 +71,6 @@ class UdpMedium(Medium):
             self._can(ancillary.UDP_GRO, 1)
         if self._ipv6:
             self._can(_UDP_NO_CHECK6_RX, 1)  # RoCEv2 leaves the UDP checksum out
-        ancillary.show_envelopes(self._socket)
         self._senders = {None: self._socket, port: self._socket}  # by source port
         self._taken: set[int] = set()  # source ports that other programs have
         self._most_descriptors = os.sysconf("SC_OPEN_MAX") // 2  # the rest are the program's
@@ -123,6 +122,9 @@ class UdpMedium(Medium):
         self._probed[address] = self._env.now()
         with suppress(OSError):
             self._socket.sendto(CALL, socket.MSG_DONTROUTE, (address, self._port))
+
+    def show_envelopes(self) -> None:
+        ancillary.show_envelopes(self._socket)  # which costs each receive a microsecond
 
     def stamp(self, path: Path, header: bytes) -> Path:
         """Only RoCE chooses a source port. If this machine has none to give, ours must do."""

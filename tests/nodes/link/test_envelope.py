@@ -101,6 +101,17 @@ def test_the_kernel_carries_them_even_if_the_source_port_is_taken(taken):
     trio.run(main)
 
 
+def test_a_grh_has_them_without_a_capture_too():
+    async def main():
+        async with open_lab(virtual=False, capture=False) as lab:
+            _, theirs, inbox = send(*lab.add_nodes("a", "b"), QpType.UD, **VECTOR)
+            await theirs.recv_cq.wait()
+            ip = IP(bytes(inbox.view[20:40]))
+            assert (ip.ttl, ip.tos) == (7, 0x20)
+
+    trio.run(main)
+
+
 def test_flows_share_few_descriptors(monkeypatch):
     async def main():
         async with open_lab(virtual=False) as lab:
