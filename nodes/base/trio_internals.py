@@ -9,7 +9,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -17,21 +17,10 @@ import trio
 
 # trio.testing has the same two, but importing it imports pytest, which slows every node's start.
 from trio._core import _run
-from trio._core._generated_run import wait_all_tasks_blocked
-from trio._core._mock_clock import MockClock
+from trio._core._generated_run import wait_all_tasks_blocked as wait_all_tasks_blocked
+from trio._core._mock_clock import MockClock as MockClock
 from trio._signals import SignalReceiver
 from trio.lowlevel import Task
-
-__all__ = [
-    "AWAITING_A_SIGNAL",
-    "MockClock",
-    "Rounds",
-    "can_run",
-    "manual_clock",
-    "runnable_tasks",
-    "wait_all_tasks_blocked",
-    "wake_all",
-]
 
 AWAITING_A_SIGNAL = SignalReceiver.__anext__.__code__
 _globals: Any = _run  # which a seeded run replaces while it has the thread
@@ -140,18 +129,13 @@ class Rounds:
     def poll(self, patience: float) -> None:
         """Wakes the tasks whose descriptors are ready, and waits `patience` seconds for one."""
         manager = self._runner.io_manager
-        if not (events := manager.get_events(patience)):
-            return
-        if self._entered:
-            manager.process_events(events)
-        else:
-            with self.entered():
+        if events := manager.get_events(patience):
+            with nullcontext() if self._entered else self.entered():
                 manager.process_events(events)
 
     def step(self) -> None:
         """Runs each task that can run, until it next waits."""
-        runner = self._runner
-        if not self._guest and runner.main_task_outcome:
+        if self._runner.main_task_outcome:
             self._release_signals()
         try:
             self.timeout = self._rounds.send(self._no_events)
@@ -160,8 +144,9 @@ class Rounds:
 
     def _release_signals(self) -> None:
         """trio closes this descriptor before it takes it back, and a signal may come in between."""
-        with suppress(ValueError):  # other threads have none to take back
-            signal.set_wakeup_fd(-1)
+        if not self._guest:
+            with suppress(ValueError):  # other threads have none to take back
+                signal.set_wakeup_fd(-1)
 
     def result(self) -> Any:
         """Returns or raises as the main task did."""
@@ -181,7 +166,6 @@ class Rounds:
         # If the tasks were ever collected, their `finally` blocks would run outside trio.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(runner.init_task))
         runner.entry_queue.done = True  # for threads that end later
-        if not self._guest:
-            self._release_signals()
+        self._release_signals()
         with warnings.catch_warnings(action="ignore"):
             self._rounds.close()

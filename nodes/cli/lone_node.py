@@ -15,10 +15,9 @@ from nodes.base.errors import InputError, unknown
 from nodes.base.units import MAX_DURATION
 from nodes.kernel.command import literally, parse_command
 from nodes.lab.scenario.expectation_line import expectation_table
-from nodes.lab.scenario.files import parse_value
+from nodes.lab.scenario.files import override, parse_value
 from nodes.lab.scenario.loader import Program, load_program, staying_in_place
 from nodes.lab.scenario.model import Scenario, build_scenario
-from nodes.lab.scenario.overrides import override
 from nodes.lab.scenario.schema import Options
 from nodes.link.directory import Directory, Host, parse_address, parse_hardware_address
 from nodes.link.media.devices import parse_frames

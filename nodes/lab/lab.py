@@ -8,9 +8,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -34,13 +34,15 @@ from nodes.lab.node_handle import LocalNode, NodeHandle, Notice, Nursery, Observ
 from nodes.lab.results.captures import node_captures
 from nodes.lab.results.model import NodeReport
 from nodes.lab.results.recording import EVENTS, TRACE, MemoryRecording, Recording, encode_json
-from nodes.lab.results.trace import Trace
-from nodes.lab.scenario.model import NodeSpec, check_node_name, service_spec
+from nodes.lab.scenario.model import NodeSpec, check_node_name
 from nodes.lab.scenario.network import check_settings
 from nodes.lab.scenario.schema import Options
 from nodes.link.directory import Directory, Host
 from nodes.link.faults.hook import Hook
 from nodes.link.network.report import NetworkReport
+
+if TYPE_CHECKING:
+    from nodes.lab.results.trace import Trace
 
 _NODES_NAMED = 8
 
@@ -87,25 +89,32 @@ class Lab:
         self.handles: dict[str, NodeHandle] = {}
         self.programs: dict[str, list[Callable[[Node], Awaitable[object]]]] = {}
         """By node, what `start` has run in its present life."""
-        self.on_notice: Callable[[Notice], object] = self._follow_up
+        self.on_notice: Callable[[Notice], None] = self._follow_up
+        """A client that follows its nodes itself sets this before it adds any."""
         self._make_handle = make_handle
         self._specs: dict[str, NodeSpec] = {}
         self._stopped: dict[str, tuple[NodeHandle, NodeReport]] = {}
-        self._observers = list(observers)
+        self.observers = list(observers)
         self._rules = list(imposed)  # and after these, the test's own
         self._imposed = len(self._rules)
         self._optional: list[Fault] = []
         self._healed_unfired: list[Fault] = []
         self._held, self._block = ExitStack(), None
-        self.trace = Trace(self._recording, self.network.directory.hosts)
-        if self.network.timed:
-            self.trace.stations = self.network.timed.network.names
         if directory is None:
             if options.commands or not options.virtual:
                 self._block = self._held.enter_context(loopback_block())
             self._recording.begin(TRACE, fabric.linktype, options.snaplen)
             for name, main in fabric.services.items():
-                self.start(self._join(service_spec(name, main, Settings())), main)
+                self.start(self.add_station(name, {}), main)
+
+    @cached_property
+    def trace(self) -> Trace:
+        from nodes.lab.results.trace import Trace  # slow to import, and a node process has no need
+
+        network = self.network
+        return Trace(
+            network.recording, network.directory.hosts, network.timed.names if network.timed else {}
+        )
 
     def __repr__(self) -> str:
         return f"<lab {self.describe()}>"
@@ -129,14 +138,7 @@ class Lab:
 
     def add_nodes(self, *names: str, **settings: Any) -> list[Node]:
         """The keywords are settings, as in `mtu=1024, cm={"response_timeout": 14}`."""
-        return [self.add_station(name, None, None, settings) for name in names]
-
-    def add_station(
-        self, name: str, address: str | None, mac: str | None, settings: dict[str, Any]
-    ) -> Node:
-        """The addresses count only on an Ethernet."""
-        chosen = convert(settings, Settings, "settings")
-        return self._join(NodeSpec(name, None, settings=chosen), address, mac)
+        return [self.add_station(name, settings) for name in names]
 
     def add_foreign(self, name: str, address: str, mac: str | None) -> None:
         """Gives a name to a host on the lab's Ethernet that is no node of the lab."""
@@ -156,36 +158,40 @@ class Lab:
             directory.check_new(host)
         return host
 
-    def _join(self, spec: NodeSpec, address: str | None = None, mac: str | None = None) -> Node:
+    def add_station(
+        self,
+        name: str,
+        settings: dict[str, Any],
+        address: str | None = None,
+        mac: str | None = None,
+    ) -> Node:
+        """The addresses count only on an Ethernet."""
         network = self.network
-        host = self._plan(spec.name, address, mac)
+        spec = NodeSpec(name, None, settings=convert(settings, Settings, "settings"))
+        host = self._plan(name, address, mac)
         check_settings(spec.settings, self.options.network, network.fabric)
+        network.place(host, spec.settings)
         if network.timed:
-            network.timed.add(host, spec.settings)
-            network.timed.network.check_buffers()
+            network.timed.check_buffers()
         network.directory.add(host)
-        for name in node_captures(self.options, [spec.name]):
-            self._recording.begin(name, network.fabric.linktype, self.options.snaplen)
-        self._specs[spec.name] = spec
-        self._power_on(spec.name, self._new_handle(spec.name))
-        return self.node(spec.name)
+        for capture in node_captures(self.options, [name]):
+            self._recording.begin(capture, network.fabric.linktype, self.options.snaplen)
+        self._specs[name] = spec
+        self._power_on(name, self._new_handle(name))
+        return self.node(name)
 
     def add_planned(self, spec: NodeSpec) -> NodeHandle:
         """For a host that is in the directory already. The caller loads it and powers it on."""
-        if self.network.timed:
-            self.network.timed.add(self.network.directory.by_name[spec.name], spec.settings)
+        self.network.place(self.network.directory.by_name[spec.name], spec.settings)
         self._specs[spec.name] = spec
         handle = self.handles[spec.name] = self._new_handle(spec.name)
         return handle
 
     def _new_handle(self, name: str) -> NodeHandle:
-        def notify(notice: Notice) -> None:
-            self.on_notice(notice)
-
+        spec, notify = self._specs[name], self.on_notice
         if self._make_handle:
             return self._make_handle(name, notify)
-        spec = self._specs[name]
-        return LocalNode(self.network, self._nursery, spec, self._rules, notify, self._observers)
+        return LocalNode(self.network, self._nursery, spec, self._rules, notify, self.observers)
 
     def _power_on(self, name: str, handle: NodeHandle) -> None:
         state = RestartState()
@@ -197,7 +203,7 @@ class Lab:
 
     def observe(self, observer: Observer) -> None:
         """Gives it the nodes that there are, and all that come."""
-        self._observers.append(observer)
+        self.observers.append(observer)
         for handle in self._local_nodes():
             observer(handle.node)
 
@@ -361,9 +367,7 @@ class Lab:
 
     def network_report(self) -> NetworkReport:
         """The flows and ports of the lab's timed network, so far."""
-        if self.network.timed is None:
-            raise InputError("only a lab that was opened with network={...} has flows and ports")
-        return self.network.timed.report(self.network.clock.now())
+        return self.network.report(self.network.clock.now())
 
     def save(self, folder: str | Path) -> Path:
         """Writes the captures and the events so far, under the names that a run gives them."""
@@ -385,10 +389,7 @@ class Lab:
 
 
 @asynccontextmanager
-async def open_lab(
-    virtual: bool = True,
-    **options: Any,
-) -> AsyncIterator[Lab]:
+async def open_lab(virtual: bool = True, **options: Any) -> AsyncIterator[Lab]:
     """Takes a scenario's top-level keys. For virtual time, run it under `run_virtually`."""
     if not trio.lowlevel.in_trio_task():
         raise RuntimeError(

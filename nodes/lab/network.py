@@ -6,7 +6,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from nodes.base.env import Env
 from nodes.base.errors import InputError
@@ -14,21 +13,22 @@ from nodes.host.clock import Clock
 from nodes.host.fabrics import Fabric
 from nodes.host.node import Node
 from nodes.host.settings import Settings
-from nodes.lab.results.captures import make_recorder
-from nodes.lab.results.recording import Recording
-from nodes.lab.scenario.network import check_virtual
+from nodes.lab.results.captures import make_recorder, node_captures
+from nodes.lab.results.flows import FlowMeter
+from nodes.lab.results.recording import TRACE, Recording
+from nodes.lab.scenario.network import check_fabric, check_virtual, mtu_of
 from nodes.lab.scenario.schema import Options
 from nodes.link.directory import Directory, Host, parse_address, parse_hardware_address
 from nodes.link.ethernet.interface import Interface
 from nodes.link.framing import Framing
 from nodes.link.media import Medium, MemoryMedium
 from nodes.link.media.udp import UdpMedium, require_linux
+from nodes.link.network.link_layer import link_layer
+from nodes.link.network.report import NetworkReport
+from nodes.link.network.timed import Capture, TimedNetwork
 from nodes.link.port import Port
 from wire.codec.compiler import CODECS
 from wire.codec.inet import ROCE_PORT
-
-if TYPE_CHECKING:
-    from nodes.lab.timed import TimedLab
 
 MAX_REAL_NODES = 250
 
@@ -96,42 +96,65 @@ class Network:
     directory: Directory
     recording: Recording
     clock: Clock
-    timed: "TimedLab | None" = None
+    timed: TimedNetwork | None = None
 
     def __post_init__(self) -> None:
         self._places: dict[str, MemoryMedium] = {}
-        if self.options.network:
-            check_virtual(self.clock.virtual and not self.directory.plug)
-            from nodes.lab.timed import TimedLab  # which most runs need not load
+        self._meters: list[FlowMeter] = []
+        options, clock, recording = self.options, self.clock, self.recording
+        if options.network:
+            check_virtual(clock.virtual)
+            check_fabric(options.network, self.fabric)
+            env = Env("network", clock.now, options.seed, recording.event, heap=clock.heap)
+            capture = Capture(clock.epoch_ns, self._write, recording.amend)
+            layer = link_layer(self.fabric.name, options.ipv6)
+            self.timed = TimedNetwork(
+                options.network, layer, env, capture if options.capture else None
+            )
 
-            self.timed = TimedLab(self.fabric, self.options, self.recording, self.clock)
+    def _write(self, block: bytes, nodes: list[str]) -> None:
+        for name in (TRACE, *node_captures(self.options, nodes)):
+            self.recording.capture(name)(block)
+
+    def place(self, host: Host, settings: Settings) -> None:
+        """Once for each node, in the order in which they take their places on a timed network."""
+        if self.timed:
+            self.timed.add(host, mtu_of(self.fabric, settings), host.name in self.fabric.services)
+
+    def report(self, now: int) -> NetworkReport:
+        if self.timed is None:
+            raise InputError("only a lab that was opened with network={...} has flows and ports")
+        flows = [flow for meter in self._meters for flow in meter.reports(now)]
+        flows.sort(key=lambda flow: self.directory.by_name[flow.sender].lid)
+        ports = self.timed.port_reports(now)
+        return NetworkReport(flows=flows, ports=ports, deadlock=self.timed.deadlock)
 
     def create_node(self, name: str, settings: Settings, restarts: int) -> Node:
         """A node that comes back draws new IDs and PSNs."""
         host, options = self.directory.by_name[name], self.options
-        seed = f"{options.seed}.{restarts}"
-        codec = CODECS[options.codec]
+        seed, codec = f"{options.seed}.{restarts}", CODECS[options.codec]
         env = Env(name, self.clock.now, seed, self.recording.event, codec, self.clock.heap)
-        if self.timed:
-            return self.timed.create_node(env, host, self.directory, settings)
-        framing, medium = self._attach(env, host, settings)
+        timed = self.timed.medium(env, host, settings.congestion_control) if self.timed else None
+        framing, medium = self._attach(env, host, settings, timed)
         recorder = make_recorder(self.recording, options, name, framing, self.clock.wall)
-        port = Port(env, host, self.directory, framing, medium, recorder)
-        return Node(self.fabric, port, self.clock, settings)
+        line = timed.line if timed else None
+        port = Port(env, host, self.directory, framing, medium, recorder, line)
+        node = Node(self.fabric, port, self.clock, settings)
+        if timed:
+            self._meters.append(FlowMeter(node))
+        return node
 
-    def _attach(self, env: Env, host: Host, settings: Settings) -> tuple[Framing, Medium]:
+    def _attach(
+        self, env: Env, host: Host, settings: Settings, timed: Medium | None
+    ) -> tuple[Framing, Medium]:
         fabric, directory = self.fabric, self.directory
         if directory.plug and fabric.ethernet:
             interface = Interface(env, host, directory, directory.plug, settings.ethernet)
             return fabric.ethernet(interface, settings), interface
         framing = fabric.framing(host, directory, settings)
+        if timed:
+            return framing, timed
         if self.options.virtual:
             return framing, MemoryMedium(self._places, env, host.underlay, self.options.batch)
         where = host.underlay, fabric.udp_port, self.options.batch
         return framing, UdpMedium(env, directory, *where, settings.socket_buffer)
-
-
-def power_off(node: Node) -> None:
-    """From now on the node sends, hears and logs nothing."""
-    node.driver.halt()
-    node.env.observers.clear()

@@ -11,6 +11,7 @@ import trio
 
 from nodes.api.events import Deadlock
 from nodes.base.errors import ApiError, InputError, leaves
+from nodes.base.progress import note_progress
 from nodes.base.timers import SECOND
 from nodes.base.trio_internals import wait_all_tasks_blocked
 from nodes.host.node import Node
@@ -20,7 +21,7 @@ from nodes.lab.faults.counts import FaultCounts
 from nodes.lab.faults.injector import Injector
 from nodes.lab.faults.rules import Fault
 from nodes.lab.loop.stalls import Hung, describe_waits, is_idle
-from nodes.lab.network import Network, power_off
+from nodes.lab.network import Network
 from nodes.lab.results.model import NodeReport, Outcome
 from nodes.lab.results.recording import encode_json
 from nodes.lab.scenario.model import NodeSpec
@@ -142,6 +143,7 @@ class LocalNode:
         if hook:
             node.port.intercept().hook = hook
         node.on_serving = self._on_serving
+        note_progress()  # thousands of nodes take a while
         for observer in self._observers:
             observer(node)
         self.spawn(self._drive, f"engines of {spec.name}")
@@ -285,7 +287,8 @@ class LocalNode:
         # Until a program has ended, whatever exists may be in use. A process cannot leak.
         if self._program_over.is_set() and not self._process:
             report.leaks = node.device.leaks() + node.device.stack.cm.leaks()
-        power_off(node)
+        node.driver.halt()
+        node.env.observers.clear()
         with self._network.clock.entered():
             for scope in self._scopes:
                 scope.cancel()

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from nodes.lab.scenario.files import override
 from nodes.lab.scenario.model import Scenario, build_scenario
-from nodes.lab.scenario.overrides import override
 from nodes.lab.scenario.run import run_scenario
 
 PAIRS = {

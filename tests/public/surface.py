@@ -54,7 +54,6 @@ INSTANCE_ATTRIBUTES = {
     "Psp": "conn_qual",
     "Socket": "state",
     "WsaError": "code",
-    "Lab": "trace",
     "Workbench": "trace",
     "Job": "done error result",
 }

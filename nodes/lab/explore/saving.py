@@ -22,9 +22,8 @@ from nodes.lab.explore.trial import attempt
 from nodes.lab.explore.workers import WorkerDied, spread
 from nodes.lab.results.out_dir import MANIFEST, claim
 from nodes.lab.results.recording import TRACE, encode_json
-from nodes.lab.scenario.files import BUNDLED
+from nodes.lab.scenario.files import BUNDLED, override
 from nodes.lab.scenario.model import Scenario, load_scenario
-from nodes.lab.scenario.overrides import override
 
 REPORT = "explore.json"
 _NAMES = [f"failure-{number}" for number in range(1, MOST_GROUPS + 1)]

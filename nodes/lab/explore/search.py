@@ -24,8 +24,8 @@ from nodes.lab.explore.sites import Frame
 from nodes.lab.explore.trial import Outcome, attempt, general
 from nodes.lab.explore.workers import INTERRUPTED, WorkerDied, spread
 from nodes.lab.results.verdict import version
+from nodes.lab.scenario.files import override
 from nodes.lab.scenario.model import Scenario, build_scenario
-from nodes.lab.scenario.overrides import override
 
 MOST_GROUPS = 20
 """Later groups are reported as they were found, neither shrunk nor saved."""

@@ -10,7 +10,6 @@ import trio
 from nodes.base.progress import note_progress
 from nodes.base.timers import NEVER, SECOND, Callback
 from nodes.base.trio_internals import MockClock, Rounds, manual_clock
-from nodes.base.waiting import Mailbox
 from nodes.lab.loop.stalls import Detector, awaits_input, is_stuck
 from nodes.lab.loop.virtual_clock import VirtualClock
 
@@ -46,7 +45,7 @@ class Loop:
         self.rounds = rounds = Rounds(
             main, str(seed) if virtual else None, mock if virtual else clock, instruments, guest
         )
-        self.clock = self._own_clock = VirtualClock(mock, rounds)
+        self.clock = self.own_clock = VirtualClock(mock, rounds)
         """A lab's, while there is one."""
         self.detector = Detector()
         self.on_stop: Callable[[Stop], object] = lambda stop: None
@@ -56,7 +55,6 @@ class Loop:
         self.running = self.interrupted = False
         self._until = NEVER
         self._limits: dict[Callback, int] = {}
-        self._errors: Mailbox[BaseException] = Mailbox("an error in the lab's own timers")
         self._leaving: tuple[int, object] | None = None
         with rounds.entered():
             _CURRENT.set(self)
@@ -92,11 +90,7 @@ class Loop:
             clock.horizon = 0 if over else self._until - clock.start_ns
             rounds.poll(0)
             before = clock.heap.fired
-            try:
-                fired = clock.fire_timers()
-            except BaseException as error:  # a node's errors go to its driver, and not here
-                self._errors.put(error)
-                continue
+            fired = clock.fire_timers()
             if rounds.runnable or rounds.next_deadline() <= trio_now():
                 rounds.step()
             elif fired:
@@ -201,39 +195,28 @@ class Loop:
                 break
         return rounds.finished
 
-    def drive(self, nursery: trio.Nursery) -> VirtualClock | None:
-        """A new clock whose timers this loop fires, unless it is busy with another lab's."""
-        if not self.virtual or self.clock is not self._own_clock:
-            return None
-        self.clock = clock = VirtualClock(self._mock, self.rounds)
-
-        async def raise_error() -> None:
-            try:
-                with clock.scope:
-                    raise await self._errors.get()
-            finally:
-                self.clock = self._own_clock
-
-        nursery.start_soon(raise_error, name="the lab's clock")
-        return clock
-
 
 def current_loop() -> Loop | None:
     return _CURRENT.get()
 
 
 def virtual_clock(nursery: trio.Nursery) -> VirtualClock | None:
-    """A clock for a new lab, or None if trio runs on the wall's."""
+    """For a new lab, or None if trio runs on the wall's clock. A loop drives one at a time."""
     loop, mock = current_loop(), trio.lowlevel.current_clock()
-    if loop and (driven := loop.drive(nursery)):
-        return driven
     if not isinstance(mock, MockClock):
         return None
-    clock = VirtualClock(mock, None)
+    driver = loop if loop and loop.virtual and loop.clock is loop.own_clock else None
+    clock = VirtualClock(mock, driver.rounds if driver else None)
+    if driver:
+        driver.clock = clock
 
-    async def follow() -> None:
-        with clock.scope:
-            await clock.follow()
+    async def keep_time() -> None:
+        try:
+            with clock.scope:
+                await clock.run()
+        finally:
+            if driver:
+                driver.clock = driver.own_clock
 
-    nursery.start_soon(follow, name="the lab's clock")
+    nursery.start_soon(keep_time, name="the lab's clock")
     return clock

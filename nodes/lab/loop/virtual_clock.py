@@ -6,6 +6,7 @@ import trio
 
 from nodes.base.timers import NEVER, SECOND, TimerHeap, Timers
 from nodes.base.trio_internals import MockClock, Rounds
+from nodes.base.waiting import Mailbox
 from nodes.host.clock import Clock
 
 VIRTUAL_EPOCH_NS = 1_700_000_000 * SECOND
@@ -35,6 +36,7 @@ class VirtualClock(Clock):
         self._start = self._seen = mock.current_time()
         self.start_ns = round(self._start * SECOND)  # by trio's clock
         self._time = 0
+        self._errors: Mailbox[BaseException] = Mailbox("an error in the lab's own timers")
         self._firing = self._ahead = False
 
     def _now(self) -> int:
@@ -91,22 +93,25 @@ class VirtualClock(Clock):
                 if self._ahead:
                     self._ahead = False
                     self.move_to(now := self._time)
-            return True
+        except BaseException as error:  # a node's errors go to its driver, and not here
+            self._errors.put(error)
         finally:
             self._firing = False
+        return True
 
-    async def follow(self) -> None:
-        """Fires the timers from a task, where no loop of ours does."""
+    async def run(self) -> None:
+        """The clock's task. It raises what timers do, and fires them where no loop of ours does."""
 
         def wake_by(deadline: int) -> None:
             sleep.deadline = min(sleep.deadline, self.trio_time(deadline))
 
         heap = self.heap
-        heap.on_earlier = wake_by
-        while True:
+        while not (self._rounds or self._errors.items):
+            heap.on_earlier = wake_by
             with trio.CancelScope(deadline=self.trio_time(heap.next_deadline())) as sleep:
                 await trio.sleep_forever()
             due = heap.next_deadline()
             if self.trio_time(due) <= trio.current_time():
                 self._time = max(self._now(), due)  # after weeks, a float loses nanoseconds
                 self.fire_timers()
+        raise await self._errors.get()

@@ -24,10 +24,12 @@ def host_names(hosts: Iterable[Host]) -> dict[str, str]:
 class Trace:
     """Every packet of a run once, lost ones included, and the nodes' events."""
 
-    def __init__(self, recording: Recording, hosts: list[Host]) -> None:
+    def __init__(
+        self, recording: Recording, hosts: list[Host], stations: Mapping[str, str] = {}
+    ) -> None:
         self.recording = recording
         self._hosts = hosts
-        self.stations: Mapping[str, str] = {}
+        self.stations = stations
         """On a timed network, the switch or node that has each MAC address."""
 
     def __repr__(self) -> str:

@@ -16,11 +16,10 @@ from nodes.kernel.command import Command, parse_command
 from nodes.lab.faults.parse import parse_fault
 from nodes.lab.faults.rules import Fault, NodeFault
 from nodes.lab.scenario.expectations import Expectation, check_expectation, check_measure
-from nodes.lab.scenario.files import BUNDLED, find_scenario, read_document
+from nodes.lab.scenario.files import BUNDLED, find_scenario, override, read_document
 from nodes.lab.scenario.loader import Program, load_hook, load_program, staying_in_place
 from nodes.lab.scenario.measures import with_units
 from nodes.lab.scenario.network import check_network, check_settings, check_virtual
-from nodes.lab.scenario.overrides import override
 from nodes.lab.scenario.schema import (
     FORMAT,
     MAX_NODES,

@@ -79,13 +79,8 @@ def run_scenario(
         hosts = hooks.directory.hosts if hooks.directory else plan_hosts(scenario, stack)
         captures = run_captures(scenario.options, scenario.nodes)
         outputs = _outputs(scenario)
-        files = [
-            *captures,
-            *outputs,
-            EVENTS,
-            RESULT,
-            *([TIMELINE] if scenario.options.network else []),
-        ]
+        timeline = [TIMELINE] if scenario.options.network else []
+        files = [*captures, *outputs, EVENTS, RESULT, *timeline]
         recording: Recording = MemoryRecording()
         if out is not None or not scenario.options.virtual:
             folder = Path(out or stack.enter_context(scratch_folder()))
@@ -112,10 +107,8 @@ def run_scenario(
 
 
 def _trace(recording: Recording, hosts: list[Host], ending: Ending) -> Trace:
-    trace = Trace(recording, hosts)
-    if ending.network:
-        trace.stations = {port.mac: port.device for port in ending.network.ports}
-    return trace
+    ports = ending.network.ports if ending.network else []
+    return Trace(recording, hosts, {port.mac: port.device for port in ports})
 
 
 def _outputs(scenario: Scenario) -> list[str]:
@@ -171,7 +164,7 @@ def _perform(
             options,
             clock,
             scenario.faults,
-            [partial(_note_progress_of, hooks.signals), *hooks.observers],
+            hooks.observers,
             directory=hooks.directory or Directory(hosts),
             recording=recording,
             make_handle=make_handle,
@@ -186,6 +179,7 @@ def _perform(
             lab, supervisor = supervise(nursery, clock)
             beat(clock)
             if hooks.signals and clock.virtual:
+                lab.observers.append(_note_each_event)
                 patience = options.hang_limit / SECOND
                 stack.enter_context(watchdog(clock.now, patience, partial(beat, clock)))
             elif hooks.signals:
@@ -194,9 +188,9 @@ def _perform(
             clock.stop()
             if timed := lab.network.timed:
                 now = lasted(scenario, ending, recording)
-                ending = ending._replace(network=timed.report(now))
+                ending = ending._replace(network=lab.network.report(now))
                 if isinstance(recording, FileRecording):
-                    recording.capture(TIMELINE)(encode_json(timed.network.timeline(now)))
+                    recording.capture(TIMELINE)(encode_json(timed.timeline(now)))
             loop.leave(options.grace, ending)
         return ending
 
@@ -249,10 +243,8 @@ def _from_events(
     return reports
 
 
-def _note_progress_of(events: bool, node: Node) -> None:
-    note_progress()
-    if events:
-        node.env.observers.append(lambda event: note_progress())
+def _note_each_event(node: Node) -> None:
+    node.env.observers.append(lambda event: note_progress())
 
 
 async def _keep_beating(beat: Beat, clock: Clock) -> None:

@@ -1,7 +1,7 @@
 """Starts a scenario's programs in a lab, and decides when the run is over, in either clock."""
 
-from collections.abc import Awaitable, Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Collection
+from typing import NamedTuple, TypeVar
 
 import trio
 
@@ -17,6 +17,8 @@ from nodes.lab.node_handle import Notice, RestartState, Status
 from nodes.lab.results.model import FATAL, NodeReport, Problem, ProblemKind
 from nodes.lab.scenario.model import Scenario
 from nodes.link.network.report import NetworkReport
+
+T = TypeVar("T")
 
 _SETTLE = 0.02  # for the last packets to arrive
 _LINGER = 120.0  # at most, for a stack that still owes its peer data
@@ -56,17 +58,7 @@ class Supervisor:
 
     async def load(self) -> None:
         """This precedes the clock's start, since processes start slowly."""
-        await self._at_once(self._handles, lambda name: self._handles[name].load())
-
-    async def _at_once(
-        self, names: Iterable[str], action: Callable[[str], Awaitable[None]]
-    ) -> None:
-        """For work that takes no time in a virtual lab, and so needs no tasks there."""
-        if not self._scenario.options.virtual:
-            await _for_each(names, action)
-            return
-        for name in list(names):
-            await action(name)
+        await _for_each(self._handles, lambda name: self._handles[name].load())
 
     async def run(self, clock: Clock) -> Ending:
         scenario = self._scenario
@@ -148,13 +140,9 @@ class Supervisor:
         self._restarting -= 1
 
     async def _statuses(self) -> list[Status]:
-        statuses: dict[str, Status] = {}
-
-        async def ask(name: str) -> None:
-            statuses[name] = await self._handles[name].status()
-
-        await self._at_once(self._handles, ask)
-        return [statuses[name] for name in self._handles]
+        if self._scenario.options.virtual:  # where asking takes no time, and so needs no tasks
+            return [await handle.status() for handle in self._handles.values()]
+        return await _for_each(self._handles, lambda name: self._handles[name].status())
 
     async def _packets_if_idle(self) -> list[int] | None:
         """In real time, asking also shows a hang: such a node gives no answer."""
@@ -186,11 +174,10 @@ class Supervisor:
                 await trio.sleep(pause := min(2 * pause, 8 if clock.virtual else POLL))
 
     async def _stop_all(self) -> dict[str, NodeReport]:
-        reports: dict[str, NodeReport] = {}
         stalled = self._cut_short and self._cut_short.kind is ProblemKind.STALLED
 
-        async def stop(name: str) -> None:
-            reports[name] = report = await self._lab.stop(name)
+        async def stop(name: str) -> NodeReport:
+            report = await self._lab.stop(name)
             note_progress()
             if other := self._held_back.get(name):
                 report.waits = [
@@ -199,17 +186,23 @@ class Supervisor:
                 ]
             if stalled and report.outcome == "stopped":
                 report.outcome = "stalled"
+            return report
 
-        await _for_each(self._handles, stop)
-        return {name: reports[name] for name in self._handles}
+        return dict(zip(self._handles, await _for_each(self._handles, stop), strict=True))
 
 
-async def _for_each(names: Iterable[str], action: Callable[[str], Awaitable[None]]) -> None:
+async def _for_each(names: Collection[str], action: Callable[[str], Awaitable[T]]) -> list[T]:
     """Side by side. Of several errors in the user's input, the first is enough."""
+    results: dict[str, T] = {}
+
+    async def run(name: str) -> None:
+        results[name] = await action(name)
+
     try:
         async with trio.open_nursery() as nursery:
             for name in names:
-                nursery.start_soon(action, name)
+                nursery.start_soon(run, name)
     except ExceptionGroup as group:
         errors = leaves(group)
         raise errors[0] if all(isinstance(e, InputError) for e in errors) else group from None
+    return [results[name] for name in names]

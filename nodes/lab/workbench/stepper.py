@@ -16,7 +16,7 @@ from nodes.base.errors import InputError, printable
 from nodes.base.timers import NEVER
 from nodes.lab.lab import Lab
 from nodes.lab.loop.stalls import StallError, stall_report
-from nodes.lab.loop.step import Loop, Stop
+from nodes.lab.loop.step import Loop, Stop, virtual_clock
 from nodes.lab.scenario.schema import Options
 from nodes.lab.workbench.job import Job
 from nodes.lab.workbench.tail import TailedRecording
@@ -40,7 +40,7 @@ class Stepper:
         self.loop = loop = Loop(self._main, True, options.seed, guest=True)
         with self._inside():
             loop.run(0)
-            clock = loop.drive(self._nursery)
+            clock = virtual_clock(self._nursery)
             assert clock
             self.clock, clock.entered = clock, self._inside
             try:

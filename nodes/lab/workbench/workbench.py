@@ -101,7 +101,7 @@ class Workbench:
         if (address or mac) and not self._port:
             raise InputError("only in a Workbench(frames=True) can a node choose its addresses")
         with self._stepper.entered():
-            node = self._lab.add_station(name, address, mac, settings)
+            node = self._lab.add_station(name, settings, address, mac)
         self._stepper.settle()
         return node
 

@@ -7,7 +7,6 @@ This module is the front door to the public API, whose names live in `nodes` and
 loaded on first use, so importing it costs next to nothing.
 """
 
-import sys
 from importlib import import_module
 
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
@@ -46,11 +45,6 @@ def _shadowing() -> str:
         if spec and not any(exists(join(folder, proof)) for folder in folders):
             return f"{spec.origin or folders[0]} hides rdmalab's package '{package}'; rename it"
     return ""
-
-
-def _become(submodule: str) -> None:
-    """Makes one of our submodules the very module that it stands for."""
-    sys.modules[submodule] = _find(submodule.rpartition(".")[2])  # type: ignore[assignment]
 
 
 def _public_names() -> list[str]:

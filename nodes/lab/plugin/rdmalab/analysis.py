@@ -1,9 +1,5 @@
-"""`rdmalab.analysis` is `wire.analysis`."""
+import sys
 
-from rdmalab import _become
+from wire.analysis import *  # noqa: F403 (for type checkers)
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from wire.analysis import *  # noqa: F403
-
-_become(__name__)
+sys.modules[__name__] = sys.modules["wire.analysis"]

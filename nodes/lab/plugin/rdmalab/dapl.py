@@ -1,9 +1,5 @@
-"""`rdmalab.dapl` is `nodes.api.dapl`."""
+import sys
 
-from rdmalab import _become
+from nodes.api.dapl import *  # noqa: F403 (for type checkers)
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from nodes.api.dapl import *  # noqa: F403
-
-_become(__name__)
+sys.modules[__name__] = sys.modules["nodes.api.dapl"]
