@@ -155,7 +155,12 @@ def local_workers(count: int) -> Iterator[Executor]:
         finally:
             # By a signal, since a worker that is stuck in C would not notice its lifeline.
             workers = list((pool._processes or {}).values())
-            impatience = threading.Timer(_GRACE, lambda: [worker.kill() for worker in workers])
+
+            def kill_all() -> None:
+                for worker in workers:
+                    worker.kill()
+
+            impatience = threading.Timer(_GRACE, kill_all)
             impatience.start()
             pool.shutdown(cancel_futures=True)
             impatience.cancel()

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from nodes.api.hotplug import change_address, remove_device
+from nodes.base.events import EventName
 from nodes.host.node import Node
 from nodes.lab.faults.rules import Fault, NodeFault, VerbFault, WorkFault
 from nodes.link.faults.spec import PacketFault
@@ -39,7 +40,7 @@ def connected_qps(node: Node) -> list[QueuePair]:
     return [qp for qp in node.device.qps.values() if qp.state in connected]
 
 
-def _logged(event: str, act: Callable[[Stage, NodeFault], object]) -> Callable[..., None]:
+def _logged(event: EventName, act: Callable[[Stage, NodeFault], object]) -> Callable[..., None]:
     def apply(stage: Stage, fault: NodeFault) -> None:
         stage.node.env.log("fault", event, why=fault.text)
         act(stage, fault)

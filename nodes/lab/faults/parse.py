@@ -70,7 +70,7 @@ def _build(given: Mapping[str, Any], text: str, key: str, names: Collection[str]
         if takers and action not in takers:
             raise at(key, f"{name.rstrip('_')}= goes with {' or '.join(takers)}, not {action}")
     for field in ("from_", "to", "node"):
-        name = getattr(fault, field, None)
-        if names is not None and name is not None and name not in names:
-            raise at(join(key, field.rstrip("_")), unknown("node", name, names))
+        node = getattr(fault, field, None)
+        if names is not None and node is not None and node not in names:
+            raise at(join(key, field.rstrip("_")), unknown("node", node, names))
     return fault
