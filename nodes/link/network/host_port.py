@@ -89,7 +89,7 @@ class HostPort(LinkPort):
             self.depths.note(now, self.queued)
             self.drain(now)
         else:
-            self.drop(frame, f"the receive buffer of {self.device} was full")
+            self.drop(now, frame, f"the receive buffer of {self.device} was full")
 
     def drain(self, now: int) -> None:
         """Goes on with the frames that wait for a slow or paused node."""

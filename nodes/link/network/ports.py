@@ -99,6 +99,7 @@ class LinkPort(ABC):
         self.tx_packets = self.tx_bytes = self.rx_packets = self.rx_bytes = 0
         self.drops = self.dropped_bytes = self.marks = self.pauses_sent = self.queued = 0
         self.depths, self.pauses = QueueSeries(), PauseSeries()
+        self.marks_so_far, self.drops_so_far = QueueSeries(), QueueSeries()
 
     def __str__(self) -> str:
         return f"{self.device} to {self.peer.device}"
@@ -149,8 +150,9 @@ class LinkPort(ABC):
         self.free_at = end = now - (-(frame.size + self._gap) * BYTE_PS // self.rate)
         self.events.then(end + self.latency, self.peer.receive, frame)
 
-    def drop(self, frame: Frame, why: str) -> None:
+    def drop(self, now: int, frame: Frame, why: str) -> None:
         self.drops += 1
+        self.drops_so_far.note(now, self.drops)
         self.dropped_bytes += frame.size
         self._witness.dropped(self, frame, why)
 

@@ -20,9 +20,8 @@ class SwitchPort(LinkPort):
         route, hop = frame.route, frame.hop
         if hop == route.expires_at:
             needed = len(route.ports) + 1
-            self.drop(
-                frame, f"{EXPIRED} at {self.device}: it was {hop + 1}, and the path needs {needed}"
-            )
+            why = f"{EXPIRED} at {self.device}: it was {hop + 1}, and the path needs {needed}"
+            self.drop(now, frame, why)
             return
         out, frame.hop = route.ports[hop], hop + 1
         if frame.urgent:
@@ -36,7 +35,7 @@ class SwitchPort(LinkPort):
             out.queued += size
             out.depths.note(now, out.queued)
         else:
-            out.drop(frame, f"the buffer was full at the port from {out}")
+            out.drop(now, frame, f"the buffer was full at the port from {out}")
             return
         if not out.awake:
             out.wake(now)
@@ -53,6 +52,7 @@ class SwitchPort(LinkPort):
         self.buffer.release(now, frame.ingress, frame.size)
         if (ecn := self._ecn) and behind > ecn.kmin and self._marks(ecn, behind):
             self.marks += 1
+            self.marks_so_far.note(now, self.marks)
             frame.marked = True
         return frame
 

@@ -19,7 +19,7 @@ from nodes.link.network.ports import Frame, LinkPort, Route
 from nodes.link.network.report import PortReport, describe_deadlock, port_report
 from nodes.link.network.spec import NetworkSpec
 from nodes.link.network.switch import SwitchPort
-from nodes.link.network.timeline import RateSeries, Timeline
+from nodes.link.network.timeline import QueueSeries, RateSeries, Timeline
 from nodes.link.network.topology import Link, Topology
 from wire.capture.amendments import Amendment, amendment
 from wire.capture.writer import packet_block
@@ -181,7 +181,10 @@ class TimedNetwork:
         if between_switches and not self.deadlock and (cycle := find_cycle(self._ports.values())):
             self.deadlock = [port.device for port in cycle]
             why = describe_deadlock(self.deadlock)
-            self._env.log("network", "pfc-deadlock", switches=self.deadlock, why=why)
+            stopped_ns = max(port.paused_at or 0 for port in cycle) // PS
+            self._env.log(
+                "network", "pfc-deadlock", switches=self.deadlock, stopped_ns=stopped_ns, why=why
+            )
 
     # Results
 
@@ -193,17 +196,20 @@ class TimedNetwork:
         """Of the busiest pairs of nodes, the deepest queues and the longest pauses."""
         now, ports = now_ns * PS, self._ports.values()
         rates = {f"{a} to {b}": series for (a, b), series in self._rates.items()}
-        queues = {
-            f"into {port.device}" if isinstance(port, HostPort) else str(port): port.depths
-            for port in ports
-        }
+        named = {f"into {p.device}" if isinstance(p, HostPort) else str(p): p for p in ports}
         pauses = {str(port): port.pauses.points(port.paused_at, now) for port in ports}
         paused = {str(port): port.time_paused(now) for port in ports}
         return Timeline(
             {name: rates[name].points() for name in _most({n: s.total for n, s in rates.items()})},
-            {name: queues[name].points() for name in _most({n: s.peak for n, s in queues.items()})},
+            _highest({name: port.depths for name, port in named.items()}),
             {name: pauses[name] for name in _most(paused)},
+            _highest({name: port.marks_so_far for name, port in named.items()}),
+            _highest({name: port.drops_so_far for name, port in named.items()}),
         )
+
+
+def _highest(levels: Mapping[str, QueueSeries]) -> dict[str, list[tuple[int, int]]]:
+    return {name: levels[name].points() for name in _most({n: s.peak for n, s in levels.items()})}
 
 
 def _most(weights: Mapping[str, float]) -> list[str]:

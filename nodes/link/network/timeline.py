@@ -3,7 +3,7 @@
 A series starts with narrow bins, and doubles their width whenever it has too many.
 """
 
-from itertools import pairwise
+from itertools import zip_longest
 
 from msgspec import Struct
 
@@ -11,6 +11,9 @@ from nodes.link.network.event_queue import BYTE_PS, PS
 
 _NARROWEST = 20  # a bin is 2 ** this picoseconds wide: about a microsecond
 _MOST_BINS = 512
+_STANDSTILL = (
+    3  # a bin this many times as long as the one before it holds a stop, not a slower rate
+)
 
 
 class Timeline(Struct):
@@ -19,53 +22,62 @@ class Timeline(Struct):
     rates: dict[str, list[tuple[int, int]]]  # bits a second on the wire, from a node to a node
     queues: dict[str, list[tuple[int, int]]]  # the most bytes that waited at a port
     pauses: dict[str, list[tuple[int, float]]]  # the part of the time that a port was paused
+    marks: dict[str, list[tuple[int, int]]] = {}  # the packets that a port has marked so far
+    drops: dict[str, list[tuple[int, int]]] = {}  # and those that it has dropped
 
 
 class RateSeries:
     """A bin runs from its first frame to the next bin's first, so no frame's phase shows."""
 
-    __slots__ = ("_bin", "_bins", "_ends_at", "_next_at", "_width")
+    __slots__ = ("_bin", "_bins", "_next_at", "_width")
 
     def __init__(self) -> None:
-        self._bins: list[list[int]] = []  # when each began, and its bytes
-        self._bin = [0, 0]
+        self._bins: list[list[int]] = []  # when each began, its bytes, and its last frame's end
+        self._bin = [0, 0, 0]
         self._width = 1 << _NARROWEST
-        self._next_at = self._ends_at = 0
+        self._next_at = 0
 
     @property
     def total(self) -> int:
-        return sum(size for _, size in self._bins)
+        return sum(size for _, size, _ in self._bins)
 
     def add(self, now: int, size: int, end: int) -> None:
         """A frame of `size` bytes of wire time is on the link from `now` to `end`."""
         if now >= self._next_at:
             if len(self._bins) >= _MOST_BINS:
                 self._widen()
-            self._bin = [now, 0]
+            self._bin = [now, 0, end]
             self._bins.append(self._bin)
             self._next_at = now + self._width
         self._bin[1] += size
-        self._ends_at = end
+        self._bin[2] = end
 
     def _widen(self) -> None:
         self._width *= 2
         bins, self._bins = self._bins, self._bins[:1]
-        for start, size in bins[1:]:
+        for start, size, end in bins[1:]:
             if start < self._bins[-1][0] + self._width:
-                self._bins[-1][1] += size
+                self._bins[-1][1:] = self._bins[-1][1] + size, end
             else:
-                self._bins.append([start, size])
+                self._bins.append([start, size, end])
 
     def points(self) -> list[tuple[int, int]]:
-        last = max(self._ends_at, self._bin[0] + (1 << _NARROWEST))
-        spans = pairwise([*self._bins, [last, 0]])
-        points = [
-            (start // PS, size * BYTE_PS // (end - start)) for (start, size), (end, _) in spans
-        ]
-        return [*points, (last // PS, 0)]
+        points, before = [], 0
+        for (start, size, end), following in zip_longest(self._bins, self._bins[1:]):
+            busy = max(end - start, 1 << _NARROWEST)
+            span = following[0] - start if following else 0
+            stops = not following or span > _STANDSTILL * max(busy, before)
+            lasts = (max(busy, before) if following else busy) if stops else span
+            points.append((start // PS, size * BYTE_PS // lasts))
+            if stops:
+                points.append(((start + lasts) // PS, 0))
+            before = span
+        return points
 
 
 class QueueSeries:
+    """A level, such as a queue's depth or a running count."""
+
     __slots__ = ("_bin", "_bins", "_index", "_shift")
 
     def __init__(self) -> None:

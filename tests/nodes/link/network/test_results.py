@@ -79,6 +79,26 @@ def test_the_timeline_adds_up_to_the_ports_counts(tmp_path):
     assert all(len(points) < 1100 for kind in timeline.values() for points in kind.values())
 
 
+def test_a_rate_is_zero_while_its_sender_is_paused(tmp_path):
+    passing(incast(2, "1M", PFC), out=tmp_path)
+    timeline = json.loads((tmp_path / "timeline.json").read_text())
+    rates, pauses = (
+        timeline["rates"]["sender1 to receiver"],
+        timeline["pauses"]["sender1 to switch"],
+    )
+    middles = [(a + b) // 2 for (a, held), (b, _) in pairwise(pauses) if held and b - a > 5000]
+    assert {[rate for at, rate in rates if at <= middle][-1] for middle in middles} == {0}
+
+
+def test_the_timeline_counts_marks_and_drops(tmp_path):
+    lossy = {"rate": "25G", "buffer": "128k", "ecn": {"kmin": "20k", "kmax": "60k"}}
+    network = passing(incast(2, "512k", lossy), out=tmp_path).result.network
+    timeline = json.loads((tmp_path / "timeline.json").read_text())
+    for name in ("marks", "drops"):
+        last = timeline[name]["switch to receiver"][-1][1]
+        assert last == getattr(port(network, "switch", "receiver"), name) > 0
+
+
 def test_the_command_prints_flows_and_ports_and_stores_them(tmp_path):
     done = rdmalab(
         "run", "pfc-victim", "--out", "o", "--html", "page.html", "--no-capture", cwd=tmp_path
