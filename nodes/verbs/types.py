@@ -174,7 +174,7 @@ class Sge(Struct, frozen=True, gc=False):
 class MwBind(Struct, frozen=True):
     """What a BIND_MW request binds. The request's `rkey` gives the window's new tag."""
 
-    window: MemoryWindow | int  # or its present key
+    window: MemoryWindow | int  # or a key of it, with any tag
     range: Sge
     access: int
 

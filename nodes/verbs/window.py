@@ -112,7 +112,8 @@ class MemoryWindow(Resource):
 def bind_window(qp: QueuePair, bind: MwBind, rkey: int) -> None:
     """Carries out a BIND_MW request. Raises BindError."""
     key = bind.window if isinstance(bind.window, int) else bind.window.rkey
-    window = qp.device.window(key)
+    # libibverbs leaves a type 2 window's old tag in `mw->rkey`, and adapters go by the index.
+    window = qp.device.windows.get(key >> TAG_BITS)
     if not window:
         raise BindError(f"no window has the key {key:#x}")
     window.bind(qp, bind, rkey)

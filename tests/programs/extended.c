@@ -181,7 +181,7 @@ static void operations(void)
 	struct ibv_mw_bind_info bind = { mr, word, 8, IBV_ACCESS_REMOTE_WRITE };
 	uint32_t first = ibv_inc_rkey(window->rkey), second = ibv_inc_rkey(first);
 	DONE(IBV_WC_BIND_MW, ibv_wr_bind_mw(x, window, first, &bind));
-	DONE(IBV_WC_LOCAL_INV, ibv_wr_local_inv(x, window->rkey = first));
+	DONE(IBV_WC_LOCAL_INV, ibv_wr_local_inv(x, first)); /* window->rkey stays stale */
 	struct ibv_qp *sender = a;
 	x = ibv_qp_to_qp_ex(a = b);
 	DONE(IBV_WC_BIND_MW, ibv_wr_bind_mw(x, window, second, &bind));

@@ -1,4 +1,4 @@
-"""Memory windows. The rules of a bind are those of Linux's rxe_mw.c."""
+"""Memory windows. The rules of a bind are those of Linux's rxe_mw.c, apart from stale tags."""
 
 import errno
 
@@ -145,6 +145,15 @@ async def test_type_2_is_bound_again_only_once_invalidated(rdma_lab):
     rig.qp.bind_mw(rig.window, rig.region.sge(), WRITE, wr_id=3)
     assert await rig.sent() == [(1, Wc.SUCCESS), (2, Wc.SUCCESS), (3, Wc.MW_BIND_ERR)]
     assert rig.window.rkey == by_key.window & ~0xFF | 0x42
+
+
+@pytest.mark.parametrize(("change", "status"), [(0x80, Wc.SUCCESS), (0x8000, Wc.MW_BIND_ERR)])
+async def test_a_bind_finds_its_window_by_the_index_alone(rdma_lab, change, status):
+    rig = await bound(rdma_lab)
+    rig.qp.post_send(SendWR(1, Opcode.LOCAL_INV, invalidate_rkey=rig.window.rkey))
+    stale = MwBind(rig.window.rkey ^ change, rig.region.sge(), WRITE)
+    rig.qp.post_send(SendWR(2, Opcode.BIND_MW, rkey=0x42, bind=stale))
+    assert await rig.sent() == [(1, Wc.SUCCESS), (2, status)]
 
 
 BAD_BINDS = {
