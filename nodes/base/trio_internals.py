@@ -126,10 +126,10 @@ class Rounds:
     def main_task(self) -> Task | None:
         return None if self._runner.main_task_outcome else self._runner.main_task
 
-    def poll(self, patience: float) -> None:
-        """Wakes the tasks whose descriptors are ready, and waits `patience` seconds for one."""
+    def poll(self, timeout: float) -> None:
+        """Wakes the tasks whose descriptors are ready, and waits `timeout` seconds for one."""
         manager = self._runner.io_manager
-        if events := manager.get_events(patience):
+        if events := manager.get_events(timeout):
             with nullcontext() if self._entered else self.entered():
                 manager.process_events(events)
 

@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from nodes.cli import options
-from nodes.cli.progress import Progress
+from nodes.cli.streams import Progress
 
 if TYPE_CHECKING:
     from nodes.lab.explore.report import Exploration, Failure, Level

@@ -58,8 +58,7 @@ def sweep(
     """
     from nodes.cli.execute import flag_options, loss_rules
     from nodes.cli.json_output import prints_aside
-    from nodes.cli.progress import Progress
-    from nodes.cli.streams import reserve_stdout
+    from nodes.cli.streams import Progress, reserve_stdout
     from nodes.lab.explore.workers import (
         INTERRUPTED,
         cores,

@@ -173,9 +173,9 @@ class Detector:
 
 @contextmanager
 def watchdog(
-    position: Callable[[], object], patience: float, beat: Callable[[], object] = lambda: None
+    position: Callable[[], object], hang_limit: float, beat: Callable[[], object] = lambda: None
 ) -> Iterator[None]:
-    """Raises Hung once `position()` has stayed the same, with no progress noted, for `patience`.
+    """Raises Hung once `position()` has stood still, with no progress noted, for `hang_limit`.
 
     It works by a signal, since waking a task would change the order that the seed has fixed. It
     calls `beat` at each look, except while a Hung that it has raised is being ignored.
@@ -189,12 +189,12 @@ def watchdog(
         if not ignored:
             beat()
         seen, ticks = now, ticks + 1 if now == seen else 0
-        if ticks * TICK >= patience and frame and not trio.lowlevel.currently_ki_protected():
+        if ticks * TICK >= hang_limit and frame and not trio.lowlevel.currently_ki_protected():
             ticks, ignored = 0, True
             stack = traceback.walk_stack(frame)
             where = program_line((outer.f_code.co_filename, line) for outer, line in stack)
             raise Hung(
-                f"virtual time stood still for {patience:g} s (hang_limit){where}; "
+                f"virtual time stood still for {hang_limit:g} s (hang_limit){where}; "
                 "a program must await"
             )
 
