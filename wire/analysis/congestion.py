@@ -1,9 +1,10 @@
 """PFC pauses, ECN marks and CNPs, and the stalls that they go with."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from wire.analysis import formatting as fmt
 from wire.analysis.evidence import Scope, Tally, between, timing
@@ -18,7 +19,9 @@ PAUSE_REACTION_NS = 100_000
 _NEVER = -(1 << 80)
 _LEAD_NS = 10_000_000  # how long before a stall a sign of congestion still goes with it
 _STUCK_NS, _STUCK_PAUSES = 5_000_000, 3  # far longer than a buffer takes to drain
-_QUANTUM_BITS = 512
+QUANTUM_BITS = 512  # so a quantum lasts as many nanoseconds at 1 Gbit/s, the slowest link with PFC
+LONG_PAUSE_NS = 50_000  # enough to cost a sender time
+_RECENT_RESUMES = 256
 
 
 class Sign(Enum):
@@ -67,6 +70,14 @@ class _Pauses(_Signs):
     priorities: set[str] = field(default_factory=set)
     quanta: int = 0  # of the longest
     hold: Tally = field(default_factory=Tally)  # the pauses since it last lifted one
+    unlifted: dict[str, tuple[int, int]] = field(default_factory=dict)  # each start, and expiry
+    held: Stalls = field(default_factory=Stalls)  # from each pause to its resume
+
+
+class _Resume(NamedTuple):
+    paused_ns: int
+    time_ns: int
+    port: _Pauses
 
 
 @dataclass(slots=True)
@@ -84,15 +95,25 @@ class Congestion:
     def forget(self) -> None:
         self._pauses: defaultdict[str, _Pauses] = defaultdict(_Pauses)
         self._marks: defaultdict[tuple[str, str], _Marks] = defaultdict(_Marks)
+        self._resumes: deque[_Resume] = deque(maxlen=_RECENT_RESUMES)
 
     def pause(self, packet: Packet) -> None:
-        paused = pause_times(packet.data, packet.network)
-        if not any(paused.values()):  # a time of zero lifts the pause
-            if packet.src in self._pauses:
-                self._pauses[packet.src].hold = Tally()
+        paused, now = pause_times(packet.data, packet.network), packet.time_ns
+        if not any(paused.values()) and packet.src not in self._pauses:
             return
-        self.last_pause_ns = packet.time_ns
         pauses = self._pauses[packet.src]
+        for priority, quanta in paused.items():
+            start, expiry = pauses.unlifted.pop(priority, (now, now))
+            start = start if now <= expiry else now
+            if quanta:
+                pauses.unlifted[priority] = start, now + quanta * QUANTUM_BITS
+            elif start < now:  # a time of zero lifts the pause
+                pauses.held.add(now, now - start)
+                self._resumes.append(_Resume(start, now, pauses))
+        if not any(paused.values()):
+            pauses.hold = Tally()
+            return
+        self.last_pause_ns = now
         pauses.add(packet)
         pauses.hold.add(packet)
         pauses.priorities.update(name for name, time in paused.items() if time)
@@ -111,6 +132,21 @@ class Congestion:
         if marks.add(packet):
             marks.carrier = packet.carrier
         return marks
+
+    def held_up(self, packet: Packet, silence_ns: int) -> int:
+        """How long a pause held the sender of `packet`, if one fits the silence before it."""
+        now, start = packet.time_ns, packet.time_ns - silence_ns
+        best, misfit = None, silence_ns // 2
+        for resume in reversed(self._resumes):
+            if resume.time_ns <= start:
+                break
+            if (apart := abs(resume.paused_ns - start) + abs(now - resume.time_ns)) <= misfit:
+                best, misfit = resume, apart
+        if best is None:
+            return 0
+        stalled_ns = min(best.time_ns - best.paused_ns, silence_ns)
+        best.port.add_stall(packet, stalled_ns)
+        return stalled_ns
 
     def blame_pause(
         self, packet: Packet, stalled_ns: int, lead_ns: int = PAUSE_REACTION_NS
@@ -157,16 +193,22 @@ class Congestion:
 def _pause_finding(station: str, pauses: _Pauses) -> Finding:
     priorities = ", ".join(sorted(pauses.priorities))
     what = "the whole link" if priorities == "all" else f"priority {priorities}"
-    longest = fmt.duration(pauses.quanta * _QUANTUM_BITS // 100)
-    text = (
-        f"{station} sent {fmt.count(pauses.count, 'pause')} for {what}, of up to {pauses.quanta:,} "
-        f"quanta ({longest} at 100 Gbit/s): its receive buffer was filling. {pauses.stall_text} "
-        "Look for a slow receiver or incast beyond that port."
-    )
+    held_ns = pauses.held.total_ns
+    sentences = [
+        f"{station} sent {fmt.count(pauses.count, 'pause')} for {what}, of up to "
+        f"{pauses.quanta:,} quanta: its receive buffer was filling.",
+        f"From pause to resume they lasted {fmt.duration(held_ns)} in all." if held_ns else "",
+        f"A sender stood still meanwhile, first until frame {pauses.first_stall}."
+        if pauses.stalls
+        else "",
+        "Look for a slow receiver or incast beyond that port.",
+    ]
     selects = f"macc && eth.src == {station}" if ":" in station else ""
     scope = Scope(tuple(pauses.hosts), filter=selects)
-    details = pauses.details | {"quanta": pauses.quanta}
-    return scope.finding("pfc-pause", pauses.severity, pauses, text, details=details)
+    details = {"port": station, "paused": what, "quanta": pauses.quanta, "paused_ns": held_ns}
+    severity = "warning" if held_ns >= LONG_PAUSE_NS else pauses.severity
+    text = " ".join(filter(None, sentences))
+    return scope.finding("pfc-pause", severity, pauses, text, details=pauses.details | details)
 
 
 def _mark_finding(src: str, dst: str, marks: _Marks) -> Finding:

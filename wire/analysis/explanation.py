@@ -8,6 +8,7 @@ from ipaddress import ip_address
 
 from wire.analysis import formatting as fmt
 from wire.analysis.analyser import Analyser
+from wire.analysis.network_findings import name_pauses, network_findings
 from wire.analysis.packets.packet import Packet, address_text, packets_of
 from wire.analysis.report import SEVERITIES, Connection, Finding, Report
 from wire.analysis.run_findings import run_findings
@@ -20,6 +21,7 @@ from wire.kinds import PAUSE
 
 Moment = float | datetime
 _ENOUGH_SNAP = 256
+_CAUSES = frozenset({"pfc-deadlock", "pfc-victim"})  # they explain the other findings, so they lead
 
 
 class NoRdmaError(CaptureError):
@@ -110,12 +112,15 @@ def add_events(report: Report, run: RunFolder, selection: Selection) -> None:
     host = selection.host and canonical_host(selection.host)
     by_id = {connection.id: connection for connection in report.connections}
     hosts = {end.host for c in report.connections for end in (c.client, c.server)}
-    for finding in list(run_findings(run, report, selection.window(report.start_ns))):
+    whole = selection.since is None and selection.until is None
+    name_pauses(report, run, whole)
+    added = list(run_findings(run, report, selection.window(report.start_ns)))
+    for finding in [*added, *(network_findings(run, report) if whole else ())]:
         if host in run.names and not hosts.issuperset(finding.hosts):
             continue
         if selection.qp is None or _concerns(finding, selection.qp, by_id):
             report.findings.append(finding)
-    report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    report.findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code not in _CAUSES))
     if run.epoch_ns is None:
         report.notes.append("The run left no result.json, so the frames of its events are guesses.")
 

@@ -65,7 +65,8 @@ def run_findings(run: RunFolder, report: Report, window: tuple[int, int]) -> Ite
             stories[subject] = story
 
     for event in run.events():
-        event.time_ns += epoch_ns
+        # A deadlock is noticed only well after it has stopped the traffic.
+        event.time_ns = epoch_ns + (event.stopped_ns or event.time_ns)
         if told := _trouble(event, unanswered):
             tell(*told)
         elif event.event == "duplicate" and event.expected is not None:  # only acknowledged
@@ -110,6 +111,10 @@ def _trouble(event: NodeEvent, unanswered: bool) -> tuple[_Subject, _Story] | No
         )
     elif event.event == "pfc-deadlock":
         code, text = "pfc-deadlock", f"In the network, {why}."
+        if event.stopped_ns is not None:
+            details = {"stopped_ns": event.stopped_ns}
+            text += f" Traffic on it stopped {fmt.duration(event.stopped_ns)} into the run."
+        text += " Route so that no flows form a loop, or turn on the PFC watchdog."
     elif (event.layer, event.event) == ("program", "ended") and event.outcome in _FAILED:
         code, text = "run-program-failed", f"The program of {node} {event.outcome}: {why}."
     elif event.event == "drop" and unanswered and event.reason != "out_of_sequence":

@@ -12,6 +12,7 @@ import msgspec
 from wire.capture.reader import CaptureError, Source
 
 _TRACE, _EVENTS, _RESULT = "trace.pcapng", "events.jsonl", "result.json"
+_TIMELINE = "timeline.json"
 
 
 class NodeEvent(msgspec.Struct):
@@ -33,6 +34,7 @@ class NodeEvent(msgspec.Struct):
     action: str = ""
     remedy: str = ""
     reason: str | int = ""
+    stopped_ns: int | None = None
 
 
 class NodeResult(msgspec.Struct):
@@ -42,18 +44,79 @@ class NodeResult(msgspec.Struct):
     waits: list[str] = []
 
 
+class Port(msgspec.Struct):
+    device: str
+    peer: str
+    mac: str
+    rate_bps: int
+    paused_ns: int
+
+
+class FlowName(msgspec.Struct):
+    sender: str
+    receiver: str
+    qp: int | None
+
+    def __str__(self) -> str:
+        on_qp = "" if self.qp is None else f" (QP {self.qp:#x})"
+        return f"{self.sender} to {self.receiver}{on_qp}"
+
+
+class Victim(FlowName):
+    paused_ns: int
+    congested: tuple[str, str]
+    culprit: FlowName
+
+
+class Collision(msgspec.Struct):
+    device: str
+    peer: str
+    flows: list[FlowName]
+    shared_ns: int
+
+
+class Network(msgspec.Struct):
+    ports: list[Port] = []
+    victims: list[Victim] = []
+    collisions: list[Collision] = []
+
+
 class _Result(msgspec.Struct):
     epoch_ns: int
     nodes: dict[str, NodeResult]
+    scenario: str = ""
+    seed: int = 0
+    duration_ns: int = 0
+    network: dict[str, Any] | None = None
 
 
 @dataclass
 class RunFolder:
-    """A run that was cut off has no result, and so no `nodes` or `epoch_ns`."""
+    """A run that was cut off has no result, and so nothing but its `path`."""
 
     path: Path
     nodes: dict[str, NodeResult] = field(default_factory=dict)
     epoch_ns: int | None = None  # the time in the trace from which events count
+    title: str = ""
+    duration_ns: int = 0
+    network: Network = field(default_factory=Network)
+    whole_network: dict[str, Any] | None = None  # as result.json has it
+
+    @classmethod
+    def read(cls, path: Path) -> "RunFolder":
+        if (result := _stored(path / _RESULT, _Result)) is None:
+            return cls(path)
+        title = result.scenario and f"{result.scenario}, seed {result.seed}"
+        run = cls(path, result.nodes, result.epoch_ns, title, result.duration_ns)
+        with suppress(msgspec.ValidationError):
+            run.network = msgspec.convert(result.network, Network)
+            run.whole_network = result.network
+        return run
+
+    def timeline(self) -> dict[str, dict[str, list[tuple[int, float]]]]:
+        """For each quantity, its named lines of (time_ns, value)."""
+        kind = dict[str, dict[str, list[tuple[int, float]]]]
+        return _stored(self.path / _TIMELINE, kind) or {}
 
     @property
     def trace(self) -> Path:
@@ -84,12 +147,18 @@ class RunFolder:
             raise CaptureError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _stored(path: Path, kind: Any) -> Any:
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=kind)
+    return None
+
+
 def open_run(sources: Sequence[Source]) -> RunFolder | None:
     """The run that `sources` name, if they name a folder."""
     folders = [Path(s) for s in sources if isinstance(s, str | os.PathLike) and os.path.isdir(s)]
     if not folders:
         return None
-    run = RunFolder(folders[0])
+    run = RunFolder.read(folders[0])
     if len(sources) > 1:
         raise CaptureError(f"{run.path} is a folder, which must be given alone")
     if not run.trace.is_file():
@@ -97,8 +166,4 @@ def open_run(sources: Sequence[Source]) -> RunFolder | None:
             f"{run.path} has no {_TRACE}, so it is not the folder of a run that captured; "
             "to explain other captures, name the files"
         )
-    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        text = (run.path / _RESULT).read_bytes().removeprefix(b"\xef\xbb\xbf")
-        result = msgspec.json.decode(text, type=_Result)
-        run.nodes, run.epoch_ns = result.nodes, result.epoch_ns
     return run

@@ -15,7 +15,7 @@ class SweptRun(Struct, kw_only=True):
     ok: bool
     problems: list[str] = []
     numbers: Numbers = {}
-    replay: str = ""  # the command that repeats a failed run
+    replay: str = ""  # the command that repeats it
 
 
 class Spread(Struct):

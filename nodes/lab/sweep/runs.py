@@ -48,9 +48,8 @@ def sweep(
     progress(0, 0)
     try:
         for ended, (index, run) in enumerate(outcomes, 1):
-            if not run.ok:
-                failed += 1
-                run.replay = _replay(source, points[index // seeds], run.seed)
+            failed += not run.ok
+            run.replay = _replay(source, points[index // seeds], run.seed)
             rows[index // seeds].runs.append(run)
             progress(ended, failed)
     except KeyboardInterrupt:

@@ -109,6 +109,15 @@ def test_failed_runs_are_shown_and_stay_out_of_the_figures(scenario, tmp_path):
     assert again.returncode == 1 and "broke" in again.stdout
 
 
+def test_a_run_that_passed_replays_with_the_flags_of_its_sweep(tmp_path):
+    flags = "--set", "nodes.client.args.count=7", "--fault", "drop cm.req nth=1", "--seed", 5
+    done = rdmalab("sweep", "rping", *flags, "--vary", "loss=9%", "--json", cwd=tmp_path)
+    (run,) = json.loads(done.stdout)["rows"][0]["runs"]
+    again = json.loads(rdmalab(*shlex.split(run["replay"])[1:], "--json", cwd=tmp_path).stdout)
+    assert again["duration_ns"] == run["numbers"]["duration_ns"] and run["ok"]
+    assert again["nodes"]["client"]["result"]["pings"] == 7 and len(again["faults"]) == 2
+
+
 def test_csv_holds_no_formula(scenario, tmp_path):
     with (tmp_path / "s.csv").open("w") as file:
         tables.write_csv(swept(scenario, f"{ARGS}.how==1+1,@x,-2,-a"), file)

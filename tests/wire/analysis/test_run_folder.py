@@ -111,3 +111,28 @@ def test_a_run_that_passes_shows_nothing_but_recoveries(tmp_path, seeds):
             assert {finding.code for finding in report.problems} <= RECOVERIES, (seed, capture)
             assert all(c.stalled_ns <= report.duration_ns for c in report.connections)
     assert passed > len(seeds) * 0.9
+
+
+def test_pauses_have_the_names_times_and_rates_of_their_ports(tmp_path):
+    ports = run(tmp_path, "pfc-victim").network.ports
+    paused = {(port.peer, port.device): port.paused_ns for port in ports if port.paused_ns}
+    found = explain(tmp_path).find("pfc-pause")
+    assert {tuple(f.text.split()[0:3:2]): f.details["paused_ns"] for f in found} == paused
+    assert "25 Gbit/s" in found[-1].text and "100 Gbit/s" in found[1].text
+    bare = explain(tmp_path / "trace.pcapng")
+    assert "Gbit/s" not in repr(bare) and "No stall" not in repr(bare)
+    spans = sorted(finding.details["paused_ns"] for finding in bare.findings)
+    assert spans == pytest.approx(sorted(paused.values()), rel=0.001)
+    senders = [paused["left", name] for name in ("culprit", "victim")]
+    assert [c.stalled_ns for c in bare.connections] == pytest.approx(senders, rel=0.02)
+
+
+def test_a_deadlock_comes_first_with_the_time_at_which_traffic_stopped(tmp_path):
+    result = run(tmp_path, "pfc-deadlock")
+    report = explain(tmp_path)
+    first, ring = (
+        report.findings[0],
+        next(p for p in result.network.ports if p.peer == "s2" and p.device == "s1"),
+    )
+    assert first.code == "pfc-deadlock" and "02:01:" not in report.findings[1].text
+    assert first.details["stopped_ns"] == pytest.approx(result.duration_ns - ring.paused_ns, abs=2)

@@ -246,7 +246,7 @@ class Direction(Traffic):
 
     def _resent(self, packet: Packet, seq: int, since_ns: int, lost_frame: int | None) -> None:
         stall = max(packet.time_ns - since_ns, 0)
-        self._waiting_ns = packet.time_ns
+        self._waiting_ns, packet.lost_frame = packet.time_ns, lost_frame
         if not self._is_resending(seq):
             self.attempt = NumberedTally()
         self.attempt.add_at(packet, seq)

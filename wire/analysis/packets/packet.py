@@ -19,7 +19,7 @@ from wire.codec.compiler import FAST
 from wire.codec.icrc import ICRC_SIZE
 from wire.codec.inet import ETHERNET_SIZE, PROTOCOL_UDP, ROCE_PORT
 from wire.ib.opcodes import OPCODES, SERVICE_MASK, UD, Op
-from wire.iwarp.classify import Classifier, guess_kinds
+from wire.iwarp.classify import Classifier, FrameMap, guess_kinds
 from wire.kinds import PAUSE, UNKNOWN, summarize
 from wire.layers.iwarp import REPLY_KEY, REQUEST_KEY, MPAStartup
 from wire.layers.mad import MAD
@@ -70,6 +70,7 @@ class Segment(NamedTuple):
     flags: int
     window: int
     start: int
+    frames: FrameMap | None = None  # of its direction
 
 
 @dataclass(slots=True)
@@ -104,6 +105,7 @@ class Packet:
     flow: object = field(default=None, repr=False)
     position: int = 0
     remark: Remark | None = None  # the kind of its `note`
+    lost_frame: int | None = None  # the frame whose loss this retransmission answers
 
     def __repr__(self) -> str:
         aside = f" ({self.comment})" if self.comment else ""
@@ -218,7 +220,8 @@ def _tcp(frame: Frame, found: Unwrapped, classifier: Classifier) -> Packet | Non
         kinds = classifier.kinds((hosts, sport, dport), seq, flags, data[start:end])
     packet = _packet(frame, hosts, kinds, found)
     packet.length = end - start
-    packet.segment = Segment(sport, dport, seq, ack, flags, window, start)
+    frames = classifier.frame_map((hosts, sport, dport))
+    packet.segment = Segment(sport, dport, seq, ack, flags, window, start, frames)
     return packet
 
 

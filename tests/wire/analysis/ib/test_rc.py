@@ -280,7 +280,7 @@ def test_a_pause_is_reported_with_the_stall_that_it_caused():
     (finding,) = rc.report().findings
     assert (finding.severity, finding.frames) == ("warning", [5])
     assert "priority 3" in finding.text and "3 ms in all" in finding.text
-    assert rc.report().connections[0].stalled_ns == 3 * MS + 20 * US
+    assert rc.report().connections[0].stalled_ns == finding.details["paused_ns"] == 3 * MS
 
 
 @pytest.mark.parametrize(

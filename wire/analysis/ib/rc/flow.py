@@ -1,7 +1,7 @@
 """Places each packet of one RC flow in its sequence, and hands it to the part that judges it."""
 
 from wire.analysis import formatting as fmt
-from wire.analysis.congestion import PAUSE_REACTION_NS, Congestion
+from wire.analysis.congestion import LONG_PAUSE_NS, PAUSE_REACTION_NS, Congestion
 from wire.analysis.evidence import REORDER_NS, Holes, NumberedTally, Traffic
 from wire.analysis.ib.rc.fetches import Fetches, SeenMtu
 from wire.analysis.ib.rc.recovery import Recovery
@@ -18,7 +18,6 @@ from wire.ib.mtu import MTUS
 from wire.ib.opcodes import PSN_MASK, SYNDROME_ACK, SYNDROME_CLASS, Op, psn_difference
 from wire.layers.transport import AETH
 
-_SHORTEST_PAUSE_STALL_NS = 50_000
 _LONGEST_PAUSE_NS = 10_000_000
 _MOST_MISSED_AT_START = 4096
 _ACK = int(Op.ACK)
@@ -208,7 +207,9 @@ class Flow(Traffic):
         silence = packet.time_ns - requests.last_ns
         held = packet.time_ns - self.congestion.last_pause_ns < _LONGEST_PAUSE_NS
         busy = packet.opcode not in STARTS or (held and requests.acked < requests.next)
-        if busy and silence >= _SHORTEST_PAUSE_STALL_NS:
+        if busy and (paused_ns := self.congestion.held_up(packet, silence)):
+            self.stalls.add(packet.time_ns, paused_ns)
+        elif busy and silence >= LONG_PAUSE_NS:
             self.stalls.add(packet.time_ns, silence)
             self.congestion.blame_pause(packet, silence)
 

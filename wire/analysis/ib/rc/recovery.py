@@ -82,6 +82,7 @@ class Recovery:
         self.answer_frame = 0  # of the latest ACK or NAK
         self._requests, self._fetches, self._congestion = requests, fetches, congestion
         self._last_rnr: PendingNak | None = None
+        self._refused: Request | None = None  # what the latest sequence NAK asked for
         self.forget()
 
     def forget(self) -> None:
@@ -136,8 +137,9 @@ class Recovery:
             tally.cite(packet.number)
             return stall
         attempt.add(packet)
+        packet.lost_frame = self._lost_frame(psn, cause)
         if self.resends.add(packet):
-            self.resends.psn, self.resends.lost_frame = psn, self._lost_frame(psn, cause)
+            self.resends.psn, self.resends.lost_frame = psn, packet.lost_frame
             self.resends.cite(self.resends.lost_frame or packet.number)
         self.resends.causes[cause] += 1
         self.resends.beside |= self._congestion.beside(packet, stall)
@@ -149,7 +151,7 @@ class Recovery:
         if cause is Cause.RESPONSE_LOST:
             return self._fetches.response_frame(psn)
         if cause is Cause.SEQUENCE_NAK:
-            request = self.sequence_naks.request
+            request = self._refused
         elif (request := self._requests.at(psn)) and cause is Cause.TIMEOUT:
             # Had the first packet that asks for an ACK arrived, an ACK or a NAK would have come.
             asking = (sent for sent in self._requests.sent if sent.psn >= psn and sent.ackreq)
@@ -198,6 +200,7 @@ class Recovery:
             naks = self.rnr_naks
         elif syndrome == Nak.SEQUENCE:
             self.nak, naks = PendingNak(psn, packet.time_ns, 0, 1), self.sequence_naks
+            self._refused = request
         else:
             self.failed, naks = True, self.fatal_naks
             request = self._requests.message_start(psn) or seen
