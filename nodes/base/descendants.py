@@ -39,16 +39,8 @@ class Descendants:
         if self._limit is None:
             return
         sweep = sys.executable, "-I", "-S", __file__, str(self._mark)
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "rdmalab-guard", *sweep],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._guard = start_guard(_GUARD, "rdmalab-guard", *sweep)
         _open.add(self)
-        unmark(self._guard.pid)
 
     def add(self, pid: int = 0) -> None:
         """Takes in a child that has started nothing yet, or by default the calling process."""
@@ -80,9 +72,19 @@ def close_all(several: Iterable[Descendants]) -> None:
             descendants._guard.communicate(b"\n")
 
 
-def unmark(pid: int) -> None:
-    """For a guard, which must outlive an owner that is itself marked."""
-    _set_mark(pid, _spare_limit(), -1)
+def start_guard(script: str, *arguments: str) -> subprocess.Popen[bytes]:
+    """A shell that reads a pipe from this process, and outlives it even if that is marked."""
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", script, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        start_new_session=True,
+        env=os.environ | {"PATH": os.defpath + os.pathsep + os.environ.get("PATH", "")},
+    )
+    _set_mark(guard.pid, _spare_limit(), -1)
+    return guard
 
 
 def _set_mark(pid: int, limit: int | None, mark: int) -> None:

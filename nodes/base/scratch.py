@@ -6,13 +6,12 @@ all that has this prefix once it is told to, or once the pipe's last holder has 
 
 import os
 import secrets
-import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from nodes.base.descendants import unmark
+from nodes.base.descendants import start_guard
 
 _MEMORY = "/dev/shm"
 # After a death it looks twice, since commands that are still being killed may write there.
@@ -36,16 +35,7 @@ class Guard:
         self.process = None
         if os.name == "posix":
             prefixes = (os.path.join(place, self.prefix) for place in (self.disk, _MEMORY))
-            self.process = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD, "rdmalab-scratch", *prefixes],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                bufsize=0,
-                start_new_session=True,
-                env={"PATH": os.defpath + os.pathsep + os.environ.get("PATH", "")},
-            )
-            unmark(self.process.pid)
+            self.process = start_guard(_GUARD, "rdmalab-scratch", *prefixes)
 
     def new_folder(self) -> str:
         """It lasts as long as the guard."""
