@@ -28,6 +28,7 @@ CommonEvent = Literal[
     "resumed",
     "link-down",
     "link-up",
+    "link-slow",
     "cut",
     "fail-qp",
     "remove-device",
@@ -52,6 +53,8 @@ CommonEvent = Literal[
     "deadlock",
     # A timed network
     "pfc-deadlock",
+    "pfc-watchdog",
+    "rerouted",
     # Commands
     "refused",
     "note",
@@ -168,6 +171,7 @@ CounterName = Literal[
     "retransmitted_psns",
     # An RC responder
     "sequence_naks_sent",
+    "selective_naks_sent",
     "rnr_naks_sent",
     "fatal_naks_sent",
     "duplicate_requests",

@@ -1,21 +1,29 @@
 """A node's settings."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
+from nodes.base.config import choose
 from nodes.base.errors import InputError
 from nodes.base.units import Size
+from nodes.ib.rc.settings import Recovery, Retransmission, SelectiveRepeatSettings
 from nodes.ib.sa.settings import IbSettings
 from nodes.iwarp.settings import IwarpSettings
+from nodes.link.congestion.dcqcn import DcqcnSettings
+from nodes.link.congestion.timely import TimelySettings
 from nodes.link.ethernet.settings import EthernetSettings
-from nodes.link.network.dcqcn import Dcqcn, DcqcnSettings
-from nodes.link.network.line_rate import CongestionControl
 from nodes.verbs.cm_interface import CmSettings
 from nodes.verbs.settings import AdapterSettings
 from wire.ib.mtu import MTUS
+
+
+def _parse_congestion(value: object) -> object:
+    """A bundled algorithm's name, a file's class, or from Python a class."""
+    if isinstance(value, type) or (isinstance(value, str) and ".py" in value):
+        return value
+    names = "none", "dcqcn", "timely", "FILE.py:CLASS"
+    return choose("congestion control", value, {name: name for name in names})
 
 
 class WsdSettings(Struct, frozen=True, kw_only=True):
@@ -28,9 +36,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     mtu: Size = 4096
     socket_buffer: Annotated[Size, Meta(ge=1, le=1 << 30)] = 4 << 20  # SO_RCVBUF, as requested
     peer_ip_id: Annotated[int, Meta(ge=0, le=0xFFFF)] | None = None
-    congestion: Literal["none", "dcqcn"] = "none"
+    congestion: Annotated[Any, _parse_congestion] = "none"
+    congestion_args: dict[str, Any] = {}  # for a user's class
     dcqcn: DcqcnSettings = field(default_factory=DcqcnSettings)
-    retransmission: Literal["go-back-n", "go-back-0"] = "go-back-n"
+    timely: TimelySettings = field(default_factory=TimelySettings)
+    retransmission: Retransmission = "go-back-n"
+    selective_repeat: SelectiveRepeatSettings = field(default_factory=SelectiveRepeatSettings)
     adapter: AdapterSettings = field(default_factory=AdapterSettings)
     cm: CmSettings = field(default_factory=CmSettings)
     ethernet: EthernetSettings = field(default_factory=EthernetSettings)
@@ -43,10 +54,5 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise InputError(f"mtu must be one of {', '.join(map(str, MTUS))}, not {self.mtu}")
 
     @property
-    def congestion_control(self) -> Callable[[int], CongestionControl] | None:
-        """Makes an adapter's, given the rate of its link."""
-        return partial(Dcqcn, self.dcqcn) if self.congestion == "dcqcn" else None
-
-    @property
-    def go_back_0(self) -> bool:
-        return self.retransmission == "go-back-0"
+    def recovery(self) -> Recovery:
+        return Recovery(self.retransmission, self.selective_repeat)

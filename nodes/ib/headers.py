@@ -26,6 +26,7 @@ class Headers:
         self.read_reth = codec.unpacker(RETH, "va", "rkey", "length")
         self.aeth = codec.packer(AETH, "syndrome", "msn")
         self.read_aeth = codec.unpacker(AETH, "syndrome")
+        self.read_whole_aeth = codec.unpacker(AETH, "syndrome", "msn")
         self.deth = codec.packer(DETH, "qkey", "sqpn")
         self.read_deth = codec.unpacker(DETH, "qkey", "sqpn")
         self.atomic = codec.packer(AtomicETH, "va", "rkey", "swap_add", "compare")

@@ -7,6 +7,7 @@ from typing import Protocol
 from nodes.base.env import Env
 from nodes.base.path import Path
 from nodes.ib.headers import Headers, Incoming
+from nodes.ib.rc.settings import Recovery
 from nodes.link.port import Port
 from nodes.verbs.provider import Transport
 from nodes.verbs.qp import QueuePair
@@ -22,7 +23,7 @@ class Adapter:
     port: Port
     headers: Headers
     global_route: GlobalRoute
-    go_back_0: bool  # after a loss, RC starts the whole message again
+    recovery: Recovery
     due: list[Callable[[], None]] = field(default_factory=list)  # run at the end of the burst
 
 

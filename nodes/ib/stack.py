@@ -13,6 +13,7 @@ from nodes.ib.cm.manager import IbConnectionManager
 from nodes.ib.gsi import Gsi
 from nodes.ib.headers import BTH_SIZE, Incoming, headers_for
 from nodes.ib.rc.service import ReliableConnection
+from nodes.ib.rc.settings import Recovery
 from nodes.ib.service import Adapter, Service
 from nodes.ib.uc import UnreliableConnection
 from nodes.ib.ud import UnreliableDatagram
@@ -69,14 +70,14 @@ class IbStack:
     names_peers = True
 
     def __init__(
-        self, env: Env, port: Port, device: Device, addressing: Addressing, go_back_0: bool
+        self, env: Env, port: Port, device: Device, addressing: Addressing, recovery: Recovery
     ) -> None:
         self._env = env
         self._qps = device.qps
         self._groups = device.groups.qps
         self._addressing = addressing
         self._headers = headers_for(env.codec)
-        self._adapter = Adapter(env, port, self._headers, addressing.global_route, go_back_0)
+        self._adapter = Adapter(env, port, self._headers, addressing.global_route, recovery)
         port.scheduler.send_cnp = self._send_cnp
         self.gid, self.lid = addressing.gid, addressing.lid
         self.gsi = Gsi(self._adapter)

@@ -25,7 +25,7 @@ from nodes.host.settings import Settings
 from nodes.kernel.command import parse_command
 from nodes.lab.commands import Process
 from nodes.lab.faults.counts import FaultCounts, took_effect, total
-from nodes.lab.faults.parse import parse_fault
+from nodes.lab.faults.parse import parse_fault, placed
 from nodes.lab.faults.rules import Fault, NodeFault
 from nodes.lab.loop.step import virtual_clock
 from nodes.lab.loop.watch import Watch
@@ -95,7 +95,9 @@ class Lab:
         self._specs: dict[str, NodeSpec] = {}
         self._stopped: dict[str, tuple[NodeHandle, NodeReport]] = {}
         self.observers = list(observers)
-        self._rules = list(imposed)  # and after these, the test's own
+        self._rules: list[Fault] = []  # the imposed ones, and after these the test's own
+        for fault in imposed:
+            self._add_rule(placed(fault, self.network.directory.by_name, self.network.topology))
         self._imposed = len(self._rules)
         self._optional: list[Fault] = []
         self._healed_unfired: list[Fault] = []
@@ -311,13 +313,23 @@ class Lab:
 
     def fault(self, rule: str, optional: bool = False) -> Fault:
         """Its counts start now, and its times with the test. Unless `optional`, it must fire."""
-        fault = parse_fault(rule, names=self.network.directory.by_name or None)
-        self._rules.append(fault)
+        fault = parse_fault(rule, "", self.network.directory.by_name or None, self.network.topology)
+        self._add_rule(fault)
         if optional:
             self._optional.append(fault)
         for handle in self._local_nodes():
             handle.injector.add([fault])
         return fault
+
+    def _add_rule(self, fault: Fault) -> None:
+        self._rules.append(fault)
+        if self.network.injector:
+            self.network.injector.add(fault)
+
+    def network_counts(self) -> list[FaultCounts]:
+        """What each rule has done at links and switches."""
+        injector = self.network.injector
+        return [injector.counts(rule) if injector else FaultCounts() for rule in self._rules]
 
     def heal(self, fault: Fault | None = None) -> None:
         """Takes one rule out of force, or all."""
@@ -326,6 +338,8 @@ class Lab:
             if self._owes_firing(rule):
                 self._healed_unfired.append(rule)
             del self._rules[self._index(rule)]
+            if self.network.injector:
+                self.network.injector.remove(rule)
             for handle in self._local_nodes():
                 handle.injector.remove(rule)
 
@@ -348,7 +362,8 @@ class Lab:
 
     def _counts(self, fault: Fault) -> FaultCounts:
         index = self._index(fault)
-        return total(handle.fault_counts()[index] for handle in self.handles.values())
+        sources = [*(one.fault_counts() for one in self.handles.values()), self.network_counts()]
+        return total(source[index] for source in sources)
 
     def hook(self, node: Node | str, hook: Hook | None) -> None:
         self._handle(node).node.port.intercept().hook = hook

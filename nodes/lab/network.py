@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from nodes.base.env import Env
 from nodes.base.errors import InputError
@@ -13,10 +14,18 @@ from nodes.host.clock import Clock
 from nodes.host.fabrics import Fabric
 from nodes.host.node import Node
 from nodes.host.settings import Settings
+from nodes.lab.faults.actions import set_port
+from nodes.lab.faults.network_injector import NetworkInjector
 from nodes.lab.results.captures import make_recorder, node_captures
 from nodes.lab.results.flows import FlowMeter
 from nodes.lab.results.recording import TRACE, Recording
-from nodes.lab.scenario.network import check_fabric, check_virtual, mtu_of
+from nodes.lab.scenario.network import (
+    check_fabric,
+    check_virtual,
+    congestion_control,
+    for_network,
+    mtu_of,
+)
 from nodes.lab.scenario.schema import Options
 from nodes.link.directory import Directory, Host, parse_address, parse_hardware_address
 from nodes.link.ethernet.interface import Interface
@@ -26,6 +35,7 @@ from nodes.link.media.udp import UdpMedium, require_linux
 from nodes.link.network.link_layer import link_layer
 from nodes.link.network.report import NetworkReport
 from nodes.link.network.timed import Capture, TimedNetwork
+from nodes.link.network.topology import Topology
 from nodes.link.port import Port
 from wire.codec.compiler import CODECS
 from wire.codec.inet import ROCE_PORT
@@ -97,6 +107,7 @@ class Network:
     recording: Recording
     clock: Clock
     timed: TimedNetwork | None = None
+    injector: NetworkInjector | None = None  # of the timed network
 
     def __post_init__(self) -> None:
         self._places: dict[str, MemoryMedium] = {}
@@ -111,6 +122,11 @@ class Network:
             self.timed = TimedNetwork(
                 options.network, layer, env, capture if options.capture else None
             )
+            self.injector = NetworkInjector(self.timed)
+
+    @property
+    def topology(self) -> Topology | None:
+        return self.timed.topology if self.timed else None
 
     def _write(self, block: bytes, nodes: list[str]) -> None:
         for name in (TRACE, *node_captures(self.options, nodes)):
@@ -126,22 +142,27 @@ class Network:
             raise InputError("only a lab that was opened with network={...} has flows and ports")
         flows = [flow for meter in self._meters for flow in meter.reports(now)]
         flows.sort(key=lambda flow: self.directory.by_name[flow.sender].lid)
-        ports = self.timed.port_reports(now)
-        return NetworkReport(flows=flows, ports=ports, deadlock=self.timed.deadlock)
+        return self.timed.report(now, flows)
 
     def create_node(self, name: str, settings: Settings, restarts: int) -> Node:
         """A node that comes back draws new IDs and PSNs."""
         host, options = self.directory.by_name[name], self.options
         seed, codec = f"{options.seed}.{restarts}", CODECS[options.codec]
         env = Env(name, self.clock.now, seed, self.recording.event, codec, self.clock.heap)
-        timed = self.timed.medium(env, host, settings.congestion_control) if self.timed else None
+        timed = None
+        if self.timed and options.network:
+            settings = for_network(settings, options.network)
+            timed = self.timed.medium(env, host, congestion_control(settings, env))
         framing, medium = self._attach(env, host, settings, timed)
         recorder = make_recorder(self.recording, options, name, framing, self.clock.wall)
         line = timed.line if timed else None
         port = Port(env, host, self.directory, framing, medium, recorder, line)
         node = Node(self.fabric, port, self.clock, settings)
-        if timed:
-            self._meters.append(FlowMeter(node))
+        if timed and self.timed and self.injector:
+            self._meters.append(FlowMeter(node, self.timed, mtu_of(self.fabric, settings)))
+            self.injector.attach(node, partial(self.fabric.framing, host, self.directory, settings))
+            timed.on_carrier = partial(set_port, node)
+            node.device.port_active = timed.linked
         return node
 
     def _attach(

@@ -33,6 +33,7 @@ class NodeEvent(msgspec.Struct):
     outcome: str = ""
     action: str = ""
     remedy: str = ""
+    link: str = ""
     reason: str | int = ""
     stopped_ns: int | None = None
 

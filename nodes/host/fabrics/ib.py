@@ -22,7 +22,7 @@ FABRIC = Fabric(
     linktype=InfinibandFraming.linktype,
     framing=lambda host, directory, settings: InfinibandFraming(host),
     stack=lambda env, port, device, settings: IbStack(
-        env, port, device, IbAddressing(port, settings.mtu, settings.ib), settings.go_back_0
+        env, port, device, IbAddressing(port, settings.mtu, settings.ib), settings.recovery
     ),
     events=get_args(InfinibandEvent),
     services={SA_NODE: _administer},

@@ -14,7 +14,7 @@ FABRIC = Fabric(
         host.underlay, directory, settings.peer_ip_id
     ),
     stack=lambda env, port, device, settings: IbStack(
-        env, port, device, RoceAddressing(port, settings.mtu), settings.go_back_0
+        env, port, device, RoceAddressing(port, settings.mtu), settings.recovery
     ),
     ipv6=True,
     ethernet=lambda interface, settings: RoceFrames(interface),

@@ -12,6 +12,7 @@ from nodes.base.giving_up import GiveUp, log_giving_up
 from nodes.base.timers import US
 from nodes.base.units import format_duration
 from nodes.ib.headers import AETH_SIZE, BTH_SIZE, Incoming
+from nodes.ib.rc.settings import Recovery
 from nodes.ib.segmentation import Outbound
 from nodes.link.scheduler import Scheduler
 from nodes.verbs.errors import FATAL_NAKS, Failure
@@ -47,9 +48,9 @@ _RETRY_COUNTERS: dict[str, CounterName] = {
 
 class Requester:
     def __init__(
-        self, env: Env, qp: QueuePair, out: Outbound, scheduler: Scheduler, go_back_0: bool
+        self, env: Env, qp: QueuePair, out: Outbound, scheduler: Scheduler, recovery: Recovery
     ) -> None:
-        self._go_back_0 = go_back_0
+        self._go_back_0 = recovery.method == "go-back-0"
         self._env = env
         self._qp = qp
         self._scheduler = scheduler
@@ -61,6 +62,8 @@ class Requester:
         self._batch: list[bytes] = []  # READ requests, until the end of a pump
         self._fetching = 0  # requests under way that await a response of their own
         self._went_back = False  # since the last progress
+        self._round_trips: deque[tuple[int, int]] | None = deque() if scheduler.rate else None
+        """On a timed link: each PSN that has asked for an ACK on its first try, and when."""
         self._ack_timer = env.timer("an ACK", self._on_timeout)
         self._rnr_timer = env.timer("the end of an RNR delay", self._pump)
 
@@ -125,10 +128,11 @@ class Requester:
         batch, self._batch = self._batch, []
         self._out.send_headers(batch)
 
-    def _send_data(self, wqe: SendWqe) -> bool:
-        """False if the request has to wait."""
+    def _send_data(self, wqe: SendWqe, limit: int = 0) -> bool:
+        """False if the request has to wait. No PSN from `limit` on may leave, if there is one."""
         psn = self._next
-        count = self._flow.take_burst(wqe.end - psn)
+        end = limit if 0 < limit < wqe.end else wqe.end
+        count = self._flow.take_burst(end - psn)
         if not count:
             return False
         out, index = self._out, psn - wqe.start
@@ -139,10 +143,12 @@ class Requester:
             self._flow.release(count)
             self._env.soon(self._flow.serve)
         else:
-            self._sent(count)
             ackreq = 0
-            if self._next == wqe.end or not self._next % self._flow.ack_interval:
-                ackreq, self._asked = 1, self._next
+            if psn + count == end or not (psn + count) % self._flow.ack_interval:
+                ackreq, self._asked = 1, psn + count
+                if self._round_trips is not None and psn >= self._fresh:
+                    self._round_trips.append((psn + count - 1, self._env.now()))
+            self._sent(count)
             out.send_request(wqe, index, payloads, psn, ackreq)
         return True
 
@@ -188,7 +194,11 @@ class Requester:
             (syndrome,) = self._out.headers.read_aeth(packet.data, BTH_SIZE)
         acknowledges = syndrome & SYNDROME_CLASS == SYNDROME_ACK
         if operation is _ACK and acknowledges:
+            if self._round_trips:
+                self._time_round_trip(self._round_trips, psn)
             self._answered_below(psn + 1)
+        elif operation is _ACK and packet.ackreq and self._went_back and psn == self._una:
+            pass  # a selective responder repeats its NAK for each packet that follows a gap
         elif operation is _ACK:
             self._on_nak(psn, syndrome)
         elif not acknowledges:
@@ -196,6 +206,12 @@ class Requester:
         elif self._answered_below(psn):
             self._on_data(packet, psn)
         self._go_on()
+
+    def _time_round_trip(self, asked: deque[tuple[int, int]], psn: int) -> None:
+        while asked and asked[0][0] <= psn:
+            sent, at = asked.popleft()
+            if sent == psn:
+                self._scheduler.round_trip(self._qp.qp_num, self._env.now() - at)
 
     def on_middles(self, psn: int, data: memoryview, starts: range, size: int) -> bool:
         """Takes a run of READ Response Middles at once. If anything is amiss it takes none."""
@@ -352,6 +368,8 @@ class Requester:
         if self._go_back_0 and self._qp.sends:
             self._una = self._qp.sends[0].start
         self._qp.log("retry", why, cause=cause, psn=self._una & PSN_MASK)
+        if self._round_trips:
+            self._round_trips.clear()
         self._flow.rewind()
         self._ack_timer.stop()
         self._next = self._asked = self._una

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nodes.ib.headers import BTH_SIZE, Incoming
 from nodes.ib.placement import Inbound, NotReady, out_of_reach, remote_memory
 from nodes.ib.rc.lone_requests import carry_out
+from nodes.ib.rc.settings import Recovery
 from nodes.ib.segmentation import READ_RESPONSE, Message, Outbound
 from nodes.link.scheduler import Scheduler
 from nodes.verbs.errors import Failure, Refusal
@@ -66,9 +67,9 @@ class Responder:
         out: Outbound,
         scheduler: Scheduler,
         at_end_of_burst: Callable[[Callable[[], None]], None],
-        go_back_0: bool,
+        recovery: Recovery,
     ) -> None:
-        self._go_back_0 = go_back_0
+        self._go_back_0 = recovery.method == "go-back-0"
         self._qp = qp
         self._out = out
         self._at_end_of_burst = at_end_of_burst

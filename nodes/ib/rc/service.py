@@ -3,6 +3,7 @@
 from nodes.ib.headers import Incoming
 from nodes.ib.rc.requester import Requester
 from nodes.ib.rc.responder import Responder
+from nodes.ib.rc.selective import SelectiveRequester, SelectiveResponder
 from nodes.ib.segmentation import Outbound
 from nodes.ib.service import Adapter
 from nodes.verbs.qp import QueuePair
@@ -32,13 +33,17 @@ class ReliableConnection:
         qp, env, port = self.qp, self._adapter.env, self._adapter.port
         if new in (QpState.RTR, QpState.RTS):
             out = Outbound(qp, port, self._adapter.headers, RC)
+            recovery = self._adapter.recovery
+            selective = recovery.method == "selective-repeat"
             if new == QpState.RTR:
-                self._responder = Responder(
-                    qp, out, port.scheduler, self._adapter.due.append, self._adapter.go_back_0
+                responder = SelectiveResponder if selective else Responder
+                self._responder = responder(
+                    qp, out, port.scheduler, self._adapter.due.append, recovery
                 )
                 self._heard = False
             else:
-                self._requester = Requester(env, qp, out, port.scheduler, self._adapter.go_back_0)
+                requester = SelectiveRequester if selective else Requester
+                self._requester = requester(env, qp, out, port.scheduler, recovery)
             return
         for half in (self._responder, self._requester):
             if half:

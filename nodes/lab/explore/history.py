@@ -59,6 +59,8 @@ def history_of(events: Sequence[Event], deserted: Collection[Event] = ()) -> His
 
 
 def _is_break(event: Event) -> bool:
+    if not event.get("partitions", True):  # routes can avoid that link or switch
+        return False
     if event["event"] in ("cut", "link-down"):
         return event["for_ns"] is None or bool(event["for_ns"] >= LONG_OUTAGE)
     return event["event"] in ("killed", "fail-qp", "remove-device")

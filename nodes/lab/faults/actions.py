@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Protocol
 from nodes.api.hotplug import change_address, remove_device
 from nodes.base.events import EventName
 from nodes.host.node import Node
-from nodes.lab.faults.rules import Fault, NodeFault, VerbFault, WorkFault
+from nodes.lab.faults.rules import Fault, NetworkFault, NodeFault, VerbFault, WorkFault
 from nodes.link.faults.spec import PacketFault
+from nodes.link.network.outages import Outages
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import AsyncEventType, QpState
 
@@ -33,6 +34,8 @@ class Action(NamedTuple):
     apply: Callable[[Stage, Any], object] | None = None
     undo: Callable[[Stage, Any], object] | None = None  # after for=, or when it is healed
     shared: bool = False  # if it acts by the clock, every node carries it out
+    places: tuple[str, ...] = ()  # "link" or "switch", if it can act on those of a timed network
+    in_network: Callable[[Outages, NetworkFault], None] | None = None  # its `apply` for those
 
 
 def connected_qps(node: Node) -> list[QueuePair]:
@@ -62,6 +65,12 @@ def _fail_qps(stage: Stage, fault: NodeFault) -> None:
         stage.missed(fault)
 
 
+def set_port(node: Node, active: bool, why: str) -> None:
+    node.device.port_active = active
+    event = AsyncEventType.PORT_ACTIVE if active else AsyncEventType.PORT_ERR
+    node.device.raise_event(event, None, why)
+
+
 def _set_link(down: bool, stage: Stage, fault: NodeFault) -> None:
     """The other nodes only note it, so that as senders they can mark their losses."""
     node, links = stage.node, stage.node.port.intercept().faults.down
@@ -73,13 +82,23 @@ def _set_link(down: bool, stage: Stage, fault: NodeFault) -> None:
             node.env.log("fault", "link-down", for_ns=fault.for_, why=fault.text)
         else:
             node.env.log("fault", "link-up", why=fault.text)
-        node.device.port_active = not down
-        event = AsyncEventType.PORT_ERR if down else AsyncEventType.PORT_ACTIVE
-        node.device.raise_event(event, None, fault.text)
+        set_port(node, not down, fault.text)
         if fault.at is None:
             node.port.liveness.announce()
 
 
+def _begin_outage(outages: Outages, fault: NetworkFault) -> None:
+    outages.begin(fault.place, fault.text, fault.lasts, fault.rate)
+
+
+def _end_outages(outages: Outages, fault: NetworkFault) -> None:
+    for outage in list(outages.active):
+        if {*outage.ends} == {*fault.place}:
+            outages.end(outage, fault.text)
+
+
+_OF_SWITCH: dict[str, Any] = {"places": ("switch",), "in_network": _begin_outage}
+_OF_LINK: dict[str, Any] = {"places": ("link",), "in_network": _begin_outage}
 _kill = _logged("killed", lambda stage, _: stage.kill(None))
 _restart = _logged("killed", lambda stage, fault: stage.kill(fault.after))
 _pause = _logged("paused", lambda stage, _: stage.node.driver.pause())
@@ -94,11 +113,14 @@ ACTIONS = {
     "delay": Action(PacketFault, ("by",)),
     "reorder": Action(PacketFault, ("by", "behind")),
     "corrupt": Action(PacketFault),
-    "kill": Action(NodeFault, (), _kill),
+    "kill": Action(NodeFault, (), _kill, **_OF_SWITCH),
     "pause": Action(NodeFault, ("for_",), _pause, _resume),
-    "restart": Action(NodeFault, ("after",), _restart),
-    "link-down": Action(NodeFault, ("for_",), _link_down, _link_up, shared=True),
-    "link-up": Action(NodeFault, (), _link_up, shared=True),
+    "restart": Action(NodeFault, ("after",), _restart, **_OF_SWITCH),
+    "link-down": Action(NodeFault, ("for_",), _link_down, _link_up, shared=True, **_OF_LINK),
+    "link-up": Action(
+        NodeFault, (), _link_up, shared=True, places=("link",), in_network=_end_outages
+    ),
+    "slow": Action(NodeFault, ("for_", "rate"), **_OF_LINK),
     "fail-qp": Action(NodeFault, ("qp",), _soon(_fail_qps)),
     "remove-device": Action(NodeFault, (), _remove),
     "change-address": Action(NodeFault, (), _readdress),

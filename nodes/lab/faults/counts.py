@@ -15,7 +15,7 @@ class FaultCounts(NamedTuple):
 
 
 def total(parts: Iterable[FaultCounts]) -> FaultCounts:
-    return FaultCounts(*map(sum, zip(*parts, strict=True)))
+    return FaultCounts(*map(sum, zip(FaultCounts(), *parts, strict=True)))
 
 
 def took_effect(fault: Fault, counts: FaultCounts) -> bool:

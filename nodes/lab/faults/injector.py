@@ -10,9 +10,10 @@ import trio
 from nodes.host.node import Node
 from nodes.lab.faults.actions import ACTIONS
 from nodes.lab.faults.counts import FaultCounts, total
-from nodes.lab.faults.rules import Fault, NodeFault, VerbFault, WorkFault
-from nodes.link.faults.matcher import Rule, Tally
+from nodes.lab.faults.rules import Fault, NodeFault, VerbFault, WorkFault, in_network
+from nodes.link.faults.matcher import Faults, Rule, Tally
 from nodes.link.faults.spec import PacketFault
+from nodes.link.port import Port
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import InjectedError, QpState, QpType, WcStatus
 from wire.kinds import Summary, matches
@@ -21,10 +22,10 @@ Spawn = Callable[[Callable[[], Awaitable[object]], str], None]
 
 
 @dataclass(eq=False)
-class _Armed:
-    """A rule other than a packet fault."""
+class Armed:
+    """A rule that acts once, at its `nth` chance."""
 
-    fault: NodeFault | WorkFault | VerbFault
+    fault: Fault
     candidates: int = 0
     fired: int = 0
 
@@ -38,6 +39,18 @@ def _shared(fault: Fault) -> bool:
     return isinstance(fault, NodeFault) and fault.at is not None and ACTIONS[fault.action].shared
 
 
+def anchor_psns(port: Port, faults: Faults, qp: QueuePair) -> None:
+    """Tells the rules where a connection's PSNs start, which `psn=` counts from."""
+    attr, note = qp.attr, faults.note_first_psn
+    if qp.qp_type != QpType.RC or attr.ah is None:
+        return
+    own, peer = port.host.name, port.directory.name(attr.ah.address)
+    if qp.state == QpState.RTR:
+        note(peer, own, (attr.dest_qp_num, qp.qp_num), attr.rq_psn)
+    elif qp.state == QpState.RTS:
+        note(own, peer, (qp.qp_num, attr.dest_qp_num), attr.sq_psn)
+
+
 class Injector:
     """`kill` ends the node, and is given the delay before its restart, if there is one."""
 
@@ -45,8 +58,8 @@ class Injector:
         self.node = node
         self._spawn = spawn
         self._kill = kill
-        self._rules: list[Rule | _Armed] = []
-        self._armed: list[_Armed] = []
+        self._rules: list[Rule | Armed] = []
+        self._armed: list[Armed] = []
 
     def add(self, faults: Sequence[Fault], counts: Sequence[FaultCounts] = ()) -> None:
         """`counts` carry the rules' counts over a restart."""
@@ -69,6 +82,9 @@ class Injector:
 
     def _enlist(self, fault: Fault, count: FaultCounts) -> None:
         node = self.node
+        if in_network(fault):
+            self._rules.append(Armed(fault))  # only to keep its place among the counts
+            return
         if isinstance(fault, PacketFault):
             rule = node.port.intercept().faults.add(fault)
             if fault.psn is not None and self._anchor not in node.device.state_observers:
@@ -78,7 +94,7 @@ class Injector:
                 tally.candidates, tally.fired = count
             self._rules.append(rule)
             return
-        armed = _Armed(fault, *count)
+        armed = Armed(fault, *count)
         self._rules.append(armed)
         if fault.node == node.name or _shared(fault):
             self._armed.append(armed)
@@ -88,7 +104,7 @@ class Injector:
     def remove(self, fault: Fault) -> None:
         """Takes a rule out of force, and undoes a pause or a link failure that it caused."""
         self._rules = [rule for rule in self._rules if rule.fault is not fault]
-        if isinstance(fault, PacketFault):
+        if isinstance(fault, PacketFault) and not fault.over:
             self.node.port.intercept().faults.remove(fault)
         for armed in [armed for armed in self._armed if armed.fault is fault]:
             self._armed.remove(armed)
@@ -100,22 +116,13 @@ class Injector:
         """In the order in which the rules were added."""
         counts = []
         for rule in self._rules:
-            parts: list[Tally] | list[_Armed]
-            parts = [rule] if isinstance(rule, _Armed) else list(rule.tallies.values())
+            parts: list[Tally] | list[Armed]
+            parts = [rule] if isinstance(rule, Armed) else list(rule.tallies.values())
             counts.append(total(FaultCounts(part.candidates, part.fired) for part in parts))
         return counts
 
     def _anchor(self, qp: QueuePair) -> None:
-        """Tells the rules where a connection's PSNs start, which `psn=` counts from."""
-        port, attr = self.node.port, qp.attr
-        if qp.qp_type != QpType.RC or attr.ah is None:
-            return
-        note = port.intercept().faults.note_first_psn
-        own, peer = port.host.name, port.directory.name(attr.ah.address)
-        if qp.state == QpState.RTR:
-            note(peer, own, (attr.dest_qp_num, qp.qp_num), attr.rq_psn)
-        elif qp.state == QpState.RTS:
-            note(own, peer, (qp.qp_num, attr.dest_qp_num), attr.sq_psn)
+        anchor_psns(self.node.port, self.node.port.intercept().faults, qp)
 
     # Nodes and links
 
@@ -131,7 +138,7 @@ class Injector:
         else:
             self._spawn(wait, "a fault's time")
 
-    def _waiting(self) -> list[tuple[_Armed, str]]:
+    def _waiting(self) -> list[tuple[Armed, str]]:
         return [
             (armed, armed.fault.on)
             for armed in self._armed
@@ -151,7 +158,7 @@ class Injector:
                 self._act(armed)
         self._watch()
 
-    def _act(self, armed: _Armed) -> None:
+    def _act(self, armed: Armed) -> None:
         fault, node = armed.fault, self.node
         assert isinstance(fault, NodeFault)
         if armed not in self._armed or not (armed.takes_turn() or fault.at is not None):

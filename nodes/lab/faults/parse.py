@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
+
+from msgspec.structs import asdict
 
 from nodes.base.config import (
     at,
@@ -14,9 +17,11 @@ from nodes.base.config import (
     within,
 )
 from nodes.base.errors import InputError, unknown
+from nodes.base.units import format_rate
 from nodes.lab.faults.actions import ACTIONS
-from nodes.lab.faults.rules import Fault
+from nodes.lab.faults.rules import Fault, NetworkFault, NodeFault
 from nodes.link.faults.spec import PacketFault
+from nodes.link.network.topology import Topology
 
 
 def _table_of(line: str) -> dict[str, Any]:
@@ -43,19 +48,34 @@ def _line_of(table: Mapping[str, Any]) -> str:
     return " ".join([*first, *(f"{name}={value}" for name, value in words.items())])
 
 
-def parse_fault(rule: object, key: str = "", names: Collection[str] | None = None) -> Fault:
+def parse_fault(
+    rule: object,
+    key: str = "",
+    names: Collection[str] | None = None,
+    topology: Topology | None = None,
+) -> Fault:
     """`names`, if given, are the only nodes that the rule may mention."""
     if isinstance(rule, Mapping):
-        return _build(rule, _line_of(rule), key, names)
+        return _checked(_build(rule, _line_of(rule), key), key, names, topology)
     if not isinstance(rule, str):
         raise at(key, f"expected a rule such as 'drop cm.req nth=1', not {rule!r}")
     try:
-        return _build(_table_of(rule), " ".join(rule.split()), "", names)
+        return _checked(_build(_table_of(rule), " ".join(rule.split()), ""), "", names, topology)
     except InputError as error:
         raise at(f"fault {rule!r}", error) from None
 
 
-def _build(given: Mapping[str, Any], text: str, key: str, names: Collection[str] | None) -> Fault:
+def placed(fault: Fault, names: Collection[str], topology: Topology | None) -> Fault:
+    """Makes a rule the network's, if it names a link or a switch."""
+    if topology is None or type(fault) is not NodeFault:
+        return fault
+    place = None if fault.node in names else topology.place_named(fault.node)
+    if fault.node in topology.homes and not ACTIONS[fault.action].apply:
+        place = fault.node, topology.homes[fault.node]  # it stands for its link
+    return NetworkFault(**asdict(fault), place=place) if place else fault
+
+
+def _build(given: Mapping[str, Any], text: str, key: str) -> Fault:
     action = next((value for name, value in given.items() if fold(name) == "action"), None)
     if action is None:
         raise at(key, f"'action' is missing (choices: {', '.join(ACTIONS)})")
@@ -69,8 +89,42 @@ def _build(given: Mapping[str, Any], text: str, key: str, names: Collection[str]
         takers = [other for other in rows if name in rows[other]]
         if takers and action not in takers:
             raise at(key, f"{name.rstrip('_')}= goes with {' or '.join(takers)}, not {action}")
-    for field in ("from_", "to", "node"):
-        node = getattr(fault, field, None)
-        if names is not None and node is not None and node not in names:
-            raise at(join(key, field.rstrip("_")), unknown("node", node, names))
     return fault
+
+
+def _checked(
+    fault: Fault, key: str, names: Collection[str] | None, topology: Topology | None
+) -> Fault:
+    fault = placed(fault, names or (), topology)
+    if isinstance(fault, NetworkFault):
+        within(key, partial(_check_place, fault, topology))
+        return fault
+    row, over = ACTIONS[fault.action], getattr(fault, "over", None)
+    if (over or (row.places and not row.apply)) and names is not None and not topology:
+        raise at(key, f"{'over=' if over else fault.action} needs a [network] table")
+    links = list(map(str, topology.links)) if topology else []
+    if over and topology and len(topology.place_named(over) or ()) != 2:
+        raise at(join(key, "over"), unknown("link", over, links))
+    for field in ("from_", "to", "node"):
+        name = getattr(fault, field, None)
+        if names is not None and name is not None and name not in names:
+            what, others = "node", []
+            if topology and row.places:
+                what = f"node or {row.places[0]}"
+                others = links if "link" in row.places else list(topology.neighbours)
+            raise at(join(key, field.rstrip("_")), unknown(what, name, [*names, *others]))
+    if topology and row.places and not row.apply:  # before the lab has any node
+        raise at(join(key, "node"), unknown("link", getattr(fault, "node", ""), links))
+    return fault
+
+
+def _check_place(fault: NetworkFault, topology: Topology | None) -> None:
+    kind = "link" if len(fault.place) > 1 else "switch"
+    if kind not in ACTIONS[fault.action].places:
+        takers = ", ".join(action for action, row in ACTIONS.items() if kind in row.places)
+        raise InputError(f"{fault.node} is a {kind}, which takes {takers}, and not {fault.action}")
+    if not fault.triggered:
+        raise InputError("a switch's restart needs at=TIME or on=PACKET, and no kill before it")
+    for link in topology.links if topology and fault.rate else ():
+        if {link.near, link.far} == {*fault.place} and fault.rate and fault.rate > link.rate:
+            raise InputError(f"rate= is above the link's own {format_rate(link.rate)}")

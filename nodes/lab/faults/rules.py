@@ -11,7 +11,7 @@ from nodes.base.config import (
     fold,
 )
 from nodes.base.errors import InputError
-from nodes.base.units import Duration
+from nodes.base.units import Duration, Rate
 from nodes.link.faults.spec import Number24, PacketFault, Pattern, Positive
 from nodes.verbs.types import WcStatus
 
@@ -46,6 +46,7 @@ class NodeFault(Struct, frozen=True, kw_only=True):
     for_: Duration | None = None
     after: Duration = 0
     qp: Number24 | None = None
+    rate: Rate | None = None
 
     def __post_init__(self) -> None:
         if self.at is not None and self.on is not None:
@@ -54,11 +55,23 @@ class NodeFault(Struct, frozen=True, kw_only=True):
             raise InputError(f"{self.action} needs at=TIME or on=PACKET")
         if self.nth != 1 and self.on is None:
             raise InputError("nth= goes with on=")
+        if self.action == "slow" and self.rate is None:
+            raise InputError("slow needs rate=, as in 'slow leaf1-spine1 rate=10Gbps at=1ms'")
 
     @property
     def triggered(self) -> bool:
         """False for a restart that waits for another rule to kill the node."""
         return self.at is not None or self.on is not None
+
+
+class NetworkFault(NodeFault, frozen=True, kw_only=True):
+    """Its `node` names a link or a switch of a timed network."""
+
+    place: tuple[str, ...]
+
+    @property
+    def lasts(self) -> int | None:
+        return self.after if self.action == "restart" else self.for_
 
 
 class WorkFault(Struct, frozen=True, kw_only=True):
@@ -85,3 +98,7 @@ class VerbFault(Struct, frozen=True, kw_only=True):
 
 
 Fault = PacketFault | NodeFault | WorkFault | VerbFault
+
+
+def in_network(fault: Fault) -> bool:
+    return isinstance(fault, NetworkFault) or (isinstance(fault, PacketFault) and bool(fault.over))

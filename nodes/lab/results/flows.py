@@ -7,10 +7,13 @@ from nodes.base.timers import SECOND
 from nodes.host.node import Node
 from nodes.iwarp.cm.connection import Connection
 from nodes.iwarp.rdmap.stream import IwarpTransport
-from nodes.link.network.report import FlowReport
+from nodes.link.network.event_queue import PS, wire_time
+from nodes.link.network.ports import Route
+from nodes.link.network.report import FlowName, FlowReport
+from nodes.link.network.timed import TimedNetwork
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
-from nodes.verbs.types import RecvWR, WcStatus, WorkCompletion
+from nodes.verbs.types import QpType, RecvWR, WcStatus, WorkCompletion
 
 
 @dataclass(slots=True)
@@ -22,8 +25,29 @@ class _Flow:
     end: int  # of the last request, whatever became of it
     owed: int = 0  # requests that have not succeeded
     bytes: int = 0
+    reliable: bool = True
+    mtu: int = 0
+    wire_bytes: int = 0
+    spells: int = 0  # stretches of time with a request under way
+    idle: int = 0  # the time between them
 
-    def report(self, now: int) -> FlowReport:
+    def slowdown(self, route: Route) -> float | None:
+        """Alone, each spell takes a round trip, beside its bytes' time on the slowest link."""
+        if self.owed or not (self.reliable and route.lanes):
+            return None
+        ports = [lane.port for lane in route.lanes]
+        slowest, *others = sorted(port.link.rate for port in ports)
+        layer = ports[0].layer
+        frame = layer.wire_bytes(
+            min(self.bytes // self.spells, self.mtu - layer.within_mtu), self.mtu
+        )
+        ack = layer.wire_bytes(0, self.mtu)
+        trip = sum(2 * port.latency + wire_time(ack, port.link.rate) for port in ports)
+        trip += sum(wire_time(frame, rate) for rate in others)
+        alone = wire_time(self.wire_bytes, slowest) + self.spells * trip
+        return round((self.end - self.start - self.idle) * PS / alone, 3)
+
+    def report(self, now: int, route: Route | None, sprayed: bool) -> FlowReport:
         end = self.end
         if self.owed and not self.start < end < now:
             end = max(now, self.start)
@@ -36,20 +60,30 @@ class _Flow:
             start_ns=self.start,
             completion_ns=None if self.owed else took,
             goodput_bps=self.bytes * 8 * SECOND // max(took, 1),
+            slowdown=self.slowdown(route) if route else None,
+            priority=route.lanes[0].priority if route and route.lanes else None,
+            path=[lane.port.device for lane in route.lanes[1:]] if route and not sprayed else [],
         )
 
 
 class FlowMeter:
     """Observes the device of one node, in one of its lives."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, network: TimedNetwork, mtu: int) -> None:
+        self._network, self._mtu = network, mtu
+        self._iwarp = node.fabric == "iwarp"
         self._name, self._directory, self._now = node.name, node.port.directory, node.env.now
         self._flows: dict[tuple[QueuePair, str], _Flow] = {}
         self._posted: dict[int, _Flow] = {}  # by the id of each request under way
         node.device.observers.append(self)
 
     def reports(self, now: int) -> list[FlowReport]:
-        return [flow.report(now) for flow in self._flows.values()]
+        router = self._network.router
+        return [
+            flow.report(now, router.latest.get(name), router.sprays)
+            for flow in self._flows.values()
+            for name in [FlowName(flow.sender, flow.receiver, None if self._iwarp else flow.qp)]
+        ]
 
     def _receiver(self, qp: QueuePair, wqe: SendWqe) -> str:
         transport = qp.transport
@@ -64,6 +98,11 @@ class FlowMeter:
             if (flow := self._flows.get((qp, receiver))) is None:
                 now = self._now()
                 flow = self._flows[qp, receiver] = _Flow(self._name, receiver, qp.qp_num, now, now)
+                flow.reliable = qp.qp_type == QpType.RC
+                flow.mtu = self._mtu if self._iwarp else qp.attr.path_mtu or self._mtu
+            if not flow.owed:
+                flow.spells += 1
+                flow.idle += self._now() - flow.end
             flow.owed += 1
             self._posted[id(wqe)] = flow
 
@@ -81,6 +120,7 @@ class FlowMeter:
     def _done(self, flow: _Flow, size: int) -> None:
         flow.owed -= 1
         flow.bytes += size
+        flow.wire_bytes += self._network.layer.wire_bytes(size, flow.mtu)
         flow.end = self._now()
 
     def reset(self, qp: QueuePair) -> None:

@@ -44,7 +44,7 @@ def version() -> str:
 def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
     reports = ending.reports
     expectations = _check_expectations(scenario.expectations, ending, trace)
-    faults = _check_faults(scenario, reports)
+    faults = _check_faults(scenario, ending)
     problems = [
         problem
         for name, report in reports.items()
@@ -192,10 +192,11 @@ def _program_problem(
     return Problem(_KIND_OF_OUTCOME[report.outcome], name, f"{name}{verb}: {report.error}")
 
 
-def _check_faults(scenario: Scenario, reports: dict[str, NodeReport]) -> list[FaultReport]:
+def _check_faults(scenario: Scenario, ending: Ending) -> list[FaultReport]:
     checked = []
+    sources = [*(report.faults for report in ending.reports.values()), ending.network_faults]
     for index, fault in enumerate(scenario.faults):
-        counts = total(report.faults[index] for report in reports.values() if report.faults)
+        counts = total(source[index] for source in sources if source)
         checked.append(FaultReport(fault.text, *counts, took_effect(fault, counts)))
     return checked
 

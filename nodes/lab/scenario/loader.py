@@ -114,13 +114,16 @@ def load_hook(name: str, base: Path) -> Hook:
     return function
 
 
-def load_function(name: str, base: Path, default: str) -> tuple[ModuleType, Callable[..., Any]]:
+def load_function(
+    name: str, base: Path, default: str, what: str = "function"
+) -> tuple[ModuleType, Callable[..., Any]]:
     file, _, wanted = name.rpartition(":") if ".py:" in name else (name, "", default)
     module = _load_file((base / Path(file).expanduser()).resolve())
     function = getattr(module, wanted, None)
     if not callable(function):
-        defined = (key for key, value in vars(module).items() if inspect.isfunction(value))
-        raise unknown(f"function of {file}", wanted, defined)
+        is_one = inspect.isclass if what == "class" else inspect.isfunction
+        defined = (key for key, value in vars(module).items() if is_one(value))
+        raise unknown(f"{what} of {file}", wanted, defined)
     return module, function
 
 

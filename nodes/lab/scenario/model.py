@@ -19,7 +19,12 @@ from nodes.lab.scenario.expectations import Expectation, check_expectation, chec
 from nodes.lab.scenario.files import BUNDLED, find_scenario, override, read_document
 from nodes.lab.scenario.loader import Program, load_hook, load_program, staying_in_place
 from nodes.lab.scenario.measures import with_units
-from nodes.lab.scenario.network import check_network, check_settings, check_virtual
+from nodes.lab.scenario.network import (
+    check_network,
+    check_settings,
+    check_virtual,
+    with_files_found,
+)
 from nodes.lab.scenario.schema import (
     FORMAT,
     MAX_NODES,
@@ -30,6 +35,7 @@ from nodes.lab.scenario.schema import (
     lookup,
     settings_placed,
 )
+from nodes.link.network.topology import Topology
 
 MAX_FAULTS = MAX_EXPECTATIONS = 1000
 COMMAND_CAPTURE_LIMIT = 1 << 30
@@ -133,9 +139,10 @@ def build_scenario(
     if closed:
         _add_services(nodes, fabric, parsed)
     _check_names(nodes)
-    devices = _check_network(parsed, fabric, nodes, closed)
+    topology = _check_network(parsed, fabric, nodes, closed)
+    devices = [*nodes, *topology.neighbours] if topology else []
     faults = [
-        parse_fault(rule, f"faults[{index}]", nodes if closed else None)
+        parse_fault(rule, f"faults[{index}]", nodes if closed else None, topology)
         for index, rule in enumerate(as_list(parsed.faults), 1)
     ]
     _check_restarts(faults)
@@ -172,16 +179,14 @@ def _network_applied(document: dict[str, Any]) -> dict[str, Any]:
 
 def _check_network(
     document: Document, fabric: Fabric, nodes: dict[str, NodeSpec], closed: bool
-) -> list[str]:
-    """Gives the nodes and switches of a timed network, if there is one."""
-    for node in nodes.values():
-        check_settings(node.settings, document.network, fabric)
+) -> Topology | None:
+    for own in {id(node.settings): node.settings for node in nodes.values()}.values():
+        check_settings(own, document.network, fabric)
     if document.network is None:
-        return []
+        return None
     check_virtual(document.virtual and closed)
     settings = {name: node.settings for name, node in nodes.items()}
-    topology = check_network(document.network, fabric, document.ipv6, settings).topology
-    return [*nodes, *topology.neighbours]
+    return check_network(document.network, fabric, document.ipv6, settings).topology
 
 
 def _add_nodes(
@@ -191,7 +196,7 @@ def _add_nodes(
     key = join("nodes", name)
     table: NodeTable = convert(settings_placed(raw), NodeTable, key)
     settings = convert(merge(document.settings, table.settings), Settings, join(key, "settings"))
-    hook = table.hook
+    settings, hook = with_files_found(settings, base), table.hook
     common = NodeSpec(name, None, {}, settings, table.start, table.daemon)
     program: Program | None = None
     if (table.program is None) == (table.command is None):

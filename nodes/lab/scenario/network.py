@@ -1,16 +1,28 @@
 """Checks a `[network]` table against the rest of a scenario or a lab."""
 
 from collections.abc import Mapping
+from functools import partial
 from ipaddress import IPv4Address
+from pathlib import Path
 
-from nodes.base.config import at
+from msgspec.structs import replace
+
+from nodes.base.config import at, within
 from nodes.base.env import Env
+from nodes.base.timers import US
 from nodes.host.fabrics import Fabric
 from nodes.host.settings import Settings
+from nodes.lab.scenario.loader import load_function
+from nodes.link.congestion import ControlFactory
+from nodes.link.congestion.dcqcn import Dcqcn
+from nodes.link.congestion.timely import Timely
+from nodes.link.congestion.users import UsersControl, check_class
 from nodes.link.directory import Host
 from nodes.link.network.link_layer import link_layer
 from nodes.link.network.spec import NetworkSpec
 from nodes.link.network.timed import TimedNetwork
+
+_SPRAY_WINDOW = 20 * US
 
 
 def mtu_of(fabric: Fabric, settings: Settings) -> int:
@@ -29,12 +41,45 @@ def check_fabric(spec: NetworkSpec, fabric: Fabric) -> None:
 
 
 def check_settings(settings: Settings, spec: NetworkSpec | None, fabric: Fabric) -> None:
-    if settings.congestion == "dcqcn" and fabric.name != "roce":
-        raise at("congestion", f"dcqcn belongs to RoCE, and the fabric is {fabric.name}")
-    if settings.congestion == "dcqcn" and spec is None:
-        raise at("congestion", "dcqcn needs a link with a rate; add a [network] table")
-    if settings.retransmission == "go-back-0" and fabric.name == "iwarp":
-        raise at("retransmission", "go-back-0 belongs to RC, and on iwarp TCP retransmits")
+    if (control := settings.congestion) != "none":
+        name = control.__name__ if isinstance(control, type) else Path(control).name
+        if fabric.name != "roce":
+            raise at("congestion", f"{name} belongs to RoCE, and the fabric is {fabric.name}")
+        if spec is None:
+            raise at("congestion", f"{name} needs a link with a rate; add a [network] table")
+        within("congestion", lambda: congestion_control(settings, Env("", lambda: 0)))
+    if (method := settings.retransmission) != "go-back-n" and fabric.name == "iwarp":
+        raise at("retransmission", f"{method} belongs to RC, and on iwarp TCP retransmits")
+
+
+def with_files_found(settings: Settings, base: Path) -> Settings:
+    """A scenario names a user's congestion control from its own folder."""
+    name = settings.congestion
+    if isinstance(name, str) and ".py" in name:
+        return replace(settings, congestion=str(base / Path(name).expanduser()))
+    return settings
+
+
+def for_network(settings: Settings, spec: NetworkSpec) -> Settings:
+    """Sprayed packets overtake each other all the time, so that alone shows no loss."""
+    selective = settings.selective_repeat
+    if spec.routing == "spray" and selective.reorder_window is None:
+        return replace(settings, selective_repeat=replace(selective, reorder_window=_SPRAY_WINDOW))
+    return settings
+
+
+def congestion_control(settings: Settings, env: Env) -> ControlFactory | None:
+    kind = settings.congestion
+    if kind == "none":
+        return None
+    if kind == "dcqcn":
+        return partial(Dcqcn, settings.dcqcn)
+    if kind == "timely":
+        return partial(Timely, settings.timely)
+    if isinstance(kind, str):
+        _, kind = load_function(kind, Path.cwd(), "Control", "class")
+    check_class(kind, settings.congestion_args)
+    return partial(UsersControl, kind, settings.congestion_args, env.timers.fail)
 
 
 def check_network(

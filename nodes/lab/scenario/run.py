@@ -188,7 +188,9 @@ def _perform(
             clock.stop()
             if timed := lab.network.timed:
                 now = lasted(scenario, ending, recording)
-                ending = ending._replace(network=lab.network.report(now))
+                ending = ending._replace(
+                    network=lab.network.report(now), network_faults=lab.network_counts()
+                )
                 if isinstance(recording, FileRecording):
                     recording.capture(TIMELINE)(encode_json(timed.timeline(now)))
             loop.leave(options.grace, ending)

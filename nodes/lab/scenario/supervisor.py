@@ -1,6 +1,6 @@
 """Starts a scenario's programs in a lab, and decides when the run is over, in either clock."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 import trio
@@ -11,6 +11,7 @@ from nodes.base.timers import SECOND
 from nodes.base.units import format_duration
 from nodes.base.waiting import Mailbox
 from nodes.host.clock import Clock
+from nodes.lab.faults.counts import FaultCounts
 from nodes.lab.lab import Lab
 from nodes.lab.loop.stalls import POLL, until_stalled
 from nodes.lab.node_handle import Notice, RestartState, Status
@@ -31,6 +32,7 @@ class Ending(NamedTuple):
     epoch_ns: int
     lost: Problem | None = None  # what became of the process that all the nodes shared
     network: NetworkReport | None = None
+    network_faults: Sequence[FaultCounts] = ()  # for each rule, at the links and switches
 
 
 class Supervisor:

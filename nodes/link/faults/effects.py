@@ -24,6 +24,12 @@ _ACTIONS = {
 }
 
 
+def fates_of(rules: list[Rule]) -> list[Fate]:
+    """The gravest first."""
+    texts = {rule.fault.action: rule.fault.text for rule in rules}
+    return [Fate(action, texts[name]) for name, action in _ACTIONS.items() if name in texts]
+
+
 @dataclass
 class _Overtaken:
     """A reordered packet, held until `behind` later ones have passed or its timer fires."""
@@ -57,7 +63,7 @@ class Effects:
     ) -> None:
         """Traces one datagram with its fate, and passes on what is left of it."""
         hit = {rule.fault.action: rule.fault for rule in rules}
-        fates = [Fate(action, hit[name].text) for name, action in _ACTIONS.items() if name in hit]
+        fates = fates_of(rules)
         if fate:
             fates.append(fate)
         comment = "; ".join(map(str, fates))

@@ -153,12 +153,16 @@ class Faults:
             self._first_psn[requester, responder, qpns[1], False] = psn
             self._first_psn[responder, requester, qpns[0], True] = psn
 
-    def hits(self, sender: str, receiver: str, packet: Summary) -> list[Rule]:
+    def hits(
+        self, sender: str, receiver: str, packet: Summary, among: list[Rule] | None = None
+    ) -> list[Rule]:
         relative = None
         if packet.psn is not None and any(rule.fault.psn is not None for rule in self.rules):
             flow = sender, receiver, packet.qp, packet.is_response
             relative = (packet.psn - self._first_psn.setdefault(flow, packet.psn)) & PSN_MASK
-        hit = [rule for rule in self.rules if rule.hits(sender, receiver, packet, relative)]
+        hit = [
+            rule for rule in among or self.rules if rule.hits(sender, receiver, packet, relative)
+        ]
         for listener in self.listeners:
             listener(packet, hit)
         return hit

@@ -53,6 +53,7 @@ class PacketFault(Struct, frozen=True, kw_only=True):
     packet: Pattern = "*"
     from_: str | None = None
     to: str | None = None
+    over: str | None = None  # a link of a timed network, as A-B
     qp: Number24 | None = None
     psn: Number24 | None = None  # counted from the connection's first
     at: Duration = 0
@@ -69,7 +70,7 @@ class PacketFault(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.packet == PAUSE:
-            raise InputError("rules act at a node's port, so pause frames are beyond their reach")
+            raise InputError("pause frames are beyond the reach of rules")
         if self.action == "delay" and self.by is None:
             raise InputError("delay needs by=, as in 'delay rc.ack by=5ms'")
         if self.for_ is not None and self.until is not None:

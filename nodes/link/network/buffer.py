@@ -3,7 +3,7 @@
 from nodes.base.config import at
 from nodes.link.network.event_queue import BYTE_PS
 from nodes.link.network.link_layer import LinkLayer
-from nodes.link.network.ports import LinkPort
+from nodes.link.network.ports import Lane, LinkPort
 
 SWITCH_SHARE = 8  # a port may hold an eighth of what is free
 
@@ -19,7 +19,7 @@ def headroom(port: LinkPort, layer: LinkLayer, largest: int) -> int:
 
 
 class SharedBuffer:
-    """With PFC, each port's headroom is set aside, and the rest is shared."""
+    """Headroom is set aside for each lossless priority of each port, and the rest is shared."""
 
     def __init__(self, owner: str, size: int, pfc: bool, share: int, key: str) -> None:
         self.owner = owner
@@ -37,9 +37,9 @@ class SharedBuffer:
     def fit(self, layer: LinkLayer, largest: int, port: LinkPort) -> None:
         """Makes room at one of its ports for frames of up to `largest` bytes."""
         self._hysteresis = 2 * largest
-        if self._pfc:
-            more = headroom(port, layer, largest) - port.headroom
-            port.headroom += more
+        for lane in (lane for lane in port.lanes.values() if lane.lossless):
+            more = headroom(port, layer, largest) - lane.headroom
+            lane.headroom += more
             self._reserved += more
             self.free -= more
 
@@ -52,33 +52,33 @@ class SharedBuffer:
             why += f" beside the {self._reserved:,} of headroom that PFC needs for its {ports}"
         raise at(self._key, why)
 
-    def admit(self, now: int, port: LinkPort, size: int) -> bool:
-        """Finds room for a frame that has come in by `port`."""
-        if self._pfc:
-            if port.pausing or (port.held + size) * self._share > self.free:
-                if not port.pausing:
-                    port.set_pausing(now, True)
-                if port.overflow + size > port.headroom:
-                    self.release(now, port, 0)  # it may hold no frame to lift the pause later
+    def admit(self, now: int, lane: Lane, size: int) -> bool:
+        """Finds room for a frame that has come in by `lane`."""
+        if lane.lossless:
+            if lane.pausing or (lane.held + size) * self._share > self.free:
+                if not lane.pausing:
+                    lane.port.set_pausing(now, lane, True)
+                if lane.overflow + size > lane.headroom:
+                    self.release(now, lane, 0)  # it may hold no frame to lift the pause later
                     return False
-                port.overflow += size
+                lane.overflow += size
                 return True
-        elif size > self.free:
+        elif size + (lane.held if self._pfc else 0) > self.free:  # it leaves the lossless ones room
             return False
-        port.held += size
+        lane.held += size
         self.free -= size
         return True
 
-    def release(self, now: int, port: LinkPort, size: int) -> None:
-        if not port.pausing:
-            port.held -= size
+    def release(self, now: int, lane: Lane, size: int) -> None:
+        if not lane.pausing:
+            lane.held -= size
             self.free += size
             return
-        shared = max(size - port.overflow, 0)  # the headroom empties first
-        port.overflow -= size - shared
-        port.held -= shared
+        shared = max(size - lane.overflow, 0)  # the headroom empties first
+        lane.overflow -= size - shared
+        lane.held -= shared
         self.free += shared
-        if not port.overflow and (
-            not port.held or (port.held + self._hysteresis) * self._share <= self.free
+        if not lane.overflow and (
+            not lane.held or (lane.held + self._hysteresis) * self._share <= self.free
         ):
-            port.set_pausing(now, False)
+            lane.port.set_pausing(now, lane, False)

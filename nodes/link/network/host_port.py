@@ -1,22 +1,27 @@
-"""A node's end of its link. The port outlives a restart, and each life has a medium of its own."""
+"""An adapter's end of its link. The port outlives a restart, and each life has its own medium."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 
 from nodes.base.env import Env
 from nodes.base.path import Path
 from nodes.link import liveness
+from nodes.link.congestion import ControlFactory
+from nodes.link.directory import Host
 from nodes.link.media import Medium
 from nodes.link.network.event_queue import PS, wire_time
-from nodes.link.network.line_rate import CongestionControl, LineRateScheduler
+from nodes.link.network.line_rate import LineRateScheduler
 from nodes.link.network.link_layer import CNP_DSCP, DATA_DSCP, DEST_QP
-from nodes.link.network.ports import Frame, LinkPort, Route
-from wire.codec.inet import CE, ECT, PLAIN, Envelope
+from nodes.link.network.ports import Cause, Frame, Lane, LinkPort, Route
+from nodes.link.network.report import OutageReport
+from nodes.link.network.routing import NO_FLOW, Router
+from wire.codec.inet import CE, ECT, Envelope
 
-Router = Callable[[str, bytes, Envelope], Route | None]
-"""The route to an address, for a flow label and an envelope."""
+_MOST_SPELLS = 256
+_SILENCE = 32  # frames' time, after which a flow's next frame begins a new spell
 
 
 @lru_cache(maxsize=16384)
@@ -34,26 +39,34 @@ def _marked(envelope: Envelope) -> Envelope:
 class HostPort(LinkPort):
     medium: NetworkMedium | None = None
     intake_rate: int | None = None  # of a slow receiver
-    _intake_free_at = 0
+    received: deque[Frame]  # those that the node has not taken in yet
     _draining = False
 
     def plug(self, medium: NetworkMedium | None) -> None:
         """What the last life had not yet sent or taken in is gone with it."""
-        self.queue.clear()
-        self.urgent.clear()
-        while self.received:
-            self._release(self.events.now(), self.received.popleft())
-        self.medium = medium
+        if self.medium:
+            self.medium.line.unplugged = True
+            while self.received:
+                self._release(self.events.now(), self.received.popleft())
+        for lane in self.lanes.values():
+            lane.queue.clear()
+            lane.senders.clear()
+        self.medium, self.received = medium, deque()
+
+    def set_outage(self, now: int, outage: OutageReport | None) -> None:
+        before = self.outage
+        LinkPort.set_outage(self, now, outage)
+        if self.medium and (changed := outage or before) and not (outage and before):
+            self.medium.on_carrier(not outage, changed.rule)
 
     # Sending
 
-    def _has_data(self) -> bool:
-        medium = self.medium
-        return bool(self.queue or (medium and medium.line.ready and medium.runs()))
+    def _has_data(self, lane: Lane) -> bool:
+        return bool(lane.queue or (lane.senders and self.medium and self.medium.runs()))
 
-    def _take(self, now: int) -> Frame | None:
-        queue, medium = self.queue, self.medium
-        if not queue and medium and medium.runs() and (flow := medium.line.next_turn(now)):
+    def _take(self, now: int, lane: Lane) -> Frame | None:
+        queue, medium = lane.queue, self.medium
+        if not queue and medium and medium.runs() and (flow := medium.line.next_turn(now, lane)):
             counters, timers = medium.env.counters, medium.env.timers
             before = counters["tx_bytes"]
             try:
@@ -62,31 +75,39 @@ class HostPort(LinkPort):
                 timers.fail(error)
             if size := counters["tx_bytes"] - before:
                 size += self.layer.around + self._gap
-                if not queue:  # a fault took the packet, which has had its time on the wire
+                # A packet that a fault took has had its time on the wire.
+                if not (queue or (flow.lane and flow.lane.queue)):
                     self.free_at = now + wire_time(size, self.rate)
-            medium.line.end_turn(now, flow, size)
+            medium.line.end_turn(now, lane, flow, size)
         return queue.popleft() if queue else None
 
     def transmit(self, now: int, frame: Frame) -> None:
         LinkPort.transmit(self, now, frame)
-        if not frame.urgent:
-            frame.route.rates.add(now, frame.size + self._gap, self.free_at)
+        route, end = frame.route, self.free_at
+        if not route.urgent:
+            route.rates.add(now, frame.size + self._gap, end)
+            if now > route.spell_ends and len(route.spells) < _MOST_SPELLS:
+                route.spells.append([now, end])
+            route.spells[-1][1] = end
+            route.spell_ends = end + _SILENCE * (end - now)
 
     # Receiving
 
     def receive(self, now: int, frame: Frame) -> None:
         self.rx_packets += 1
         self.rx_bytes += frame.size
-        if frame.marked:
-            self._witness.marked(frame)
+        if frame.marked or frame.note:
+            self._witness.altered(frame)
         if (medium := self.medium) is None:
             return
-        if medium.runs() and (frame.urgent or not (self.intake_rate or self.received)):
+        if medium.runs() and (not (self.intake_rate or self.received) or frame.route.urgent):
             medium.deliver(now, frame)
-        elif self.buffer.admit(now, self, frame.size):
+        elif self.buffer.admit(now, lane := frame.route.lanes[-1].peer, frame.size):
             self.received.append(frame)
             self.queued += frame.size
             self.depths.note(now, self.queued)
+            if lane.pausing and not lane.blames:
+                lane.blames = Cause(lane.peer, frame.route)
             self.drain(now)
         else:
             self.drop(now, frame, f"the receive buffer of {self.device} was full")
@@ -109,14 +130,20 @@ class HostPort(LinkPort):
     def _release(self, now: int, frame: Frame) -> None:
         self.queued -= frame.size
         self.depths.note(now, self.queued)
-        self.buffer.release(now, self, frame.size)
+        self.buffer.release(now, frame.route.lanes[-1].peer, frame.size)
 
 
 class NetworkMedium(Medium):
     window = 1 << 20
 
     def __init__(
-        self, env: Env, port: HostPort, router: Router, control: CongestionControl | None, ecn: bool
+        self,
+        env: Env,
+        host: Host,
+        port: HostPort,
+        router: Router,
+        control: ControlFactory | None,
+        ecn: bool,
     ) -> None:
         self.env = env
         self._timers = env.timers
@@ -124,7 +151,9 @@ class NetworkMedium(Medium):
         self._port = port
         self.layer = port.layer
         self._router = router
-        self._routes: dict[tuple[str, bytes, Envelope], Route] = {}
+        self._host = host
+        self.routes: dict[tuple[str, bytes, Envelope, int, bool], Route] = {}
+        self.on_carrier: Callable[[bool, str], None] = lambda up, why: None
         self._ect = ECT if ecn else 0
         self._resumed = env.timer("the end of a pause", self._go_on)
         port.plug(self)
@@ -147,28 +176,36 @@ class NetworkMedium(Medium):
         return _classified(path, layer.is_cnp(header), self._ect) if layer.ethernet else path
 
     def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None:
-        layer, port = self.layer, self._port
-        flow = address, layer.flow_label(batch, envelope), envelope
-        if (route := self._routes.get(flow)) is None:
-            if (route := self._router(*flow)) is None:
+        layer, port, turn = self.layer, self._port, self.line.turn
+        qpn = turn.limiter.qpn if turn else NO_FLOW
+        flow = address, layer.flow_label(batch, envelope), envelope, qpn, layer.is_cnp(batch)
+        if (route := self.routes.get(flow)) is None:
+            if (route := self._router.route(self._host, *flow)) is None:
                 return
-            self._routes[flow] = route
-        size, urgent = len(batch) + layer.around, layer.is_cnp(batch)
+            if not self._router.sprays:
+                self.routes[flow] = route
+        size = len(batch) + layer.around
         if size < layer.smallest:
             size = layer.smallest
-        frame = Frame(batch, size, route, urgent, self.env.now(), port)
-        if not route.ports or len(batch) <= liveness.LONGEST:
+        frame = Frame(batch, size, route, self.env.now())
+        if not route.lanes or len(batch) <= liveness.LONGEST:
             self._bypass(frame)
             return
-        (port.urgent if urgent else port.queue).append(frame)
+        lane = route.lanes[0]
+        if turn and turn.route is not route:
+            turn.route, turn.lane = route, lane
+        if lane.closed:
+            port.drop(port.events.now(), frame, lane.closed)
+            return
+        lane.queue.append(frame)
         if not port.awake:
             port.wake(port.events.now())
 
     def _bypass(self, frame: Frame) -> None:
-        """An adapter loops back what it sends to its own node. A liveness probe is on no wire."""
-        ports, own = frame.route.ports, self._port
-        last = ports[-1].peer if ports else own
-        delay = sum(port.latency for port in (own, *ports)) if ports else 0
+        """An adapter loops back what it sends to itself. A liveness probe is on no wire."""
+        lanes, own = frame.route.lanes, self._port
+        last = lanes[-1].peer.port if lanes else own
+        delay = sum(lane.port.latency for lane in lanes)
         if isinstance(last, HostPort) and (medium := last.medium):
             medium.env.later(
                 (delay + wire_time(frame.size, own.rate)) // PS + 1,
@@ -188,9 +225,12 @@ class NetworkMedium(Medium):
             self.env.timers.fail(error)
 
     def has_node(self, address: str) -> bool:
-        route = self._router(address, b"", PLAIN)
-        last = route.ports[-1].peer if route and route.ports else self._port
-        return bool(route and isinstance(last, HostPort) and last.medium)
+        port = self._router.port_of(address)
+        return bool(isinstance(port, HostPort) and port.medium and not port.outage) and self.linked
+
+    @property
+    def linked(self) -> bool:
+        return not self._port.outage
 
     def close(self) -> None:
         if self._port.medium is self:

@@ -4,31 +4,17 @@ Whenever the line is free, the next sender in turn makes one packet. So nothing 
 adapter, a packet is traced as it leaves, and a NAK takes effect with the very next packet.
 """
 
-from collections import deque
 from collections.abc import Callable
-from typing import Protocol
 
 from nodes.base.path import Path
 from nodes.base.timers import Callback
-from nodes.link.network.event_queue import wire_time
-from nodes.link.network.ports import LinkPort
+from nodes.link.congestion import CongestionControl, ControlFactory
+from nodes.link.network.event_queue import PS, wire_time
+from nodes.link.network.link_layer import CNP_PRIORITY
+from nodes.link.network.ports import Lane, LinkPort, Route
 
 _NO_CEILING = 1 << 20
 _ACK_INTERVAL = 16
-
-
-class CongestionControl(Protocol):
-    """Governs the rates of one adapter's QPs. Times are picoseconds."""
-
-    def on_send(self, now: int, qpn: int, wire_bytes: int) -> int | None:
-        """A QP has had its turn. Returns its bits a second, or None if nothing holds it back."""
-
-    def on_ack(self, now: int, qpn: int, packets: int) -> None: ...
-
-    def on_mark(self, now: int, qpn: int) -> bool:
-        """A marked packet has come for a QP. Returns whether to answer with a CNP."""
-
-    def on_cnp(self, now: int, qpn: int) -> None: ...
 
 
 class _Limiter:
@@ -44,12 +30,14 @@ class _Limiter:
 class LineFlow:
     """Serves as either kind of flow, since the line does not care what is in flight."""
 
-    __slots__ = ("_line", "ack_interval", "ceiling", "limiter", "resume", "room", "waiting")
-
-    def __init__(self, line: "LineRateScheduler", resume: Callback, limiter: _Limiter) -> None:
+    def __init__(
+        self, line: "LineRateScheduler", resume: Callback, limiter: _Limiter, lane: Lane | None
+    ) -> None:
         self._line = line
         self.resume = resume
         self.limiter = limiter
+        self.lane = lane  # where it waits for its turns, which each packet sets anew
+        self.route: Route | None = None
         self.room = 0  # 1 during its turn, until it has made its packet
         self.waiting = False
         self.ceiling = _NO_CEILING
@@ -77,67 +65,87 @@ class LineFlow:
         if more and not self.waiting:
             self._line.enlist(self)
 
-    def acknowledged(self, packets: int) -> None:
+    def back_off(self, severe: bool) -> None:
         if control := self.limiter.control:
-            control.on_ack(self._line.now(), self.limiter.qpn, packets)
+            control.on_loss(self._line.now() // PS)
 
     def _ignore(self, *args: object, **keywords: object) -> None:
         """Only a window needs to know. A sender that has stopped lets its turn pass."""
 
-    release = rewind = back_off = serve = overran = stop = _ignore
+    acknowledged = release = rewind = serve = overran = stop = _ignore
 
 
 class LineRateScheduler:
-    def __init__(self, port: LinkPort, control: CongestionControl | None) -> None:
-        self.rate: int | None = port.rate
-        self.ready: deque[LineFlow] = deque()
+    def __init__(self, port: LinkPort, control: ControlFactory | None) -> None:
+        self.rate: int | None = port.link.rate
+        self.turn: LineFlow | None = None
         self.send_cnp: Callable[[int], None] = lambda qpn: None
         self._port = port
         self._events = port.events
         self.now = port.events.now
         self._control = control
         self._limiters: dict[int, _Limiter] = {}
+        self.unplugged = False
+
+    def _limiter(self, qpn: int) -> _Limiter:
+        if qpn not in self._limiters:
+            control = self._control(self._port.link.rate) if self._control else None
+            self._limiters[qpn] = _Limiter(qpn, control)
+        return self._limiters[qpn]
 
     def acknowledged(self, path: Path, resume: Callback, qpn: int | None = None) -> LineFlow:
-        if qpn is None:
-            return LineFlow(self, resume, _Limiter())
-        return self.unacknowledged(resume, qpn)
+        lane = self._port.lane(self._port.layer.priority(path.envelope))
+        return LineFlow(self, resume, _Limiter() if qpn is None else self._limiter(qpn), lane)
 
     def unacknowledged(self, resume: Callback, qpn: int) -> LineFlow:
-        return LineFlow(self, resume, self._limiters.setdefault(qpn, _Limiter(qpn, self._control)))
+        return LineFlow(self, resume, self._limiter(qpn), None)
 
     def enlist(self, flow: LineFlow) -> None:
         flow.waiting = True
-        self.ready.append(flow)
-        if not self._port.awake:
-            self._port.wake(self.now())
+        if not self.unplugged:
+            # Until a packet has shown its priority, it waits where no data's pause holds it.
+            (flow.lane or self._port.lane(CNP_PRIORITY)).senders.append(flow)
+            if not self._port.awake:
+                self._port.wake(self.now())
 
-    def next_turn(self, now: int) -> LineFlow | None:
+    def next_turn(self, now: int, lane: Lane) -> LineFlow | None:
         """Those that their rate holds back leave the round until their time."""
-        while self.ready:
-            flow = self.ready.popleft()
-            if flow.limiter.next_at <= now:
-                flow.waiting, flow.room = False, 1
+        ready = lane.senders
+        while ready:
+            flow = ready.popleft()
+            if flow.limiter.next_at <= now and (flow.lane or lane) is lane:
+                flow.waiting, flow.room, self.turn = False, 1, flow
                 return flow
-            self._events.at(flow.limiter.next_at, self._rejoin, flow)
+            self._events.at(max(flow.limiter.next_at, now), self._rejoin, flow)
         return None
 
     def _rejoin(self, now: int, flow: LineFlow) -> None:
-        self.ready.append(flow)
-        self._port.send_now(now)
+        if not self.unplugged:
+            (flow.lane or self._port.lane(CNP_PRIORITY)).senders.append(flow)
+            self._port.send_now(now)
 
-    def end_turn(self, now: int, flow: LineFlow, wire_bytes: int) -> None:
-        flow.room = 0
-        limiter, ready = flow.limiter, self.ready
-        if limiter.control and (rate := limiter.control.on_send(now, limiter.qpn, wire_bytes)):
-            limiter.next_at = now + wire_time(wire_bytes, rate)
-            if ready and ready[-1] is flow:
-                self._events.then(limiter.next_at, self._rejoin, ready.pop())
+    def end_turn(self, now: int, lane: Lane, flow: LineFlow, wire_bytes: int) -> None:
+        flow.room, self.turn = 0, None
+        limiter = flow.limiter
+        if limiter.control and wire_bytes:
+            rate = limiter.control.on_send(now // PS, wire_bytes)
+            if rate and rate < self._port.rate:
+                limiter.next_at = now + wire_time(wire_bytes, int(rate))
+                if lane.senders and lane.senders[-1] is flow:
+                    self._events.then(limiter.next_at, self._rejoin, lane.senders.pop())
+
+    def _control_of(self, qpn: int) -> CongestionControl | None:
+        limiter = self._limiters.get(qpn)
+        return limiter.control if limiter else None
+
+    def round_trip(self, qpn: int, rtt: int) -> None:
+        if control := self._control_of(qpn):
+            control.on_ack(self.now() // PS, rtt)
 
     def congested(self, qpn: int) -> None:
-        if self._control and qpn in self._limiters:
-            self._control.on_cnp(self.now(), qpn)
+        if control := self._control_of(qpn):
+            control.on_cnp(self.now() // PS)
 
     def on_mark(self, now: int, qpn: int) -> None:
-        if self._control and self._control.on_mark(now, qpn):
+        if (control := self._control_of(qpn)) and control.on_mark(now // PS):
             self.send_cnp(qpn)

@@ -4,41 +4,84 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec import Struct
 
 from nodes.link.network.event_queue import BYTE_PS, PS, EventQueue, wire_time
 from nodes.link.network.link_layer import LinkLayer
+from nodes.link.network.report import FlowName, OutageReport, PortReport
 from nodes.link.network.timeline import PauseSeries, QueueSeries, RateSeries
 from nodes.link.network.topology import Link
 from wire.codec.inet import Envelope
+from wire.kinds import Summary
 from wire.layers.pfc import LONGEST_PAUSE, QUANTUM_BYTES
 
+if TYPE_CHECKING:
+    from nodes.link.network.line_rate import LineFlow
+
+CNP_LANE = 8  # beside the eight priorities: it goes first, takes no buffer and is never paused
 _MOST_IDLE_REFRESHES = 32
 
 
-class Route(Struct):
-    """One flow's way from a node to a node."""
+class Route(Struct, eq=False):
+    """One flow's way from an adapter to an adapter."""
 
     sender: str
     receiver: str
     source: str  # the sender's address
-    ports: list[LinkPort]  # by which it leaves each switch
+    destination: str
+    flow: FlowName | None  # None for ACKs, CNPs and CM messages
+    lanes: list[Lane]  # by which it leaves the sender, and then each switch
     rates: RateSeries
     envelope: Envelope  # as it arrives
+    urgent: bool
     expires_at: int = -1  # the hop at which its hop limit runs out
+    spells: list[list[int]] = []  # from when to when it was sending
+    spell_ends: int = -1  # unless another frame follows by then
 
 
 class Frame(Struct, gc=False):
     datagram: bytes
     size: int  # in a buffer; on the wire a gap follows it
     route: Route
-    urgent: bool  # a CNP: it goes first, takes no shared buffer and is never paused
     sent_ns: int
-    ingress: LinkPort  # by which it entered the buffer that holds it
-    hop: int = 0
+    hop: int = 0  # of the lane that holds it, or has sent it
     marked: bool = False
+    note: str = ""  # what fault rules have done to it on the way
+    original: bytes = b""  # if they have corrupted it
+    summary: Summary | None = None  # once one of them has looked at it
+
+
+class Cause(NamedTuple):
+    """Where a pause began: the lane that was sent too much, and a flow that sent it."""
+
+    lane: Lane
+    route: Route
+
+
+class Lane:
+    """One priority at one port."""
+
+    peer: Lane
+
+    def __init__(self, port: LinkPort, priority: int, lossless: bool) -> None:
+        self.port, self.priority, self.lossless = port, priority, lossless
+        # Sending
+        self.queue: deque[Frame] = deque()
+        self.senders: deque[LineFlow] = deque()  # at an adapter, those that wait for a turn
+        self.queued = self.served = self.lifted_at = 0
+        self.paused_at: int | None = None
+        self.paused_by: Cause | None = None
+        self.closed = port.closed  # why it drops all that comes, if it does
+        self.watched = False  # whether the watchdog is due to look at it
+        self.routes: list[Route] = []  # of the flows that have used it
+        # Receiving: the bytes of its frames in the shared buffer, and in its headroom
+        self.held = self.overflow = self.headroom = 0
+        self.pausing = self.refreshing = False
+        self.blames: Cause | None = None
+        self.refresh_at = self.idle_refreshes = self.seen_holding = 0
 
 
 class Witness(Protocol):
@@ -46,24 +89,34 @@ class Witness(Protocol):
 
     def dropped(self, port: LinkPort, frame: Frame, why: str) -> None: ...
 
-    def marked(self, frame: Frame) -> None: ...
+    def altered(self, frame: Frame) -> None:
+        """It has arrived with a mark or a note."""
 
-    def sent_pause(self, port: LinkPort, quanta: int) -> None: ...
+    def sent_pause(self, lane: Lane, quanta: int) -> None: ...
+
+    def pause_ends(self, now: int, lane: Lane) -> None: ...
 
     def stuck(self, port: LinkPort) -> None:
         """It has kept its peer paused for long, and none of its frames has moved on."""
 
+    def tripped(self, lane: Lane) -> None:
+        """The watchdog has closed it."""
+
 
 class FrameBuffer(Protocol):
-    """Holds the frames that have come in by a port, until they move on."""
+    """Holds the frames that have come in by a lane, until they move on."""
 
-    def admit(self, now: int, port: LinkPort, size: int) -> bool: ...
+    ports: list[LinkPort]
 
-    def release(self, now: int, port: LinkPort, size: int) -> None: ...
+    def admit(self, now: int, lane: Lane, size: int) -> bool: ...
+
+    def release(self, now: int, lane: Lane, size: int) -> None: ...
 
 
 class LinkPort(ABC):
     peer: LinkPort
+    far_end: Callable[[int, Frame], None]
+    """The peer's `receive`, unless a fault rule stands in front of it."""
 
     def __init__(
         self,
@@ -76,6 +129,7 @@ class LinkPort(ABC):
         buffer: FrameBuffer,
     ) -> None:
         self.events = events
+        self.link = link
         self.device = device
         self.mac = mac
         self.rate = link.rate
@@ -84,36 +138,54 @@ class LinkPort(ABC):
         self.layer = layer
         self._gap = layer.gap
         self._witness = witness
-        # Sending
-        self.queue: deque[Frame] = deque()
+        self.outage: OutageReport | None = None  # that has taken its link down
+        self.closed = ""
+        self.lanes: dict[int, Lane] = {}
+        self._data_lanes: list[Lane] = []
+        self._only: Lane | None = None  # while there is just one of those
+        self._served = 0  # of the lane whose turn came last, before that turn
         self.urgent: deque[Frame] = deque()
         self.free_at = 0
-        self.paused_at: int | None = None
+        self.paused_at: int | None = None  # since when some priority has been paused
         self.awake = False  # whether `_send_next` is due or under way
-        # Receiving: the bytes of its frames in the shared buffer, and in its headroom
-        self.held = self.overflow = self.headroom = 0
-        self.pausing = False
-        self._owes_pause = self._refreshing = False
-        self._refresh_at = self._idle_refreshes = self._seen_holding = 0
-        self.received: deque[Frame] = deque()  # at a node, those that it has not taken in yet
+        self._owed: list[Lane] = []  # those with a pause frame to send
         self.tx_packets = self.tx_bytes = self.rx_packets = self.rx_bytes = 0
         self.drops = self.dropped_bytes = self.marks = self.pauses_sent = self.queued = 0
+        self.watchdog_trips = 0
         self.depths, self.pauses = QueueSeries(), PauseSeries()
         self.marks_so_far, self.drops_so_far = QueueSeries(), QueueSeries()
 
     def __str__(self) -> str:
         return f"{self.device} to {self.peer.device}"
 
+    def lane(self, priority: int, lossless: bool = False) -> Lane:
+        """Makes it at both ends of the link, when it is first needed."""
+        if priority not in self.lanes:
+            near, far = (port._add_lane(priority, lossless) for port in (self, self.peer))
+            near.peer, far.peer = far, near
+        return self.lanes[priority]
+
+    def _add_lane(self, priority: int, lossless: bool) -> Lane:
+        lane = self.lanes[priority] = Lane(self, priority, lossless)
+        if priority == CNP_LANE:
+            lane.queue = self.urgent
+        else:
+            self._only = None if self._data_lanes else lane
+            self._data_lanes.append(lane)
+        return lane
+
     @abstractmethod
     def receive(self, now: int, frame: Frame) -> None:
         """The last bit of a frame has arrived."""
 
     @abstractmethod
-    def _take(self, now: int) -> Frame | None:
-        """The next frame of the data priority."""
+    def _take(self, now: int, lane: Lane) -> Frame | None: ...
 
     @abstractmethod
-    def _has_data(self) -> bool: ...
+    def _has_data(self, lane: Lane) -> bool: ...
+
+    def _leave_queue(self, now: int, lane: Lane) -> Frame:
+        return lane.queue.popleft()
 
     def wake(self, now: int) -> None:
         """There may be something to send."""
@@ -130,81 +202,153 @@ class LinkPort(ABC):
             self.wake(now)
 
     def _send_next(self, now: int, _: object) -> None:
-        if self._owes_pause:
-            self._send_pause(now)
-        else:
-            if self.urgent:
-                frame: Frame | None = self.urgent.popleft()
-            else:
-                frame = self._take(now) if self.paused_at is None else None
-            if frame is not None:
+        if self._owed:
+            self._send_pause(now, self._owed.pop(0))
+        elif self.urgent:
+            self.transmit(now, self.urgent.popleft())
+        elif lane := self._only:
+            if lane.paused_at is None and (frame := self._take(now, lane)) is not None:
                 self.transmit(now, frame)
-        if (self.paused_at is None and self._has_data()) or self.urgent or self._owes_pause:
+        elif (lane := self._next_lane()) and (frame := self._take(now, lane)) is not None:
+            self._served = max(self._served, lane.served)  # an idle lane saves nothing up
+            lane.served = self._served + frame.size + self._gap
+            self.transmit(now, frame)
+        lane = self._only
+        more = lane.paused_at is None and self._has_data(lane) if lane else self._next_lane()
+        if more or self.urgent or self._owed:
             self.events.then(self.free_at if self.free_at > now else now, self._send_next)
         else:
             self.awake = False
+
+    def _next_lane(self) -> Lane | None:
+        """Busy priorities share the link equally, by bytes."""
+        best = None
+        for lane in self._data_lanes:
+            if lane.paused_at is None and (best is None or lane.served < best.served):
+                best = lane if self._has_data(lane) else best
+        return best
 
     def transmit(self, now: int, frame: Frame) -> None:
         self.tx_packets += 1
         self.tx_bytes += frame.size
         self.free_at = end = now - (-(frame.size + self._gap) * BYTE_PS // self.rate)
-        self.events.then(end + self.latency, self.peer.receive, frame)
+        self.events.then(end + self.latency, self.far_end, frame)
 
     def drop(self, now: int, frame: Frame, why: str) -> None:
+        self.count_drop(now, frame)
+        self._witness.dropped(self, frame, why)
+
+    def count_drop(self, now: int, frame: Frame) -> None:
         self.drops += 1
         self.drops_so_far.note(now, self.drops)
         self.dropped_bytes += frame.size
-        self._witness.dropped(self, frame, why)
+
+    def _close(self, now: int, lane: Lane, why: str) -> None:
+        lane.closed = why
+        while why and lane.queue:
+            frame = (
+                lane.queue.popleft() if lane.queue is self.urgent else self._leave_queue(now, lane)
+            )
+            self.drop(now, frame, why)
+
+    def set_outage(self, now: int, outage: OutageReport | None) -> None:
+        """A link that goes down loses what waits for it, and forgets its pauses."""
+        self.outage, self.closed = outage, ""
+        if outage:
+            self.closed = f"the link {self.link} is down"
+            if len(outage.ends) == 1:
+                self.closed += f", with {outage}"
+        self._owed.clear()
+        for lane in self.lanes.values():
+            self._lift(now, lane)
+            self._close(now, lane, self.closed)
+            if lane.pausing:
+                self.set_pausing(now, lane, True)
 
     # PFC
 
-    def set_pausing(self, now: int, pausing: bool) -> None:
+    def set_pausing(self, now: int, lane: Lane, pausing: bool) -> None:
         """Tells the peer to stop or to go on, as soon as the frame on the wire has ended."""
-        self.pausing, self._owes_pause, self._idle_refreshes = pausing, True, 0
-        self.wake(now)
+        lane.pausing, lane.idle_refreshes, lane.blames = pausing, 0, None
+        self._owe_pause(now, lane)
 
-    def _send_pause(self, now: int) -> None:
-        self._owes_pause = False
+    def _owe_pause(self, now: int, lane: Lane) -> None:
+        if not (self.outage or lane in self._owed):
+            self._owed.append(lane)
+            self.wake(now)
+
+    def _send_pause(self, now: int, lane: Lane) -> None:
         self.free_at = now + wire_time(self.layer.smallest + self._gap, self.rate)
-        self.events.at(self.free_at + self.latency, self.peer._on_pause, self.pausing)
-        self._witness.sent_pause(self, LONGEST_PAUSE if self.pausing else 0)
-        if self.pausing:
+        arrival = self.peer._on_pause if lane.pausing else self.peer._lift
+        self.events.at(self.free_at + self.latency, arrival, lane.peer)
+        self._witness.sent_pause(lane, LONGEST_PAUSE if lane.pausing else 0)
+        if lane.pausing:
             self.pauses_sent += 1
-            self._seen_holding = self.held + self.overflow
-            self._refresh_at = now + wire_time(LONGEST_PAUSE * QUANTUM_BYTES // 2, self.rate)
-            if not self._refreshing:
-                self._refreshing = True
-                self.events.at(self._refresh_at, self._refresh)
+            lane.peer.paused_by = lane.blames or lane.peer.paused_by
+            lane.seen_holding = lane.held + lane.overflow
+            lane.refresh_at = now + wire_time(LONGEST_PAUSE * QUANTUM_BYTES // 2, self.rate)
+            if not lane.refreshing:
+                lane.refreshing = True
+                self.events.at(lane.refresh_at, self._refresh, lane)
 
-    def _refresh(self, now: int, _: object) -> None:
+    def _refresh(self, now: int, lane: Lane) -> None:
         """Repeats a pause before it runs out.
 
         The peer waits for the frame that lifts it, so where nothing moves the repeats can end.
         Otherwise a deadlock would fill the capture, and the run could never be seen to stall.
         """
-        if self.pausing and now < self._refresh_at:
-            self.events.at(self._refresh_at, self._refresh)
+        if lane.pausing and now < lane.refresh_at:
+            self.events.at(lane.refresh_at, self._refresh, lane)
             return
-        self._refreshing = False
-        if not self.pausing:
+        lane.refreshing = False
+        if not lane.pausing:
             return
-        if self.held + self.overflow != self._seen_holding:
-            self._idle_refreshes = 0
+        if lane.held + lane.overflow != lane.seen_holding:
+            lane.idle_refreshes = 0
         else:
-            self._idle_refreshes += 1
+            lane.idle_refreshes += 1
             self._witness.stuck(self)
-        if self._idle_refreshes <= _MOST_IDLE_REFRESHES:
-            self._owes_pause = True
-            self.wake(now)
+        if lane.idle_refreshes <= _MOST_IDLE_REFRESHES:
+            self._owe_pause(now, lane)
+
+    def _on_pause(self, now: int, lane: Lane) -> None:
+        if lane.paused_at is None and not self.outage:
+            lane.paused_at = now
+            if self.paused_at is None:
+                self.paused_at = now
+
+    def _lift(self, now: int, lane: Lane) -> None:
+        if lane.paused_at is None or self.paused_at is None:
+            return
+        self._witness.pause_ends(now, lane)
+        lane.paused_at, lane.lifted_at, lane.closed = None, now, self.closed
+        if self._only or all(other.paused_at is None for other in self._data_lanes):
+            self.pauses.add(self.paused_at, now)
+            self.paused_at = None
+        self.wake(now)
+
+    # Results
 
     def time_paused(self, now: int) -> int:
         unlifted = 0 if self.paused_at is None else max(now - self.paused_at, 0)
         return self.pauses.total + unlifted
 
-    def _on_pause(self, now: int, stop: bool) -> None:
-        if stop and self.paused_at is None:
-            self.paused_at = now
-        elif not stop and self.paused_at is not None:
-            self.pauses.add(self.paused_at, now)
-            self.paused_at = None
-            self.wake(now)
+    def report(self, now: int) -> PortReport:
+        return PortReport(
+            device=self.device,
+            peer=self.peer.device,
+            mac=self.mac.hex(":"),
+            rate_bps=self.link.rate,
+            tx_packets=self.tx_packets,
+            tx_bytes=self.tx_bytes,
+            rx_packets=self.rx_packets,
+            rx_bytes=self.rx_bytes,
+            drops=self.drops,
+            dropped_bytes=self.dropped_bytes,
+            marks=self.marks,
+            pauses_sent=self.pauses_sent,
+            paused_ns=self.time_paused(now) // PS,
+            peak_queue_bytes=self.depths.peak,
+            queued_bytes=self.queued + sum(frame.size for frame in self.urgent),
+            watchdog_trips=self.watchdog_trips,
+        )

@@ -4,9 +4,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from nodes.link.network.event_queue import PS
-from nodes.link.network.ports import LinkPort
-
 
 class FlowReport(Struct, kw_only=True):
     """The work requests of one QP's send queue."""
@@ -99,26 +96,6 @@ class NetworkReport(Struct, kw_only=True):
     victims: list[VictimReport] = []
     collisions: list[CollisionReport] = []
     outages: list[OutageReport] = []
-
-
-def port_report(port: LinkPort, now: int) -> PortReport:
-    return PortReport(
-        device=port.device,
-        peer=port.peer.device,
-        mac=port.mac.hex(":"),
-        rate_bps=port.rate,
-        tx_packets=port.tx_packets,
-        tx_bytes=port.tx_bytes,
-        rx_packets=port.rx_packets,
-        rx_bytes=port.rx_bytes,
-        drops=port.drops,
-        dropped_bytes=port.dropped_bytes,
-        marks=port.marks,
-        pauses_sent=port.pauses_sent,
-        paused_ns=port.time_paused(now) // PS,
-        peak_queue_bytes=port.depths.peak,
-        queued_bytes=port.queued + sum(frame.size for frame in port.urgent),
-    )
 
 
 def describe_deadlock(switches: list[str]) -> str:

@@ -7,8 +7,17 @@ from msgspec import Meta, Struct
 from nodes.base.errors import InputError
 from nodes.base.timers import US
 from nodes.base.units import Duration, Probability, Rate, Size
+from nodes.link.network.link_layer import DATA_PRIORITY
 
 MAX_SWITCHES, MAX_LINKS = 1024, 16384
+_LARGEST_K = 28  # of a fat tree within MAX_SWITCHES
+_LAYOUT_KEYS = {
+    "leaves": ("leaf-spine",),
+    "spines": ("leaf-spine",),
+    "k": ("fat-tree",),
+    "nodes_per_leaf": ("leaf-spine", "fat-tree"),
+    "uplink_rate": ("leaf-spine", "fat-tree"),
+}
 
 _Switches = Annotated[int, Meta(ge=1, le=MAX_SWITCHES)]
 
@@ -56,13 +65,18 @@ class NetworkSpec(Struct, frozen=True, kw_only=True):
     rate: Rate = 100_000_000_000
     latency: Duration = US
     buffer: Size = 32 << 20
-    pfc: bool = False
+    pfc: bool | None = None
+    lossless: list[Annotated[int, Meta(ge=0, le=7)]] | None = None
+    pfc_watchdog: Duration | None = None
     ecn: bool | Ecn = False
-    topology: Literal["star", "leaf-spine"] | None = None
+    topology: Literal["star", "leaf-spine", "fat-tree"] | None = None
+    k: Annotated[int, Meta(ge=2, le=_LARGEST_K)] | None = None
     leaves: _Switches | None = None
     spines: _Switches | None = None
     nodes_per_leaf: Annotated[int, Meta(ge=1)] | None = None
     uplink_rate: Rate | None = None
+    routing: Literal["ecmp", "spray"] = "ecmp"
+    reroute: Duration = 50 * US
     switches: list[str] = []
     links: list[list[str] | LinkSpec] = []
     receivers: dict[str, ReceiverSpec] = {}
@@ -70,9 +84,20 @@ class NetworkSpec(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.switches and self.topology:
             raise InputError(f"give switches and links, or topology = {self.topology!r}, not both")
-        for key in ("leaves", "spines", "nodes_per_leaf", "uplink_rate"):
-            if getattr(self, key) is not None and self.topology != "leaf-spine":
-                raise InputError(f"{key} goes with topology = 'leaf-spine'")
+        for key, layouts in _LAYOUT_KEYS.items():
+            if getattr(self, key) is not None and self.topology not in layouts:
+                raise InputError(f"{key} goes with topology = {' or '.join(map(repr, layouts))}")
+        if self.k and self.k % 2:
+            raise InputError(f"k is a switch's number of ports and must be even, not {self.k}")
+        if self.pfc_watchdog and self.pfc is None and self.lossless is None:
+            raise InputError("pfc_watchdog needs pfc = true, or lossless")
+
+    @property
+    def protected(self) -> list[int]:
+        """The priorities that PFC makes lossless."""
+        if self.lossless is None:
+            return [DATA_PRIORITY] if self.pfc else []
+        return [] if self.pfc is False else sorted(set(self.lossless))
 
     @property
     def marking(self) -> Ecn | None:

@@ -17,6 +17,12 @@ from nodes.link.network.spec import MAX_LINKS, MAX_SWITCHES, LinkSpec, NetworkSp
 STAR = "switch"
 _SWITCH_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _USUAL_LEAVES = _USUAL_SPINES = 2
+_USUAL_K = 4
+
+Hops = frozenset[tuple[str, str]]
+"""Links, each in both of its directions."""
+Place = tuple[str, ...]
+"""A switch, or the two ends of a link."""
 
 
 class Link(NamedTuple):
@@ -24,6 +30,9 @@ class Link(NamedTuple):
     far: str
     rate: int
     latency: int
+
+    def __str__(self) -> str:
+        return f"{self.near}-{self.far}"
 
 
 class Topology:
@@ -33,15 +42,16 @@ class Topology:
         self.homes: dict[str, str] = {}  # each node's switch
         self._spec = spec
         self._written = _written_links(spec)
+        self._between = {frozenset(link.between): link for link in self._written.values()}
         self._spines: list[str] = []
         self._leaves: list[str] = []
         self._dealt = 0
-        self._distances: dict[str, dict[str, int]] = {}
+        self._distances: dict[tuple[str, Hops], dict[str, int]] = {}
         _LAYOUTS[spec.topology or ("named" if spec.switches else "star")](self)
         for key, link in self._written.items():
             near, far = link.between
             if self._is_switch(near) and self._is_switch(far):
-                if not (spec.switches or (near in self._spines) != (far in self._spines)):
+                if not self._is_link(near, far):
                     raise at(key, f"a {spec.topology or 'star'} has no link from {near} to {far}")
             elif not (self._is_switch(near) or self._is_switch(far)):
                 raise at(key, self._no_switch(near, far))
@@ -51,8 +61,14 @@ class Topology:
         return f"one end must be a switch, and neither {near} nor {far} is: {why}"
 
     def _is_switch(self, name: str) -> bool:
-        grows = self._spec.nodes_per_leaf and not self._spec.leaves
+        grows = self._spines and self._spec.nodes_per_leaf and not self._spec.leaves
         return name in self.neighbours or bool(grows and re.fullmatch(r"leaf[1-9]\d{0,3}", name))
+
+    def _is_link(self, near: str, far: str) -> bool:
+        """Between switches, of which a leaf may be still to come."""
+        return far in self.neighbours.get(near, ()) or (near in self._spines) != (
+            far in self._spines
+        )
 
     def _lay_out_star(self) -> None:
         self._add_switch(STAR)
@@ -76,20 +92,33 @@ class Topology:
             self._add_switch(spine)
         self._leaf(spec.leaves or (1 if spec.nodes_per_leaf else _USUAL_LEAVES))
 
+    def _lay_out_fat_tree(self) -> None:
+        """k pods, in each of which k/2 edge switches reach the cores through k/2 others."""
+        k = self._spec.k or _USUAL_K
+        half = k // 2
+        self._leaves, aggs, cores = (
+            [f"{tier}{n + 1}" for n in range(count * half)]
+            for tier, count in (("edge", k), ("agg", k), ("core", half))
+        )
+        for name in (*self._leaves, *aggs, *cores):
+            self._add_switch(name)
+        for index, (edge, agg) in enumerate(zip(self._leaves, aggs, strict=True)):
+            pod, place = divmod(index, half)
+            for n in range(half):
+                self._add_uplink(edge, aggs[pod * half + n])
+                self._add_uplink(agg, cores[place * half + n])
+
+    def _add_uplink(self, lower: str, upper: str) -> None:
+        written = self._between.get(frozenset((lower, upper)))
+        self._add_link(lower, upper, written, self._spec.uplink_rate or self._spec.rate)
+
     def _leaf(self, number: int) -> str:
         """Adds any leaves that are still missing up to this one."""
         while len(self._leaves) < number:
             self._leaves.append(leaf := f"leaf{len(self._leaves) + 1}")
             self._add_switch(leaf)
-            uplinks = {
-                end: link
-                for link in self._written.values()
-                if leaf in link.between
-                for end in link.between
-            }
             for spine in self._spines:
-                rate = self._spec.uplink_rate or self._spec.rate
-                self._add_link(leaf, spine, uplinks.get(spine), rate)
+                self._add_uplink(leaf, spine)
         return self._leaves[number - 1]
 
     def _add_switch(self, name: str) -> None:
@@ -131,7 +160,7 @@ class Topology:
         else:
             home, written = self._usual_home(node, service), None
         for other, there in islice(self.homes.items(), 1):
-            if home not in self._distances_to(there):
+            if not self.joins(home, there):
                 why = f"there is no path from {node} (on {home}) to {other} (on {there})"
                 raise at("network.links", why)
         self._add_link(node, home, written, self._spec.rate)
@@ -145,13 +174,16 @@ class Topology:
             raise at("network.links", f"there is no path to {node}: no link joins it to a switch")
         if not self._leaves:
             return STAR
-        if spec.nodes_per_leaf is None:
+        each, leaves = spec.nodes_per_leaf, spec.leaves
+        if spec.topology == "fat-tree":
+            each, leaves = each or (spec.k or _USUAL_K) // 2, len(self._leaves)
+        if each is None:
             number = self._dealt % len(self._leaves) + 1
         else:
-            number = self._dealt // spec.nodes_per_leaf + 1
-            if spec.leaves and number > spec.leaves:
-                room = f"{spec.leaves} leaves of {spec.nodes_per_leaf} nodes"
-                raise at("network", f"{room} have no place for {node}")
+            number = self._dealt // each + 1
+            if leaves and number > leaves:
+                tier = "leaves" if self._spines else "edge switches"
+                raise at("network", f"{leaves} {tier} of {each} nodes have no place for {node}")
         self._dealt += 1
         return self._leaf(number)
 
@@ -170,26 +202,46 @@ class Topology:
         fitting = (receivers[name] for name in receivers if fnmatchcase(node, name))
         return receivers.get(node) or next(fitting, None)
 
-    def next_hops(self, switch: str, last: str) -> list[str]:
-        """The neighbours of a switch that lie on a shortest way to the switch `last`."""
-        distances = self._distances_to(last)
-        return [hop for hop in self.neighbours[switch] if distances[hop] < distances[switch]]
+    def place_named(self, name: str) -> Place | None:
+        """A switch, or a link as A-B. Names may hold hyphens, so each is tried as the middle."""
+        if self._is_switch(name):
+            return (name,)
+        for middle in (index for index, sign in enumerate(name) if sign == "-"):
+            ends = name[:middle], name[middle + 1 :]
+            for near, far in (ends, ends[::-1]):
+                between_switches = self._is_switch(near) and self._is_switch(far)
+                if self.homes.get(near) == far or (between_switches and self._is_link(near, far)):
+                    return ends
+        return None
 
-    def _distances_to(self, last: str) -> dict[str, int]:
-        if last not in self._distances:
-            found = self._distances[last] = {last: 0}
+    def joins(self, switch: str, last: str, avoided: Hops = frozenset()) -> bool:
+        return switch in self._distances_to(last, avoided)
+
+    def next_hops(self, switch: str, last: str, avoided: Hops = frozenset()) -> list[str]:
+        """The neighbours of a switch that lie on a shortest way to the switch `last`."""
+        distances = self._distances_to(last, avoided)
+        return [
+            hop
+            for hop in self.neighbours[switch]
+            if (switch, hop) not in avoided and distances[hop] < distances[switch]
+        ]
+
+    def _distances_to(self, last: str, avoided: Hops) -> dict[str, int]:
+        if (last, avoided) not in self._distances:
+            found = self._distances[last, avoided] = {last: 0}
             waiting = deque([last])
             while waiting:
                 for hop in self.neighbours[switch := waiting.popleft()]:
-                    if hop not in found:
+                    if hop not in found and (switch, hop) not in avoided:
                         found[hop] = found[switch] + 1
                         waiting.append(hop)
-        return self._distances[last]
+        return self._distances[last, avoided]
 
 
 _LAYOUTS = {
     "star": Topology._lay_out_star,
     "leaf-spine": Topology._lay_out_leaves,
+    "fat-tree": Topology._lay_out_fat_tree,
     "named": Topology._lay_out_by_name,
 }
 

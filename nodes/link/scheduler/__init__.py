@@ -85,5 +85,8 @@ class Scheduler(Protocol):
 
     def unacknowledged(self, resume: Callback, qpn: int) -> UnacknowledgedFlow: ...
 
+    def round_trip(self, qpn: int, rtt: int) -> None:
+        """A QP has had an ACK for a packet that it sent `rtt` ago. Only told if there is a rate."""
+
     def congested(self, qpn: int) -> None:
         """A CNP has come for a QP."""

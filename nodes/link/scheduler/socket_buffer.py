@@ -192,5 +192,8 @@ class SocketBufferScheduler:
     def unacknowledged(self, resume: Callback, qpn: int) -> Pacer:
         return Pacer(self._env, self._medium.window, resume)
 
+    def round_trip(self, qpn: int, rtt: int) -> None:
+        """There is no rate to set."""
+
     def congested(self, qpn: int) -> None:
         """There is no rate to cut."""

@@ -6,12 +6,12 @@ from random import Random
 
 import pytest
 
-from nodes.link.network.dcqcn import DcqcnSettings, ReactionPoint
+from nodes.link.congestion.dcqcn import DcqcnSettings, ReactionPoint
 from tests.support.networks import incast, port, report
 from tests.support.runs import passing
 from tests.support.tools import ROOT
 
-LINE, US = 100 * 10**9, 10**6  # times are picoseconds
+LINE, US = 100 * 10**9, 1000
 BENCH = runpy.run_path(str(ROOT / "scripts" / "bench-network"))
 
 
@@ -21,7 +21,7 @@ def test_one_cnp_nearly_halves_the_rate_which_then_recovers_by_halves():
     assert point.rate(4 * US - 1) == LINE
     assert point.rate(4 * US) == point.rate(304 * US - 1) == pytest.approx(cut)
     assert point.rate(304 * US) == pytest.approx((cut + LINE) / 2)
-    assert point.rate(3600 * 10**12) == LINE
+    assert point.rate(3600 * 10**9) == LINE
 
 
 def by_the_microsecond(cnps, end):

@@ -1,4 +1,4 @@
-"""DCQCN, with the rules and defaults that model ConnectX adapters. Times here are picoseconds."""
+"""DCQCN, with the rules and defaults that model ConnectX adapters."""
 
 from typing import Annotated
 
@@ -6,10 +6,8 @@ from msgspec import Meta, Struct
 
 from nodes.base.timers import NEVER, US
 from nodes.base.units import Duration, Probability, Rate
-from nodes.link.network.event_queue import PS
 
 _Interval = Annotated[Duration, Meta(ge=1)]
-_NO_TIME = NEVER * PS
 
 
 class DcqcnSettings(Struct, frozen=True, kw_only=True):
@@ -25,31 +23,33 @@ class DcqcnSettings(Struct, frozen=True, kw_only=True):
 
 
 class Dcqcn:
-    """A CongestionControl. As a receiver, it answers a QP's marks with a CNP at intervals."""
+    """As a receiver, it answers its QP's marks with a CNP at intervals."""
 
     def __init__(self, settings: DcqcnSettings, line_rate: int) -> None:
         self._settings, self._line_rate = settings, line_rate
-        self._quiet_until: dict[int, int] = {}
-        self._reactions: dict[int, ReactionPoint] = {}
+        self._quiet_until = 0
+        self._reaction: ReactionPoint | None = None
 
-    def on_send(self, now: int, qpn: int, wire_bytes: int) -> int | None:
-        reaction = self._reactions.get(qpn)
-        return reaction.rate(now) if reaction else None
+    def on_send(self, now: int, size: int) -> float | None:
+        return self._reaction.rate(now) if self._reaction else None
 
-    def on_ack(self, now: int, qpn: int, packets: int) -> None:
-        """Only CNPs and time move its rates."""
+    def on_ack(self, now: int, rtt: int) -> None:
+        """Only CNPs and time move its rate."""
 
-    def on_mark(self, now: int, qpn: int) -> bool:
-        if now < self._quiet_until.get(qpn, 0):
+    def on_loss(self, now: int) -> None:
+        """Only CNPs and time move its rate."""
+
+    def on_mark(self, now: int) -> bool:
+        if now < self._quiet_until:
             return False
-        self._quiet_until[qpn] = now + self._settings.cnp_interval * PS
+        self._quiet_until = now + self._settings.cnp_interval
         return True
 
-    def on_cnp(self, now: int, qpn: int) -> None:
-        if reaction := self._reactions.get(qpn):
-            reaction.on_cnp(now)
+    def on_cnp(self, now: int) -> None:
+        if self._reaction:
+            self._reaction.on_cnp(now)
         else:
-            self._reactions[qpn] = ReactionPoint(self._settings, self._line_rate, now)
+            self._reaction = ReactionPoint(self._settings, self._line_rate, now)
 
 
 class ReactionPoint:
@@ -67,14 +67,14 @@ class ReactionPoint:
         self._alpha = 1.0
         self._heard = False  # a CNP since alpha's last update
         self._increases = 0  # since the last cut
-        self._cut_at = now + settings.decrease_interval * PS
-        self._increase_at = _NO_TIME
+        self._cut_at = now + settings.decrease_interval
+        self._increase_at = NEVER
 
     def on_cnp(self, now: int) -> None:
         self.rate(now)
         self._update_alpha(now)
         self._heard = True
-        period = self._settings.decrease_interval * PS
+        period = self._settings.decrease_interval
         self._cut_at = now + period - (now - self._began) % period
 
     def rate(self, now: int) -> int:
@@ -87,7 +87,7 @@ class ReactionPoint:
         return int(self._rate)
 
     def _update_alpha(self, now: int) -> None:
-        period, g = self._settings.alpha_interval * PS, self._settings.g
+        period, g = self._settings.alpha_interval, self._settings.g
         if updates := (now - self._alpha_at) // period:
             first = (1 - g) * self._alpha + (g if self._heard else 0)
             self._alpha = first * (1 - g) ** (updates - 1)
@@ -101,7 +101,7 @@ class ReactionPoint:
             self._target = self._rate
         self._rate = max(self._rate * (1 - self._alpha / 2), min(settings.min_rate, self._line))
         self._increases = 0
-        self._cut_at, self._increase_at = _NO_TIME, now + settings.increase_interval * PS
+        self._cut_at, self._increase_at = NEVER, now + settings.increase_interval
 
     def _increase(self) -> None:
         settings, line = self._settings, self._line
@@ -111,6 +111,6 @@ class ReactionPoint:
             self._target = min(self._target + (settings.hyper_increase or line / 500), line)
         self._rate = (self._rate + self._target) / 2
         self._increases += 1
-        self._increase_at += settings.increase_interval * PS
+        self._increase_at += settings.increase_interval
         if line - self._rate < 1:
-            self._rate, self._increase_at = line, _NO_TIME
+            self._rate, self._increase_at = line, NEVER

@@ -1,0 +1,190 @@
+"""Selective repeat for SENDs and WRITEs, after IRN (Mittal et al., SIGCOMM 2018).
+
+The responder keeps each packet that comes early, and answers it with a selective NAK: a sequence
+NAK that has AckReq set, and the early PSN in place of the MSN. The requester sends again only what
+has been overtaken. Either end falls back on go-back-N with a peer that knows nothing of this.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from nodes.base.env import Env
+from nodes.base.units import format_duration
+from nodes.ib.headers import BTH_SIZE, Incoming
+from nodes.ib.rc.requester import Requester
+from nodes.ib.rc.responder import Responder
+from nodes.ib.rc.settings import Recovery
+from nodes.ib.segmentation import Outbound
+from nodes.link.scheduler import Scheduler
+from nodes.verbs.memory import MemoryFault
+from nodes.verbs.qp import QueuePair
+from nodes.verbs.queues.send import SendWqe
+from wire.ib.opcodes import PSN_MASK, Nak, Op, Operation, psn_difference
+
+_ACK, _SEQUENCE = Op.ACK.value, Nak.SEQUENCE.value
+
+
+class SelectiveResponder(Responder):
+    """It carries requests out in order all the same, so a program sees no difference."""
+
+    def __init__(
+        self,
+        qp: QueuePair,
+        out: Outbound,
+        scheduler: Scheduler,
+        at_end_of_burst: Callable[[Callable[[], None]], None],
+        recovery: Recovery,
+    ) -> None:
+        super().__init__(qp, out, scheduler, at_end_of_burst, recovery)
+        self._window = recovery.selective.window
+        self._early: dict[int, Incoming] = {}
+
+    def stop(self) -> None:
+        self._early.clear()
+        super().stop()
+
+    def on_request(self, packet: Incoming) -> None:
+        super().on_request(packet)
+        while self._early and (kept := self._early.pop(self._expected, None)):
+            super().on_request(kept)
+
+    def on_middles(
+        self, operation: Operation, psn: int, data: memoryview, starts: range, size: int
+    ) -> bool:
+        return not self._early and super().on_middles(operation, psn, data, starts, size)
+
+    def _on_unexpected(self, packet: Incoming) -> None:
+        psn, qp = packet.psn, self._qp
+        busy = self._nak_sent or self._backlog or self._latency.armed
+        if busy or not 0 < psn_difference(psn, self._expected) < self._window:
+            super()._on_unexpected(packet)
+            return
+        if not self._early:
+            qp.log("nak", f"PSN {psn} came early, and is kept", nak="SEQUENCE", psn=self._expected)
+        data, start = memoryview(bytes(packet.data)), packet.start
+        payload = data[start : start + len(packet.payload)]
+        self._early[psn] = Incoming(
+            packet.path, packet.info, psn, packet.ackreq, packet.solicited, data, start, payload
+        )
+        qp.counters["selective_naks_sent"] += 1
+        self._send_ack()
+        self._out.send_only(_ACK, self._expected, self._out.headers.aeth(_SEQUENCE, psn), ackreq=1)
+
+
+class SelectiveRequester(Requester):
+    """While a READ or an atomic is under way it goes back, as their responses are not kept."""
+
+    def __init__(
+        self, env: Env, qp: QueuePair, out: Outbound, scheduler: Scheduler, recovery: Recovery
+    ) -> None:
+        super().__init__(env, qp, out, scheduler, recovery)
+        self._window = recovery.selective.window
+        self._patience = recovery.selective.reorder_window or 0
+        self._arrived: set[int] = set()  # beyond a gap
+        self._judged = self._una  # each PSN below has arrived, or has been suspected
+        self._lost: deque[int] = deque()
+        self._resent: deque[tuple[int, int]] = deque()  # each PSN, and the new one that followed it
+        self._round = 0  # what was suspected before a timeout or a going back no longer counts
+
+    def stop(self) -> None:
+        self._forget()
+        super().stop()
+
+    def _forget(self) -> None:
+        self._round += 1
+        self._judged = self._una
+        self._lost.clear()
+        self._resent.clear()
+
+    def _go_back(self, cause: str, why: str) -> None:
+        if cause == "timeout" and not self._fetching and self._una not in self._arrived:
+            self._forget()
+            self._judged = self._next
+            self._resend(self._round, list(range(self._una, self._next)), cause, why)
+        else:
+            self._arrived.clear()
+            self._forget()
+            super()._go_back(cause, why)
+
+    def _advance(self, psn: int) -> None:
+        if self._arrived:
+            self._arrived.difference_update(range(self._una, psn))
+        super()._advance(psn)
+
+    # Finding what is lost
+
+    def on_response(self, packet: Incoming) -> None:
+        selective = packet.ackreq and packet.info.operation is Operation.ACK and not packet.payload
+        if not selective or self._fetching:
+            super().on_response(packet)
+            return
+        syndrome, msn = self._out.headers.read_whole_aeth(packet.data, BTH_SIZE)
+        expected, early = (self._una + psn_difference(n, self._una) for n in (packet.psn, msn))
+        if syndrome != _SEQUENCE or not expected < early < self._fresh:
+            super().on_response(packet)
+            return
+        if self._answered_below(expected) and self._una <= early < self._next:
+            self._on_arrival(early)
+        self._go_on()
+
+    def _on_arrival(self, early: int) -> None:
+        """Whatever left before `early` and is still missing may be lost, a second try too."""
+        self._arrived.add(early)
+        suspects = []
+        while self._resent and self._resent[0][1] <= early:
+            suspects.append(self._resent.popleft()[0])
+        suspects += range(max(self._judged, self._una), early)
+        self._judged = max(self._judged, early + 1)
+        if suspects := list(filter(self._is_missing, suspects)):
+            why = f"PSN {early & PSN_MASK} arrived before it"
+            if self._patience:
+                why += f", {format_duration(self._patience)} ago"
+            resend = partial(self._resend, self._round, suspects, "selective_nak", why)
+            self._env.later(self._patience, "a packet that may be late", resend)
+
+    def _is_missing(self, psn: int) -> bool:
+        return self._una <= psn < self._next and psn not in self._arrived
+
+    def _resend(self, round_: int, suspects: list[int], cause: str, why: str) -> None:
+        if round_ == self._round and (lost := list(filter(self._is_missing, suspects))):
+            self._qp.log("retry", why, cause=cause, psn=lost[0] & PSN_MASK, packets=len(lost))
+            if cause != "timeout":
+                self._flow.back_off(severe=False)
+            self._lost.extend(lost)
+            self._pump()
+
+    # Sending
+
+    def _pump(self) -> None:
+        while self._lost:
+            psn = self._lost[0]
+            if self._is_missing(psn):
+                # A window has room for it already, and only a line has turns to wait for.
+                if self._scheduler.rate and not self._flow.take_burst(len(self._lost) + 1):
+                    break
+                self._send_again(psn)
+            if self._lost:
+                self._lost.popleft()
+        super()._pump()
+
+    def _send_again(self, psn: int) -> None:
+        wqe, out = next(wqe for wqe in self._qp.sends if psn < wqe.end), self._out
+        index = psn - wqe.start
+        try:
+            payloads = wqe.memory.slices(index * out.mtu, 1, out.mtu) if wqe.memory.valid else []
+        except MemoryFault:
+            payloads = []
+        if not payloads:  # going back fails the request in its turn
+            self._go_back("selective_nak", "the memory of a lost packet has gone")
+            return
+        self._qp.counters["retransmitted_psns"] += 1
+        self._resent.append((psn, self._next))
+        self._asked = max(self._asked, psn + 1)
+        if self._round_trips:  # the gap holds up their ACKs
+            self._round_trips.clear()
+        out.send_request(wqe, index, payloads, psn, 1)
+
+    def _send_data(self, wqe: SendWqe, limit: int = 0) -> bool:
+        limit = self._una + self._window
+        return self._next < limit and super()._send_data(wqe, limit)

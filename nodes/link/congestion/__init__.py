@@ -1,0 +1,26 @@
+"""Congestion control: what an algorithm is told about its QP, and what it decides."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+
+class CongestionControl(Protocol):
+    """Governs one QP. Times are nanoseconds, and rates are bits a second on the wire."""
+
+    def on_send(self, now: int, size: int) -> float | None:
+        """A packet of `size` bytes has left. Returns the rate, or None for the line's."""
+
+    def on_ack(self, now: int, rtt: int) -> None:
+        """An ACK has come for a packet that was sent once, `rtt` ago."""
+
+    def on_loss(self, now: int) -> None:
+        """A NAK or a timeout has shown that a packet was lost."""
+
+    def on_mark(self, now: int) -> bool:
+        """A marked packet has come. Returns whether to answer with a CNP."""
+
+    def on_cnp(self, now: int) -> None: ...
+
+
+ControlFactory = Callable[[int], CongestionControl]
+"""Makes a QP's control, given the rate of its link."""
