@@ -39,7 +39,11 @@ def explore(
     ] = False,
     some_breaks: Annotated[
         list[str] | None,
-        Option("--break", metavar="KIND", help="Only these: cut, link-down, fail-qp, restart."),
+        Option(
+            "--break",
+            metavar="KIND",
+            help="Only these: cut, link-down, fail-qp, restart, link, switch.",
+        ),
     ] = None,
     orders: Annotated[
         int, Option(metavar="N", min=1, help="Repeat it all under N seeds, each a task order.")
@@ -91,7 +95,7 @@ def explore(
         within("--only", lambda: parse_pattern(only)),
         random,
         max_runs,
-        within("--break", lambda: parse_breaks(some_breaks or breaks)),
+        within("--break", lambda: parse_breaks(some_breaks) if some_breaks else breaks),
     )
     flags = flag_options(seed, fabric, None, False, False)
     with prints_aside(as_json):

@@ -162,6 +162,7 @@ class Network:
             self._meters.append(FlowMeter(node, self.timed, mtu_of(self.fabric, settings)))
             self.injector.attach(node, partial(self.fabric.framing, host, self.directory, settings))
             timed.on_carrier = partial(set_port, node)
+            timed.watch_network = self.injector.add_watcher
             node.device.port_active = timed.linked
         return node
 

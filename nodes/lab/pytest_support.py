@@ -154,7 +154,7 @@ class LabTest:
             raise InputError("it needs virtual time, where a run can be repeated")
         if not isinstance(depth, int) or depth < 1:
             raise InputError(f"depth must be a whole number from 1, not {depth!r}")
-        return depth, parse_pattern(only), parse_breaks(breaks)
+        return depth, parse_pattern(only), parse_breaks(breaks, "network" in self._options)
 
     def _try(self, item: pytest.Item, plan: Plan) -> Tried | None:
         """None if the test failed."""

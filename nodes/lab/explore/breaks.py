@@ -13,6 +13,8 @@ from nodes.verbs.types import QpType
 from wire.ib.opcodes import timeout_ns
 
 BREAKS = ("cut", "link-down", "fail-qp", "restart")
+NETWORK_BREAKS = ("link", "switch")
+"""Between the nodes of a timed network, where routes may avoid them."""
 RESTART_AFTER = "1s"
 """Sooner than a peer's retries end, so that the new life meets the old one's connections."""
 
@@ -20,18 +22,21 @@ LONG_OUTAGE = 10 * SECOND
 """A link that is out for less is a burst of losses, which the default retries should survive."""
 
 
-def parse_breaks(breaks: bool | str | Iterable[str]) -> tuple[str, ...]:
-    """True stands for all kinds."""
+def parse_breaks(breaks: bool | str | Iterable[str], network: bool = True) -> tuple[str, ...]:
+    """True stands for all kinds that apply."""
+    kinds = (*BREAKS, *NETWORK_BREAKS)
     if isinstance(breaks, bool):
-        return BREAKS if breaks else ()
+        return (kinds if network else BREAKS) if breaks else ()
     if not isinstance(breaks, Iterable):
-        raise InputError(f"breaks must be True or some of {', '.join(BREAKS)}, not {breaks!r}")
+        raise InputError(f"breaks must be True or some of {', '.join(kinds)}, not {breaks!r}")
     parts = [breaks] if isinstance(breaks, str) else map(str, breaks)
     given = [name.strip().lower().replace("_", "-") for part in parts for name in part.split(",")]
     for name in given:
-        if name not in BREAKS:
-            raise unknown("kind of break", name, BREAKS)
-    return tuple(name for name in BREAKS if name in given)
+        if name not in kinds:
+            raise unknown("kind of break", name, kinds)
+        if name in NETWORK_BREAKS and not network:
+            raise InputError(f"to break a {name}, the run needs a [network] table")
+    return tuple(name for name in kinds if name in given)
 
 
 def longest_retries(node: Node) -> int:

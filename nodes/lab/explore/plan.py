@@ -97,6 +97,11 @@ class Choices(NamedTuple):
             for harm in () if site.lost else (*self.harms, *cuts):
                 yield Step(harm, site.sender, site.nth)
             return
+        if site.place:
+            if site.first and site.place in self.breaks:
+                action = "link-down" if site.place == "link" else "restart"
+                yield Step(Harm(action, outage), site.node, site.nth)
+            return
         if "link-down" in self.breaks:
             yield Step(Harm("link-down", outage), site.node, site.nth)
         if "fail-qp" in self.breaks:

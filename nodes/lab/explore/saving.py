@@ -24,6 +24,7 @@ from nodes.lab.results.out_dir import MANIFEST, claim
 from nodes.lab.results.recording import TRACE, encode_json
 from nodes.lab.scenario.files import BUNDLED, override
 from nodes.lab.scenario.model import Scenario, load_scenario
+from nodes.lab.scenario.schema import lookup
 
 REPORT = "explore.json"
 _NAMES = [f"failure-{number}" for number in range(1, MOST_GROUPS + 1)]
@@ -109,12 +110,14 @@ def _save_failure(scenario: Scenario, failure: Failure, path: Path) -> None:
 
 
 def _move_files(document: dict[str, Any], old: Path, new: Path) -> None:
-    """Programs and hooks are named from the scenario's own directory."""
-    nodes = next(value for key, value in document.items() if fold(key) == "nodes")
-    for table in nodes.values():
+    """Programs, hooks and congestion controls are named from the scenario's own directory."""
+    tables = [document, *lookup(document, "nodes").values()]
+    tables += [settings for table in tables if (settings := lookup(table, "settings"))]
+    for table in tables:
         for key, name in table.items():
-            if fold(key) in ("program", "hook") and ".py" in name:
+            if fold(key) in ("program", "hook", "congestion") and ".py" in name:
                 file, colon, function = name.rpartition(":") if ".py:" in name else (name, "", "")
-                whole = (old / Path(file).expanduser()).resolve()
+                folder = Path.cwd() if old == BUNDLED and fold(key) == "congestion" else old
+                whole = (folder / Path(file).expanduser()).resolve()
                 moved = whole if old == BUNDLED else os.path.relpath(whole, new.resolve())
                 table[key] = f"{moved}{colon}{function}"

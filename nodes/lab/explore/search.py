@@ -79,7 +79,10 @@ class _Search:
     def __init__(
         self, scenario: Scenario, space: Space, executor: Executor | None, progress: Progress
     ) -> None:
-        self._space, self._breaks = space, parse_breaks(space.breaks)
+        self._space, self._breaks = (
+            space,
+            parse_breaks(space.breaks, bool(scenario.options.network)),
+        )
         self._scenario = scenario_for_breaks(scenario) if self._breaks else scenario
         self._own_limit = scenario.options.time_limit
         self._executor, self._progress = executor, progress

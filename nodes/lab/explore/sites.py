@@ -9,6 +9,9 @@ from nodes.host.node import Node
 from nodes.lab.explore.breaks import longest_retries, rc_retries
 from nodes.lab.faults.actions import connected_qps
 from nodes.link.faults.matcher import Rule
+from nodes.link.network.host_port import NetworkMedium
+from nodes.link.network.ports import LinkPort
+from nodes.link.network.switch import SwitchPort
 from nodes.verbs.qp import QueuePair
 from wire.kinds import Summary
 
@@ -30,6 +33,8 @@ class Passage(NamedTuple):
     kinds: tuple[str, ...]
     qps: tuple[int, ...]  # the connected ones that the packet may belong to
     restartable: bool
+    place: str = ""  # "link" or "switch", if `node` names one that the packet has come to
+    first: bool = False  # whether it is the first of its kind there
 
 
 Site = Frame | Passage
@@ -49,6 +54,7 @@ class FaultSites:
         self._passages, self._restartable = passages, restartable
         self._sent: Counter[str] = Counter()
         self._passed: Counter[str] = Counter()
+        self._seen: set[tuple[str, tuple[str, ...]]] = set()
 
     def attach(self, node: Node) -> None:
         name, interceptor = node.name, node.port.intercept()
@@ -67,7 +73,21 @@ class FaultSites:
         if self._passages and name not in load_fabric(node.fabric).services:
             interceptor.watchers.append(passed)
             node.device.state_observers.append(self._note_qp)
+            if isinstance(medium := node.port.medium, NetworkMedium):
+                medium.watch_network(self._crossed)
             self.retries_ns = max(self.retries_ns, longest_retries(node))
+
+    def _crossed(self, port: LinkPort, packet: Summary) -> None:
+        """A node's own link is that node's to break."""
+        ends = port, port.peer
+        switches = [isinstance(end, SwitchPort) for end in ends]
+        places = ("switch", port.device, switches[0]), ("link", str(port.link), all(switches))
+        for place, name in ((place, name) for place, name, breakable in places if breakable):
+            self._passed[name] += 1
+            first = (name, packet.kinds) not in self._seen
+            self._seen.add((name, packet.kinds))
+            nth = self._passed[name]
+            self.found.append(Passage(name, nth, packet.kinds, (), False, place, first))
 
     def _note_qp(self, qp: QueuePair) -> None:
         self.retries_ns = max(self.retries_ns, rc_retries(qp))

@@ -25,8 +25,7 @@ from wire.kinds import Summary, matches
 
 class NetworkInjector:
     def __init__(self, network: TimedNetwork) -> None:
-        self.watchers: list[Callable[[LinkPort, Summary], None]] = []
-        """Told of each packet that has come over a link to a port."""
+        self._watchers: dict[Callable[[LinkPort, Summary], None], None] = {}
         self.network = network
         self._armed: list[Armed] = []
         self._waiting: list[tuple[Armed, Place, str]] = []  # for a packet
@@ -51,7 +50,7 @@ class NetworkInjector:
                 self._at(fault.at or 0, partial(self._act, armed))
         elif isinstance(fault, PacketFault) and fault.over:
             self._over.setdefault(fault.over, []).append(self._faults.add(fault))
-        self.watch()
+        self._watch()
 
     def remove(self, fault: Fault) -> None:
         if not in_network(fault):
@@ -63,7 +62,7 @@ class NetworkInjector:
         elif isinstance(fault, PacketFault) and fault.over:
             self._faults.remove(fault)
             self._over[fault.over] = [r for r in self._over[fault.over] if r.fault is not fault]
-        self.watch()
+        self._watch()
 
     def counts(self, fault: Fault) -> FaultCounts:
         tallies = [t for r in self._faults.rules if r.fault is fault for t in r.tallies.values()]
@@ -72,9 +71,13 @@ class NetworkInjector:
             FaultCounts(one.candidates, one.fired) for of in (tallies, armed) for one in of
         )
 
-    def watch(self) -> None:
+    def add_watcher(self, watcher: Callable[[LinkPort, Summary], None]) -> None:
+        self._watchers[watcher] = None
+        self._watch()
+
+    def _watch(self) -> None:
         """Stands in the packets' way only while something needs to see them."""
-        needed = bool(self._waiting or self._faults.rules or self.watchers)
+        needed = bool(self._waiting or self._faults.rules or self._watchers)
         if needed != self.network.tapped:
             self.network.tap(self._cross if needed else None)
 
@@ -93,7 +96,7 @@ class NetworkInjector:
         if armed not in self._armed or not armed.takes_turn():
             return
         self._waiting = [one for one in self._waiting if one[0] is not armed]
-        self.watch()
+        self._watch()
         apply = ACTIONS[fault.action].in_network
         assert apply
         apply(self.network.outages, fault)
@@ -112,7 +115,7 @@ class NetworkInjector:
         if (summary := frame.summary or self._describe(frame)) is None:
             port.receive(now, frame)
             return
-        for watcher in self.watchers:
+        for watcher in self._watchers:
             watcher(port, summary)
         near, far = port.peer.device, port.device
         for armed, place, pattern in self._waiting:

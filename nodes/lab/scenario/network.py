@@ -12,6 +12,7 @@ from nodes.base.env import Env
 from nodes.base.timers import US
 from nodes.host.fabrics import Fabric
 from nodes.host.settings import Settings
+from nodes.lab.scenario.files import BUNDLED
 from nodes.lab.scenario.loader import load_function
 from nodes.link.congestion import ControlFactory
 from nodes.link.congestion.dcqcn import Dcqcn
@@ -56,7 +57,8 @@ def with_files_found(settings: Settings, base: Path) -> Settings:
     """A scenario names a user's congestion control from its own folder."""
     name = settings.congestion
     if isinstance(name, str) and ".py" in name:
-        return replace(settings, congestion=str(base / Path(name).expanduser()))
+        folder = Path.cwd() if base == BUNDLED else base
+        return replace(settings, congestion=str(folder / Path(name).expanduser()))
     return settings
 
 

@@ -11,6 +11,7 @@ import msgspec
 from nodes.base.config import join
 from nodes.lab.results.model import Result
 from nodes.lab.results.recording import encode_json
+from nodes.link.network.report import NetworkReport
 
 COUNTERS = "counters."
 Numbers = dict[str, float]
@@ -42,7 +43,27 @@ def numbers_of(result: Result, written_names: Collection[str]) -> Numbers:
     for key, value in plain.items():
         if key not in _NO_MEASUREMENTS:
             found |= _measured(key, value)
+    if result.network:
+        found |= _incidents(result.network)
     return found | {COUNTERS + name: count for name, count in sorted(_counters(result).items())}
+
+
+def _incidents(network: NetworkReport) -> Numbers:
+    """A run that had none of these counts as 0, and not as a gap in the plot."""
+    amounts = {
+        ("victims", "paused_ns"): [victim.paused_ns for victim in network.victims],
+        ("collisions", "shared_ns"): [collision.shared_ns for collision in network.collisions],
+        ("outages", "drops"): [outage.drops for outage in network.outages],
+    }
+    return {
+        f"network.{kind}.{name}": number
+        for (kind, field), values in amounts.items()
+        for name, number in (
+            ("count", len(values)),
+            (f"{field}.max", max(values, default=0)),
+            (f"{field}.sum", sum(values)),
+        )
+    }
 
 
 def _is_number(value: object) -> bool:

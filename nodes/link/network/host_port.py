@@ -19,6 +19,7 @@ from nodes.link.network.ports import Cause, Frame, Lane, LinkPort, Route
 from nodes.link.network.report import OutageReport
 from nodes.link.network.routing import NO_FLOW, Router
 from wire.codec.inet import CE, ECT, Envelope
+from wire.kinds import Summary
 
 _MOST_SPELLS = 256
 _SILENCE = 32  # frames' time, after which a flow's next frame begins a new spell
@@ -135,6 +136,8 @@ class HostPort(LinkPort):
 
 class NetworkMedium(Medium):
     window = 1 << 20
+    watch_network: Callable[[Callable[[LinkPort, Summary], None]], None]
+    """The lab's way to tell an observer of each packet that comes to any port."""
 
     def __init__(
         self,
