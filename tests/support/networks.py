@@ -34,3 +34,17 @@ def total(network, name):
 def last_done(network):
     began = min(flow.start_ns for flow in network.flows)
     return max(flow.start_ns + flow.completion_ns for flow in network.flows) - began
+
+
+def transfers(flows, network, args=(), **top):
+    """`flows` gives each sender's receiver. Nodes take their places senders first."""
+    sending = {"size": "256k", "at": "100us", "ack_timeout": 9} | dict(args)
+    nodes = {name: {"args": sending | {"connect": peer}} for name, peer in flows.items()}
+    nodes |= {name: {"args": {"listen": True}} for name in flows.values()}
+    nodes = {name: node | {"program": "transfer"} for name, node in nodes.items()}
+    return merge({"network": dict(network), "capture": False, "nodes": nodes}, top)
+
+
+def flow_of(network, sender):
+    (found,) = [flow for flow in network.flows if flow.sender == sender]
+    return found

@@ -18,7 +18,7 @@ _SUMMARY = re.compile(r"\.(max|mean|min|sum)$")
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]+(e[+-]?\d+)?%?$)")
 _FIRST = (
     "duration_ns", "completion_ns.max", "drops.sum", "peak_queue_bytes.max", "paused_ns.max",
-    "marks.sum",
+    "marks.sum", "slowdown.max",
 )  # fmt: skip
 _FAILURES = 10  # spelled out in the terminal
 

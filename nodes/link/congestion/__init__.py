@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Protocol
 
+USUAL_ACK_INTERVAL = 16
+
 
 class CongestionControl(Protocol):
     """Governs one QP. Times are nanoseconds, and rates are bits a second on the wire."""
+
+    ack_interval: int
+    """RC asks for an ACK after this many packets, and at the end of a message."""
 
     def on_send(self, now: int, size: int) -> float | None:
         """A packet of `size` bytes has left. Returns the rate, or None for the line's."""

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from nodes.base.timers import NEVER, US
 from nodes.base.units import Duration, Probability, Rate
+from nodes.link.congestion import USUAL_ACK_INTERVAL
 
 _Interval = Annotated[Duration, Meta(ge=1)]
 
@@ -27,6 +28,7 @@ class Dcqcn:
 
     def __init__(self, settings: DcqcnSettings, line_rate: int) -> None:
         self._settings, self._line_rate = settings, line_rate
+        self.ack_interval = USUAL_ACK_INTERVAL
         self._quiet_until = 0
         self._reaction: ReactionPoint | None = None
 

@@ -30,6 +30,7 @@ class TimelySettings(Struct, frozen=True, kw_only=True):
 class Timely:
     def __init__(self, settings: TimelySettings, line_rate: int) -> None:
         self._settings, self._line = settings, line_rate
+        self.ack_interval = 1  # or a slow flow would update less often than a fast one
         self._rate = float(line_rate)
         self._updated_at = self._increases = 0
         self._last_rtt: int | None = None

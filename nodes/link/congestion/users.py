@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 from nodes.base.errors import InputError, unknown
+from nodes.link.congestion import USUAL_ACK_INTERVAL
 
 _METHODS = {
     "on_send": ("now", "size"),
@@ -58,6 +59,10 @@ class UsersControl:
             self._control = kind(line_rate, **args)
         except (Exception, SystemExit) as error:
             self._raised("__init__", error)
+        self.ack_interval: int = getattr(self._control, "ack_interval", USUAL_ACK_INTERVAL)
+        if not (isinstance(self.ack_interval, int) and self.ack_interval > 0):
+            self._stop("", f"ack_interval is {self.ack_interval!r}, and not a count of packets")
+            self.ack_interval = USUAL_ACK_INTERVAL
 
     def _call(self, method: str, *args: int, default: object = None) -> Any:
         if (function := getattr(self._control, method, None)) is None:

@@ -8,13 +8,12 @@ from collections.abc import Callable
 
 from nodes.base.path import Path
 from nodes.base.timers import Callback
-from nodes.link.congestion import CongestionControl, ControlFactory
+from nodes.link.congestion import USUAL_ACK_INTERVAL, CongestionControl, ControlFactory
 from nodes.link.network.event_queue import PS, wire_time
 from nodes.link.network.link_layer import CNP_PRIORITY
 from nodes.link.network.ports import Lane, LinkPort, Route
 
 _NO_CEILING = 1 << 20
-_ACK_INTERVAL = 16
 
 
 class _Limiter:
@@ -41,7 +40,7 @@ class LineFlow:
         self.room = 0  # 1 during its turn, until it has made its packet
         self.waiting = False
         self.ceiling = _NO_CEILING
-        self.ack_interval = _ACK_INTERVAL
+        self.ack_interval = limiter.control.ack_interval if limiter.control else USUAL_ACK_INTERVAL
 
     def weight(self, size: int) -> int:
         return 1

@@ -3,6 +3,7 @@
 import sys
 from contextlib import suppress
 
+import pytest
 import trio
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -113,6 +114,7 @@ mishaps = st.tuples(
 )
 
 
+@pytest.mark.parametrize("retransmission", ["go-back-n", "selective-repeat"])
 @search(80)
 @given(
     st.lists(operations, min_size=1, max_size=8),
@@ -121,10 +123,10 @@ mishaps = st.tuples(
     st.sampled_from([0, 0.002]),
 )
 def test_rc_does_each_thing_once_and_in_order_whatever_the_network_does(
-    script, faults, depth, receives_at
+    retransmission, script, faults, depth, receives_at
 ):
     async def exchange(lab):
-        a, b = lab.add_nodes("a", "b")
+        a, b = lab.add_nodes("a", "b", retransmission=retransmission)
         for action, sender, nth in faults:
             lab.fault(f"{action} from={sender} nth={nth}", optional=True)
         qp, peer = (node.alloc_pd().create_qp(node.create_cq()) for node in (a, b))
