@@ -173,7 +173,7 @@ def _analyse(captures: list[str], selection: "Selection", html: Path | None) -> 
             page = render_page(
                 report, files, selection, progress=progress,
                 names=run.names if run else None, events=run.whole_events() if run else (),
-                epoch_ns=(run and run.epoch_ns) or report.start_ns,
+                epoch_ns=(run and run.epoch_ns) or report.start_ns, run=run,
             )  # fmt: skip
             try:
                 html.write_text(page, encoding="utf-8")

@@ -135,7 +135,7 @@ def _never_carried_out(
     run: RunFolder, duplicates: Counter[_Request]
 ) -> Iterator[tuple[_Request, int]]:
     """Each request that was called a duplicate every time that it arrived, and its frame."""
-    if not duplicates:
+    if not duplicates or not run.trace.is_file():
         return
     names, nodes = run.names, {request.node for request in duplicates}
     arrivals: Counter[_Request] = Counter()
@@ -168,7 +168,7 @@ def _ignored(event: NodeEvent, frame: int) -> tuple[_Subject, _Story]:
 
 def _find_frames(run: RunFolder, stories: list[_Story]) -> None:
     stories = sorted((story for story in stories if not story.frame), key=lambda s: s.time_ns)
-    if not stories:
+    if not stories or not run.trace.is_file():
         return
     times, latest = [story.time_ns for story in stories], [0] * len(stories)
     for packet in read_packets(run.trace):

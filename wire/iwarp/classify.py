@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Hashable
 
 from wire.buffer import Buffer
-from wire.iwarp.fpdu import MARKER_SIZE, locate
+from wire.iwarp.fpdu import MARKER_INTERVAL, MARKER_SIZE, locate
 from wire.iwarp.kinds import RDMAP_KINDS
 from wire.iwarp.rdmap import CONTROL_SIZE, TAGGED_SIZE, read_control
 from wire.iwarp.reassembly import SEQ_MASK, Reassembly, unwrap
@@ -96,6 +96,21 @@ class FrameMap:
         if end > self._frontier:
             found += self._unread(start, payload)
         return tuple(sorted(dict.fromkeys(found), key="mpa.fpdu".__eq__))
+
+    def fpdus(self, seq: int, size: int) -> list[tuple[int, int | None]]:
+        """The known FPDUs that these bytes overlap.
+
+        Gives how far from `seq` each starts, and how far from that start the next marker lies.
+        """
+        start, origin = unwrap(seq, self._stream.next), self._origin
+        if origin is None or start >= self._frontier:
+            return []
+        first = max(bisect_right(self._starts, start) - 1, 0)
+        return [
+            (at - start, (origin - at) % MARKER_INTERVAL if self._markers else None)
+            for at in self._starts[first : bisect_right(self._starts, start + size - 1)]
+            if at >= origin
+        ]
 
     def is_at(self, seq: int) -> bool:
         """Whether an FPDU without markers starts at `seq`, and all before it has been seen."""

@@ -52,9 +52,13 @@ def telling(found: Sweep) -> list[str]:
     return sorted(filter(varies, given), key=rank) or sorted(given, key=rank)
 
 
+def is_time(column: str) -> bool:
+    return _SUMMARY.sub("", column).endswith("_ns")
+
+
 def number_text(column: str, number: float) -> str:
     """Four digits or so. A time in nanoseconds gets a unit."""
-    if _SUMMARY.sub("", column).endswith("_ns") and number >= 0:
+    if is_time(column) and number >= 0:
         return format_duration(round(float(f"{number:.4g}")))
     return f"{number:,.0f}" if 1000 <= abs(number) < 1e15 else f"{number:.4g}"
 

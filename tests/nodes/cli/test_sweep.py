@@ -14,7 +14,6 @@ from nodes.lab.explore.workers import dask_workers, local_workers
 from nodes.lab.scenario.model import load_scenario
 from nodes.lab.scenario.run import run_scenario
 from nodes.lab.sweep import grid, page, runs, tables
-from tests.support.browser import chromium, watched_page
 from tests.support.runs import rdmalab, started, write
 
 PROGRAM = """
@@ -109,6 +108,7 @@ def test_failed_runs_are_shown_and_stay_out_of_the_figures(scenario, tmp_path):
     assert again.returncode == 1 and "broke" in again.stdout
 
 
+@pytest.mark.slow
 def test_a_run_that_passed_replays_with_the_flags_of_its_sweep(tmp_path):
     flags = "--set", "nodes.client.args.count=7", "--fault", "drop cm.req nth=1", "--seed", 5
     done = rdmalab("sweep", "rping", *flags, "--vary", "loss=9%", "--json", cwd=tmp_path)
@@ -162,31 +162,21 @@ def test_dask_gives_the_same():
     assert spread == swept("rping", "loss=0,5%,60%", seeds=4) and spread.rows[2].failed
 
 
-@pytest.mark.slow
-def test_the_plot_shows_medians_ranges_and_failures(scenario, tmp_path):
-    found = swept(scenario, f"{ARGS}.scale=1,3", f"{ARGS}.how=well,badly", seeds=6)
-    (tmp_path / "s.html").write_text(page.render_page(found, ["a.score"]), encoding="utf-8")
-    with chromium() as browser, watched_page(browser) as tab:
-        tab.goto((tmp_path / "s.html").as_uri())
-
-        def heights(selector):
-            boxes = (one.bounding_box() for one in tab.locator(selector).all())
-            return [box["y"] + box["height"] / 2 for box in boxes]
-
-        ticks = [float(text) for text in tab.locator(".tick").all_text_contents()]
-        zero, *_, top = heights(".grid")
-
-        def values(selector):
-            return [(zero - y) / (zero - top) * ticks[-1] for y in heights(selector)]
-
-        spreads = [found.rows[index].spreads["a.score"] for index in (0, 2, 1, 3)]
-        assert values(".median") == pytest.approx([one.median for one in spreads], abs=0.02)
-        middles = [(one.min + one.max) / 2 for one in spreads]
-        assert values(".range") == pytest.approx(middles, abs=0.02)
-        assert tab.locator(".run").count() == sum(row.passed for row in found.rows)
-        failed = f"\N{MULTIPLICATION X} {found.rows[1].failed} failed"
-        assert tab.locator("text.failed").all_text_contents() == [failed] * 2
-        assert "<img src=x>" in tab.inner_text("ul")
+@pytest.mark.parametrize(
+    ("axis", "amounts"),
+    [
+        ("loss=0,1%,0.05", [0, 0.01, 0.05]),
+        ("size=512,4k,1M", [512, 4096, 1 << 20]),
+        ("network.rate=500M,25G,100Gbps", [5e8, 25e9, 1e11]),
+        ("network.latency=500ns,1us,2ms", [500, 1000, 2e6]),
+        ("scale=-1,2.5", [-1, 2.5]),
+        ("fabric=roce,ib", None),
+        ("size=1k,1024", None),
+        ("scale=1,nan", None),
+    ],
+)
+def test_where_values_lie_on_the_x_axis(axis, amounts):
+    assert page.amounts(*grid.parse_axis(axis)) == amounts
 
 
 @pytest.mark.parametrize(

@@ -136,3 +136,12 @@ def test_a_deadlock_comes_first_with_the_time_at_which_traffic_stopped(tmp_path)
     )
     assert first.code == "pfc-deadlock" and "02:01:" not in report.findings[1].text
     assert first.details["stopped_ns"] == pytest.approx(result.duration_ns - ring.paused_ns, abs=2)
+
+
+def test_the_victim_of_a_pause_leads_and_names_its_culprit(tmp_path):
+    (victim,) = run(tmp_path, "pfc-victim").network.victims
+    report = explain(tmp_path)
+    first = report.findings[0]
+    assert (first.code, first.details["paused_ns"]) == ("pfc-victim", victim.paused_ns)
+    assert first.text.index("victim to idle") < first.text.index("culprit to slow")
+    assert report.connections[first.connection - 1].client.host == first.hosts[0]

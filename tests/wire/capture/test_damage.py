@@ -28,7 +28,7 @@ def test_flipped_bits(name):
         reports += 1
         assert all(line.isprintable() for line, _ in report_lines(report))
         assert json.loads(json.dumps(report.as_json()))["format"] == 1
-        assert render_page(report, [io.BytesIO(data)]).count("</script>") == 2
+        assert render_page(report, [io.BytesIO(data)]).count("</script>") == 3
     assert reports > 50
 
 

@@ -135,12 +135,12 @@ class ConnectionManagers:
             wait = max(packet.time_ns - tally.last_ns, 0)
             tally.stalled_ns += wait
             tally.interval_ns = wait
-            session.retransmissions += 1
             # A REQ and its REP repeat side by side, and the time is lost only once.
             opening = session.seen("cm.req")
             if kind != "cm.rep" or not opening or opening.last_ns <= tally.last_ns:
                 session.stalls.add(packet.time_ns, wait)
         if tally.count:
+            session.retransmissions += 1
             packet.offer_remark(Remark.RESENT)
         tally.add(packet)
         session.count(packet)

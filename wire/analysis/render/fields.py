@@ -8,7 +8,7 @@ from scapy.packet import Packet as ScapyLayer
 
 from wire.analysis import formatting as fmt
 from wire.analysis.packets.headers import header_size, read_header
-from wire.analysis.packets.packet import CM_LAYERS, LRH_SIZE, Packet
+from wire.analysis.packets.packet import CM_LAYERS, LRH_SIZE, Packet, Segment
 from wire.capture.encapsulation import Carrier
 from wire.codec.icrc import ICRC_SIZE
 from wire.ib.opcodes import (
@@ -20,7 +20,9 @@ from wire.ib.opcodes import (
     Nak,
 )
 from wire.iwarp.classify import guess_kinds
-from wire.iwarp.fpdu import MARKER_SIZE
+from wire.iwarp.fpdu import LENGTH_SIZE, MARKER_SIZE
+from wire.iwarp.rdmap import TAGGED_OPCODES, read_control
+from wire.iwarp.reassembly import SEQ_MASK
 from wire.layers import iwarp
 from wire.layers.base import field_bits
 from wire.layers.mad import MAD
@@ -32,6 +34,10 @@ _Placed = tuple[type[ScapyLayer], int]
 _HEXADECIMAL = (XBitField, XByteField, XShortField, XIntField, XLongField)
 _PADDING = ("resv", "reserved", "alternate", "eecn")  # shown only when not zero
 _PREVIEW = 32
+_FPDU_HEAD = 64  # bytes that hold the longest headers, and a marker
+_MOST_FPDUS = 8  # of one segment
+_REMEMBERED_FPDUS = 4096
+_CONTINUED = " (of an FPDU that began in an earlier segment)"
 _TCP_FLAGS = ("FIN", "SYN", "RST", "PSH", "ACK", "URG", "ECE", "CWR")
 _MEANINGS: dict[tuple[type[ScapyLayer], str], dict[int, str]] = {
     (AETH, "syndrome"): {
@@ -53,7 +59,7 @@ _MEANINGS: dict[tuple[type[ScapyLayer], str], dict[int, str]] = {
 class _Layout(NamedTuple):
     """What is kept of a packet: its headers, the start of its payload, and its ICRC."""
 
-    layers: tuple[tuple[str, int], ...]  # each one's name, and where it starts in the headers
+    layers: tuple[tuple[str, int, int, str], ...]  # each one's name, start, end and a remark
     headers: int
     preview: int
     more: bool  # the payload goes on after the preview
@@ -68,38 +74,88 @@ class Headers:
         self._layouts: dict[_Layout, int] = {}
         self._layers: dict[str, type[ScapyLayer]] = {}
         self._known: dict[object, tuple[int, int, int, int]] = {}
+        self._unfinished: dict[object, bytes] = {}  # the head of the last FPDU of each segment
 
     def add(self, packet: Packet, preview: bool) -> int:
         """Gives the index of the packet's layout."""
         data = packet.data[: packet.end or None]
+        if packet.segment:
+            return self._add_segment(packet, packet.segment, data, preview)
         # Outside TCP, packets of one kind and size are laid out alike.
         key = (
             packet.kinds, packet.opcode, packet.qp in (0, GSI_QPN), packet.carrier,
             packet.network, packet.transport, packet.end, len(data), preview,
         )  # fmt: skip
-        known = None if packet.segment else self._known.get(key)
-        if known is None:
+        if (known := self._known.get(key)) is None:
             known = self._known[key] = self._lay_out(packet, len(data), preview)
         index, start, stop, icrc = known
         self.octets += data[start:stop] + data[len(data) - icrc :]
         return index
 
     def _lay_out(self, packet: Packet, size: int, preview: bool) -> tuple[int, int, int, int]:
-        placed = list(_tcp_layers(packet) if packet.segment else _ib_layers(packet))
-        self._layers.update((layer.__name__, layer) for layer, _ in placed)
+        placed = list(_ib_layers(packet))
         start = end = packet.network
         if placed:
             start, end = placed[0][1], placed[-1][1] + header_size(placed[-1][0])
-        if packet.segment:
-            end = max(end, packet.segment.start)  # TCP's options are no payload
         start, end = min(start, size), min(end, size)
         trailer = 0 if packet.psn is None else ICRC_SIZE
         payload = max((packet.end or size) - trailer - end, 0)
         shown = min(payload, size - end, _PREVIEW) if preview else 0
         icrc = trailer if packet.end == size else 0
-        layers = tuple((layer.__name__, at - start) for layer, at in placed)
+        layers = tuple((self._name(layer), at - start, end - start, "") for layer, at in placed)
         layout = _Layout(layers, end - start, shown, shown < payload, icrc)
-        return self._layouts.setdefault(layout, len(self._layouts)), start, end + shown, icrc
+        return self._index(layout), start, end + shown, icrc
+
+    def _add_segment(self, packet: Packet, segment: Segment, data: bytes, preview: bool) -> int:
+        """Keeps the TCP header, and the headers of each MPA frame that the segment overlaps."""
+        kept, payload = data[packet.transport : segment.start], data[segment.start :]
+        layers, body = [(self._name(TCPHeader), 0, len(kept), "")], None
+        for offset, head, row in self._frames(packet, segment, payload):
+            size, start = sum(map(header_size, row)), len(kept)
+            kept += head[:size]
+            for layer, at in _in_a_row(start, row):
+                remark = _CONTINUED if offset < 0 and at == start else ""
+                layers.append((self._name(layer), at, len(kept), remark))
+            body = max(offset + size, 0) if body is None else body
+        body = body or 0
+        shown = payload[body : body + _PREVIEW] if preview else b""
+        self.octets += kept + shown
+        more = len(shown) < packet.length - body
+        return self._index(_Layout(tuple(layers), len(kept), len(shown), more, 0))
+
+    def _frames(
+        self, packet: Packet, segment: Segment, payload: bytes
+    ) -> Iterator[tuple[int, bytes, list[type[ScapyLayer]]]]:
+        """Where each starts in the payload, its first bytes, and its layers."""
+        if payload.startswith((iwarp.REQUEST_KEY, iwarp.REPLY_KEY)):
+            enhanced = read_header(iwarp.MPAStartup, payload).get("enhanced", 0)
+            yield 0, payload, [iwarp.MPAStartup, *([iwarp.MPAEnhanced] if enhanced else [])]
+            return
+        fpdus = segment.frames.fpdus(segment.seq, len(payload)) if segment.frames else []
+        marked = payload.startswith(bytes(MARKER_SIZE))
+        if not fpdus and payload and guess_kinds(payload, 0, marked, packet.length):
+            fpdus = [(0, 0 if marked else None)]
+        for index, (offset, marker) in enumerate(fpdus if payload else ()):
+            key = packet.src, segment.sport, segment.dport, segment.seq + offset & SEQ_MASK
+            head = payload[max(offset, 0) : max(offset + _FPDU_HEAD, 0)]
+            if offset < 0:
+                before = self._unfinished.get(key, b"")[:-offset]
+                head = before + head if len(before) == min(-offset, _FPDU_HEAD) else before
+            if index == len(fpdus) - 1 and head:
+                self._unfinished[key] = head
+                if len(self._unfinished) > _REMEMBERED_FPDUS:
+                    del self._unfinished[next(iter(self._unfinished))]
+            if marker:  # it lies among the headers, or after them
+                head = head[:marker] + head[marker + MARKER_SIZE :]
+            if index < _MOST_FPDUS and head:
+                yield offset, head, _fpdu_layers(head, marker == 0)
+
+    def _name(self, layer: type[ScapyLayer]) -> str:
+        self._layers[layer.__name__] = layer
+        return layer.__name__
+
+    def _index(self, layout: _Layout) -> int:
+        return self._layouts.setdefault(layout, len(self._layouts))
 
     def tables(self) -> dict[str, Any]:
         return {
@@ -149,27 +205,13 @@ def _ib_layers(packet: Packet) -> Iterator[_Placed]:
     yield from _in_a_row(start, layers)
 
 
-def _tcp_layers(packet: Packet) -> Iterator[_Placed]:
-    """The TCP header, then the first MPA frame if the segment starts with one."""
-    assert packet.segment
-    yield TCPHeader, packet.transport
-    at = packet.segment.start
-    payload = packet.data[at : packet.end]
-    if payload.startswith((iwarp.REQUEST_KEY, iwarp.REPLY_KEY)):
-        enhanced = read_header(iwarp.MPAStartup, payload).get("enhanced", 0)
-        yield from _in_a_row(
-            at, [iwarp.MPAStartup, iwarp.MPAEnhanced] if enhanced else [iwarp.MPAStartup]
-        )
-        return
-    marked = payload.startswith(bytes(MARKER_SIZE))
-    kinds = guess_kinds(memoryview(payload), 0, marked)
-    if not payload or not kinds:
-        return
+def _fpdu_layers(head: bytes, marked: bool) -> list[type[ScapyLayer]]:
     layers: list[type[ScapyLayer]] = [iwarp.MPAMarker] if marked else []
-    tagged = kinds[0] in ("rdmap.write", "rdmap.read.response")
-    layers += [iwarp.MPAHeader, iwarp.DDPTagged if tagged else iwarp.DDPUntagged]
-    if kinds[0] == "rdmap.read.request":
-        layers.append(iwarp.RDMAPReadRequest)
-    elif kinds[0] == "rdmap.terminate":
-        layers.append(iwarp.RDMAPTerminate)
-    yield from _in_a_row(at, layers)
+    layers.append(iwarp.MPAHeader)
+    if control := read_control(head[LENGTH_SIZE + (MARKER_SIZE if marked else 0) :]):
+        layers.append(iwarp.DDPTagged if control.opcode in TAGGED_OPCODES else iwarp.DDPUntagged)
+        if control.opcode == iwarp.RdmapOpcode.READ_REQUEST:
+            layers.append(iwarp.RDMAPReadRequest)
+        elif control.opcode == iwarp.RdmapOpcode.TERMINATE:
+            layers.append(iwarp.RDMAPTerminate)
+    return layers

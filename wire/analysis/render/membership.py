@@ -44,6 +44,10 @@ class Membership:
             return NO_CONNECTION
         return self._latest(packet, *hosts, None, packet.qp) or self._only(packet)
 
+    def of_comm_ids(self) -> dict[tuple[str, int | None], int]:
+        """By the host that chose it, the connection of each communication ID seen so far."""
+        return {(src, comm_id): found for (src, _, comm_id), found in self._of_comm_id.items()}
+
     def _flow(self, packet: Packet) -> int:
         src, dst = flow_ends(packet.flow)
         return (

@@ -1,22 +1,24 @@
 """Every packet of a page, as columns of numbers and tables of the texts that they repeat."""
 
-import base64
-import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wire.analysis import formatting as fmt
+from wire.analysis.congestion import is_marked
 from wire.analysis.packets.packet import Packet, Remark, Segment
+from wire.analysis.render.document import packed
 from wire.analysis.render.fields import Headers
 from wire.analysis.render.folding import is_trouble
 from wire.analysis.render.membership import Membership
 from wire.analysis.render.plot import flow_labels
-from wire.analysis.report import Report
+from wire.analysis.report import Finding, Report
+from wire.capture.encapsulation import Carrier
+from wire.kinds import PAUSE
 from wire.layers.overlay import ACK, SYN
 
 PREVIEWS = 20_000  # payloads do not compress, so later packets keep theirs only if remarked on
@@ -24,6 +26,7 @@ _COLUMNS = ("frame", "time", "label", "route", "remark", "layout", "number", "ac
 _ANSWERS = ("rc.ack", "rc.atomic-ack", "tcp.ack", "tcp.fin")
 _CONTROL = ("cm.", "sa.", "mpa.re", "tcp.syn", "tcp.fin")
 _MAX_REMARK = 500
+_INFERRED = "likely lost, or not answered in time"
 _NONE = -1
 
 
@@ -52,11 +55,12 @@ def mark(packet: Packet) -> str:
     if packet.remark is Remark.RESENT:
         return "resent"
     is_answer = packet.kinds[0].startswith(_ANSWERS) and not (packet.segment and packet.length)
-    return "answer" if is_answer else "sent"
+    return "answer" if is_answer else "marked" if _has_ecn_mark(packet) else "sent"
 
 
-def packed(octets: bytes | bytearray) -> str:
-    return base64.b64encode(zlib.compress(octets)).decode()
+def _has_ecn_mark(packet: Packet) -> bool:
+    has_ip = packet.segment or (packet.psn is not None and packet.carrier is not Carrier.INFINIBAND)
+    return bool(has_ip) and is_marked(packet)
 
 
 def _indexes() -> defaultdict[Any, int]:
@@ -65,10 +69,13 @@ def _indexes() -> defaultdict[Any, int]:
 
 
 class PacketTable:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, paused: Mapping[str, str] | None = None) -> None:
+        """`paused` gives, for a port's MAC address, that of the port at the link's other end."""
         self.count = 0
         self._start_ns = report.start_ns
-        self._membership = Membership(report.connections)
+        self._paused, self._findings = paused or {}, report.findings
+        self.membership = Membership(report.connections)
+        self._inferred: list[tuple[int, int]] = []  # a frame, and its connection
         self._headers = Headers()
         self._cells = array("d")
         self._labels, self._routes, self._remarks = _indexes(), _indexes(), _indexes()
@@ -83,12 +90,19 @@ class PacketTable:
             number, text = packet.psn, text.replace(f"psn {packet.psn}", "psn {}")
         flow = None if packet.remark is Remark.SEEN_TWICE else packet.flow
         remarked = bool(packet.note or packet.comment)
+        note, dst, connection = packet.note, packet.dst, self.membership.of(packet)
+        if _has_ecn_mark(packet):
+            note = f"{note}; ECN mark".removeprefix("; ")
+        if packet.kinds[0] == PAUSE:
+            dst = self._paused.get(packet.src, dst)
+        if packet.lost_frame:
+            self._inferred.append((packet.lost_frame, connection))
         self._cells.extend((
             packet.number,
             packet.time_ns - self._start_ns,
             self._labels[text, packet.kinds, mark(packet), bool(segment), packet.length],
-            self._routes[packet.src, packet.dst, packet.qp, self._membership.of(packet), flow],
-            self._remarks[packet.remark, packet.note, packet.comment[:_MAX_REMARK]],
+            self._routes[packet.src, dst, packet.qp, connection, flow],
+            self._remarks[packet.remark, note, packet.comment[:_MAX_REMARK]],
             self._headers.add(packet, remarked or self.count < PREVIEWS),
             number,
             ack,
@@ -111,6 +125,18 @@ class PacketTable:
     def has_drops(self) -> bool:
         return any(_Label(*label).mark == "lost" for label in self._labels)
 
+    def _mark_inferred_losses(self, cells: "np.ndarray[Any, Any]") -> None:
+        """Only where a finding blames a loss, and no comment in the capture tells the truth."""
+        blaming = [finding for finding in self._findings if finding.details.get("lost_frame")]
+        if self.has_drops or not blaming:
+            return
+        labels, remarks = list(self._labels), list(self._remarks)
+        frames, label, remark = (cells[:, _COLUMNS.index(n)] for n in ("frame", "label", "remark"))
+        for row in np.flatnonzero(np.isin(frames, _lost_frames(blaming, self._inferred))):
+            label[row] = self._labels[_Label(*labels[int(label[row])])._replace(mark="lost")]
+            kind, note, comment = remarks[int(remark[row])]
+            remark[row] = self._remarks[kind, f"{note}; {_INFERRED}".removeprefix("; "), comment]
+
     def hosts(self) -> list[str]:
         """In order of appearance."""
         return list(dict.fromkeys(host for route in self._routes for host in route[:2]))
@@ -120,6 +146,7 @@ class PacketTable:
         flows = {route.flow: route.connection for route in routes if route.flow is not None}
         flow_index = {flow: index for index, flow in enumerate(flows)}
         cells = np.frombuffer(self._cells).reshape(-1, len(_COLUMNS))
+        self._mark_inferred_losses(cells)
         return {
             "count": self.count,
             "columns": {name: _column(cells[:, at]) for at, name in enumerate(_COLUMNS)},
@@ -133,6 +160,7 @@ class PacketTable:
                 {
                     "src": fmt.plain(names.get(route.src, route.src)),
                     "dst": fmt.plain(names.get(route.dst, route.dst)),
+                    "addresses": [fmt.plain(route.src), fmt.plain(route.dst)],
                     "qp": route.qp,
                     "connection": route.connection,
                     "flow": flow_index.get(route.flow, _NONE),
@@ -144,6 +172,7 @@ class PacketTable:
                     "text": fmt.plain("; ".join(filter(None, (note, comment)))),
                     "gap": remark is Remark.AFTER_GAP,
                     "resent": remark is Remark.RESENT,
+                    "twice": remark is Remark.SEEN_TWICE,
                 }
                 for remark, note, comment in self._remarks
             ],
@@ -152,6 +181,12 @@ class PacketTable:
                 for flow, connection in flows.items()
             ],
         }
+
+
+def _lost_frames(blaming: list[Finding], inferred: Iterable[tuple[int, int]]) -> list[int]:
+    connections = {finding.connection for finding in blaming}
+    later = (frame for frame, connection in inferred if connection in connections)
+    return [*(finding.details["lost_frame"] for finding in blaming), *later]
 
 
 def _column(values: "np.ndarray[Any, Any]") -> dict[str, Any]:

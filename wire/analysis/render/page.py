@@ -1,15 +1,10 @@
 """One self-contained HTML page for a capture."""
 
-import base64
-import hashlib
-import html
-import json
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from importlib.resources import files
-from pathlib import Path, PurePath
-from string import Template
+from pathlib import Path
 from typing import Any
 
 from wire.analysis import formatting as fmt
@@ -17,11 +12,12 @@ from wire.analysis.analyser import Analyser
 from wire.analysis.explanation import Selection, add_events, analyse
 from wire.analysis.packets.packet import Packet
 from wire.analysis.render import text
-from wire.analysis.render.packet_table import PacketTable, packed
-from wire.analysis.render.page_events import Event, event_row, sample_events
-from wire.analysis.render.plot import Chart, chart_data
+from wire.analysis.render.document import assets, document
+from wire.analysis.render.packet_table import PacketTable
+from wire.analysis.render.page_events import Event, Owners, event_row, sample_events
+from wire.analysis.render.plot import network_data
 from wire.analysis.report import Connection, Endpoint, Finding, Report
-from wire.analysis.run_folder import RunFolder, open_run
+from wire.analysis.run_folder import RunFolder
 from wire.capture.reader import Progress, Source
 from wire.capture.rotation import Rotation
 from wire.ib.opcodes import GSI_QPN
@@ -31,17 +27,10 @@ _MAX_FINDINGS, _MAX_CONNECTIONS = 200, 2000
 _MAX_NAMED = 8  # connections whose hosts' addresses are spelled out
 _HINDSIGHT = 256  # the analysis may change its note on a packet when it sees the next ones
 _SCRIPTS = (
-    "dom",
-    "capture",
-    "fields",
-    "search",
-    "ladder",
-    "axes",
-    "plot",
-    "charts",
-    "cards",
-    "page",
-)
+    "capture.js", "fields.js", "search.js", "ladder.js", "plot.js", "charts.js", "topology.js",
+    "network.js", "cards.js", "page.js",
+)  # fmt: skip
+_ADDRESS = re.compile(r"(?<![\w.:])(?:\d+(?:\.\d+){3}|lid:\d+|[\da-f]*:[\da-f:]*:[\da-f]+)")
 
 
 def write_page(
@@ -51,17 +40,15 @@ def write_page(
     names: Mapping[str, str],
     events: Iterable[Event],
     epoch_ns: int,
-    charts: Sequence[Chart] = (),
+    run: RunFolder | None = None,
 ) -> None:
-    """The page of a run. Times of events and charts count from `epoch_ns`, a capture's time."""
+    """The page of a run. Times of events count from `epoch_ns`, a capture's time."""
     report = analyse(Rotation([capture]), Analyser(), Selection())
     if not report.frames:
         report.start_ns = epoch_ns
-    elif capture == RunFolder(capture.parent).trace and (run := open_run([capture.parent])):
+    if run:
         add_events(report, run, Selection())
-    page = render_page(
-        report, [capture], names=names, events=events, epoch_ns=epoch_ns, charts=charts
-    )
+    page = render_page(report, [capture], names=names, events=events, epoch_ns=epoch_ns, run=run)
     out.write_text(page, encoding="utf-8")
 
 
@@ -73,37 +60,60 @@ def render_page(
     names: Mapping[str, str] | None = None,
     events: Iterable[Event] = (),
     epoch_ns: int = 0,
-    charts: Sequence[Chart] = (),
+    run: RunFolder | None = None,
     progress: Progress | None = None,
 ) -> str:
     """Reads the capture a second time, now that the report knows its connections."""
-    selection, names = selection or Selection(), names or {}
+    selection, ports = selection or Selection(), run.network.ports if run else []
+    names = {**(names or {}), **{port.mac: port.device for port in ports}}
+    macs = {(port.device, port.peer): port.mac for port in ports}
     findings = report.findings[:_MAX_FINDINGS]
+    connections = report.connections[:_MAX_CONNECTIONS]
     cited = {frame for finding in findings for frame in finding.frames}
     packets = _delayed(selection.packets(Rotation(sources, progress), Analyser()))
-    table, left_out = PacketTable(report), 0
+    paused = {port.mac: macs.get((port.peer, port.device), port.mac) for port in ports}
+    table, left_out = PacketTable(report, paused), 0
     for packet in _relevant(packets, report, selection):
         if table.count < MAX_PACKETS or packet.number in cited:
             table.add(packet)
         else:
             left_out += 1
     kept, omitted = sample_events(events)
-    offset_ns = epoch_ns - report.start_ns
-    title = PurePath(report.files[0].name).name
+    owners = Owners(connections, names, table.membership.of_comm_ids())
+    # In a run's page, every time counts from the start of the run, as in its events and results.
+    origin_ns = epoch_ns if run and 0 < epoch_ns <= report.start_ns else report.start_ns
+    title, network = _title(report, run), network_data(run)
     data = {
-        "headline": fmt.plain(text.headline(report, title)),
+        "headline": fmt.plain(text.headline(report, title) if report.frames else title),
         "verdict": text.verdict(report),
         "tone": _tone(report, table),
         "notes": list(map(fmt.plain, _notes(report, names, left_out, omitted))),
-        "held": _held(table.count, left_out),
+        "left_out": left_out,
         "hosts": _lanes(table.hosts(), names, kept),
-        "connections": [_connection(c, names) for c in report.connections[:_MAX_CONNECTIONS]],
-        "findings": [_finding(report, finding) for finding in findings],
-        "events": [event_row(event, offset_ns) for event in kept],
-        "charts": [chart_data(chart, offset_ns) for chart in charts if any(chart.lines.values())],
+        "connections": [_connection(connection, names) for connection in connections],
+        "findings": [_finding(report, finding, names) for finding in findings],
+        "events": [event_row(event, epoch_ns - origin_ns, owners.of(event)) for event in kept],
+        "network": network,
+        "first_ns": report.start_ns - origin_ns,
         "packets": table.data(names),
     }
-    return _fill(title, data)
+
+    def own(*files: str) -> str:
+        return assets(__package__, "assets/capture", *files)
+
+    return document(
+        f"{title} - rdmalab", own("page.html"), own("page.css"), own(*_SCRIPTS), data,
+        charts=bool(table.count or network),
+    )  # fmt: skip
+
+
+def _title(report: Report, run: RunFolder | None) -> str:
+    """The captures of all runs have the same names, so a page takes that of its run."""
+    path = Path(report.files[0].name)
+    if run:
+        return run.title or run.path.resolve().name
+    beside = RunFolder.read(path.parent).title if path.is_file() else ""
+    return f"{beside}, {path.name}" if beside else path.name
 
 
 def _delayed(packets: Iterable[Packet]) -> Iterator[Packet]:
@@ -141,10 +151,6 @@ def _tone(report: Report, table: PacketTable) -> str:
     return "info" if report.findings or table.has_drops else "good"
 
 
-def _held(count: int, left_out: int) -> str:
-    return f"{count:,} of {count + left_out:,} packets" if left_out else fmt.count(count, "packet")
-
-
 def _notes(report: Report, names: Mapping[str, str], packets: int, events: int) -> Iterator[str]:
     """`packets` and `events` are how many of each the page leaves out."""
     if packets:
@@ -177,27 +183,18 @@ def _connection(connection: Connection, names: Mapping[str, str]) -> dict[str, A
     ends = connection.client, connection.server
     return {
         "id": connection.id,
-        "title": f"#{connection.id} {text.connection_title(connection)}",
+        "title": f"#{connection.id} {_named(text.connection_title(connection), names)}",
         "counts": text.connection_counts(connection),
         "parameters": text.parameter_text(connection.parameters),
         "hosts": [fmt.plain(names.get(end.host, end.host)) for end in ends],
     }
 
 
-def _finding(report: Report, finding: Finding) -> dict[str, Any]:
-    return asdict(finding) | {"where": text.frames_text(report, finding)}
+def _finding(report: Report, finding: Finding, names: Mapping[str, str]) -> dict[str, Any]:
+    shown = {"where": text.frames_text(report, finding), "text": _named(finding.text, names)}
+    return asdict(finding) | shown
 
 
-def _fill(title: str, data: dict[str, Any]) -> str:
-    def asset(name: str) -> str:
-        return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
-
-    script = "".join(asset(f"{name}.js") for name in _SCRIPTS)
-    return Template(asset("page.html")).substitute(
-        title=html.escape(fmt.plain(title)),
-        style=asset("page.css"),
-        script=script,
-        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        # As base64, nothing from a capture can close the element or open a comment.
-        data=packed(json.dumps(data, separators=(",", ":")).encode()),
-    )
+def _named(sentence: str, names: Mapping[str, str]) -> str:
+    """With the names that the ladder and the charts use, in place of addresses."""
+    return _ADDRESS.sub(lambda address: fmt.plain(names.get(address[0], address[0])), sentence)

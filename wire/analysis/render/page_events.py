@@ -2,15 +2,27 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
+from itertools import permutations
 from typing import Any
 
 from wire.analysis import formatting as fmt
 from wire.analysis.packets.packet import FATES
+from wire.analysis.report import Connection, Endpoint
 
 _MAX_KINDS = 200
 _FIRST, _LAST = 50, 5  # of each kind
-_LOSSES = ("drop", "dropped", "killed", "link-down", "fail-wr", "fail-verb", "tcp-failed")
+_LOSSES = (
+    "drop",
+    "dropped",
+    "killed",
+    "link-down",
+    "fail-wr",
+    "fail-verb",
+    "tcp-failed",
+    "pfc-deadlock",
+)
 _SETBACKS = ("retry", "tcp-retransmit", "nak", "duplicate", "reject", "cnp", "paused", *FATES)
+_OF_A_CONNECTION = frozenset({"qp", "comm_id", "connection", "id"})  # fields of an event
 
 Event = Mapping[str, Any]
 
@@ -33,7 +45,41 @@ def sample_events(events: Iterable[Event]) -> tuple[list[Event], int]:
     return [event for _, event in kept], seen.total() - len(kept)
 
 
-def event_row(event: Event, offset_ns: int) -> dict[str, Any]:
+class Owners:
+    """Tells which connections an event is about."""
+
+    def __init__(
+        self,
+        connections: Iterable[Connection],
+        names: Mapping[str, str],
+        comm_ids: Mapping[tuple[str, int | None], int],
+    ) -> None:
+        self._names, self._comm_ids = names, comm_ids
+        self._ends: defaultdict[str, list[tuple[int, Endpoint, Endpoint]]] = defaultdict(list)
+        for connection in connections:
+            for own, other in permutations((connection.client, connection.server)):
+                self._ends[names.get(own.host, own.host)].append((connection.id, own, other))
+
+    def of(self, event: Event) -> list[int] | None:
+        """None if it is about its whole node. Empty if the capture does not show which."""
+        if _OF_A_CONNECTION.isdisjoint(key for key, value in event.items() if value is not None):
+            return None
+        fits = self._ends.get(str(event.get("node")), [])
+        if isinstance(comm_id := event.get("comm_id"), int):
+            return [id_ for id_, own, _ in fits if self._comm_ids.get((own.host, comm_id)) == id_]
+        if between := event.get("connection"):
+            return [id_ for id_, own, other in fits if between == f"{own} > {other}"]
+        if (qp := event.get("qp")) is not None:
+            if exact := [id_ for id_, own, _ in fits if own.qp == qp]:
+                return exact
+            fits = [fit for fit in fits if fit[1].qp is None]
+        if peer := event.get("peer"):
+            name = self._names.get(str(peer), peer)
+            fits = [fit for fit in fits if self._names.get(fit[2].host, fit[2].host) == name]
+        return [fits[0][0]] if len(fits) == 1 else []
+
+
+def event_row(event: Event, offset_ns: int, connections: list[int] | None) -> dict[str, Any]:
     fields = [(fmt.plain(str(k)), fmt.plain(str(v)[:500])) for k, v in event.items()]
     said = dict(fields)
     name = said.get("event", "")
@@ -45,7 +91,8 @@ def event_row(event: Event, offset_ns: int) -> dict[str, Any]:
         "node": said.get("node", ""),
         "label": f"{label} ({said['status']})" if event.get("status") else label,
         "tone": _tone(event),
-        "remark": said.get("why", ""),
+        "remark": said.get("why", "") or said.get("text", ""),
+        "connections": connections,
         "fields": fields,
     }
 

@@ -1,9 +1,6 @@
 """What a run on a timed network reports, and what can be expected of it."""
 
-import base64
 import json
-import re
-import zlib
 from itertools import pairwise
 
 import pytest
@@ -11,6 +8,7 @@ import pytest
 from nodes.base.errors import InputError
 from nodes.lab.explore import explore
 from nodes.lab.scenario.model import build_scenario
+from tests.support.browser import page_data
 from tests.support.networks import incast, port
 from tests.support.runs import passing, pings, rdmalab, run
 
@@ -107,12 +105,9 @@ def test_the_command_prints_flows_and_ports_and_stores_them(tmp_path):
     assert "victim to idle" in done.stdout and "left to right" in done.stdout
     stored = json.loads((tmp_path / "o" / "result.json").read_text())["network"]
     assert [flow["bytes"] for flow in stored["flows"]] == [1 << 20, 1 << 19]
-    packed = re.search(r'id="data"[^>]*>([^<]+)<', (tmp_path / "page.html").read_text())[1]
-    charts = json.loads(zlib.decompress(base64.b64decode(packed), wbits=47))["charts"]
-    lines = {chart["title"]: {line["name"]: line for line in chart["lines"]} for chart in charts}
-    assert list(lines) == ["Sending rate", "Queue", "Paused"]
-    assert max(lines["Sending rate"]["culprit to slow"]["values"]) == 25
-    assert "left to right" in lines["Queue"] and "victim to left" in lines["Paused"]
+    shown = page_data((tmp_path / "page.html").read_text())["network"]
+    assert (shown["flows"], shown["ports"]) == (stored["flows"], stored["ports"])
+    assert max(rate for _, rate in shown["timeline"]["rates"]["culprit to slow"]) == 25e9
 
 
 @pytest.mark.parametrize("network", [None, {"rate": "10G"}])

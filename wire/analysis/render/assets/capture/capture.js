@@ -1,19 +1,12 @@
 // The data that packet_table.py packed. A packet is an index into the columns; times are in ns.
-let data, packets, column;
+let packets, column;
 
 const state = {
   packet: -1, // the chosen one
   connection: 0, // the id of the only one shown, or 0 for all
   cited: new Set(), // the frames of the chosen finding
-  span: null, // the times that the plots are zoomed to
+  onNetwork: false, // which of the two tabs is open
 };
-
-async function unpack(text) {
-  const binary = atob(text);
-  const bytes = new Uint8Array(binary.length);
-  for (let at = 0; at < bytes.length; at++) bytes[at] = binary.charCodeAt(at);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
-}
 
 async function unpackColumn({ steps, cells }) {
   const buffer = await unpack(cells);
@@ -24,10 +17,10 @@ async function unpackColumn({ steps, cells }) {
 }
 
 async function loadCapture() {
-  data = JSON.parse(new TextDecoder().decode(await unpack(byId("data").textContent)));
   packets = data.packets;
   column = {};
   for (const [name, cells] of Object.entries(packets.columns)) column[name] = await unpackColumn(cells);
+  column.time = column.time.map((time) => time + data.first_ns);
   packets.headers = new Uint8Array(await unpack(packets.headers));
 }
 
@@ -35,6 +28,25 @@ const labelOf = (packet) => packets.labels[column.label[packet]];
 const routeOf = (packet) => packets.routes[column.route[packet]];
 const remarkOf = (packet) => packets.remarks[column.remark[packet]];
 const isShown = (packet) => !state.connection || routeOf(packet).connection === state.connection;
+// The report counts neither ARP nor a second sighting as a packet.
+const isCounted = (packet) => !remarkOf(packet).twice && !labelOf(packet).kinds[0].startsWith("arp.");
+
+// To the nanosecond.
+function timeText(time) {
+  const [unit, size] = [["s", 1e9], ["ms", 1e6]].find(([, least]) => time >= least) ?? ["\u00b5s", 1e3];
+  return `${Math.round(time) / size} ${unit}`;
+}
+
+// plotly has no axis for durations, so each tick is given with its unit.
+function timeAxis(plot) {
+  const [from, to] = shownSpan();
+  const rough = (to - from) / Math.max(plot.clientWidth / 120, 2);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = Math.max(power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10), 1);
+  const first = Math.ceil(from / step);
+  const tickvals = Array.from({ length: Math.floor(to / step) - first + 1 }, (_, at) => (first + at) * step);
+  return { tickvals, ticktext: tickvals.map((time) => (time ? timeText(time) : "0")) };
+}
 
 function summaryOf(packet) {
   const { text, is_tcp: isTcp, length } = labelOf(packet);

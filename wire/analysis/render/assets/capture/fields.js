@@ -48,7 +48,7 @@ function sectionsOf(packet) {
   if (preview) payload.push(["bytes", hexadecimal(kept.subarray(headers, headers + preview), " ") + (more ? " ..." : "")]);
   else if (more) payload.push(["bytes", "not in this page"]);
   if (icrc) payload.push(["icrc", hexadecimal(kept.subarray(-icrc))]);
-  const sections = layers.map(([name, start]) => [name, readLayer(name, kept.subarray(start, headers))]);
+  const sections = layers.map(([name, start, end, remark]) => [name + remark, readLayer(name, kept.subarray(start, end))]);
   return [...sections, ["Payload", payload]].filter(([, fields]) => fields.length);
 }
 
@@ -65,7 +65,8 @@ function showFields(title, where, remark, sections) {
 }
 
 function showPacketFields(packet) {
-  const { src, dst, connection } = routeOf(packet);
-  const where = `${src} \u2192 ${dst} at ${(column.time[packet] / 1e9).toFixed(9)} s${connection ? `, on #${connection}` : ""}`;
+  const { src, dst, connection, addresses } = routeOf(packet);
+  const ends = [src, dst].map((name, at) => (name === addresses[at] ? name : `${name} (${addresses[at]})`));
+  const where = `${src === dst ? ends[0] : ends.join(" \u2192 ")} at ${(column.time[packet] / 1e9).toFixed(9)} s${connection ? `, on #${connection}` : ""}`;
   showFields(`Frame ${column.frame[packet]}: ${summaryOf(packet)}`, where, remarkOf(packet).text, sectionsOf(packet));
 }

@@ -30,7 +30,9 @@ function listItems() {
   let next = 0;
   const addEvents = (until) => {
     for (; next < data.events.length && data.events[next].time <= until; next++) {
-      if (!state.connection || hosts.has(data.events[next].node)) items.push(packets.count + next);
+      const { node, connections } = data.events[next];
+      const belongs = connections ? connections.includes(state.connection) : hosts.has(node);
+      if (!state.connection || belongs) items.push(packets.count + next);
     }
   };
   for (let packet = 0; packet < packets.count; packet++) {
@@ -39,7 +41,6 @@ function listItems() {
   }
   addEvents(Infinity);
   ladder.items = Int32Array.from(items);
-  foldRows();
 }
 
 function isEventful(item) {
@@ -51,7 +52,7 @@ function isEventful(item) {
 function foldRows() {
   const { items } = ladder;
   const stays = ladder.opened.slice();
-  for (const packet of search.matches) stays[packet] = 1;
+  for (const item of search.matches) stays[item] = 1;
   const rows = [];
   let from = 0;
   for (let at = 0; at <= items.length; at++) {
@@ -74,29 +75,31 @@ function ladderRow(className, frame, time, content, remark) {
 
 function tag(className, place, label) {
   const made = element("span", className, label);
+  made.title = label;
   made.style.left = `${place}%`;
   made.style.transform = `translateX(${-place}%)`;
   return made;
 }
 
+// The label may be longer than its arrow, but stays within the lanes.
 function arrow(from, to, label, isLost) {
   const end = from + (to - from) * (isLost ? 0.85 : 1);
-  const made = element("div", to < from ? "arrow back" : "arrow", label);
+  const made = element("div", to < from ? "arrow back" : "arrow");
   made.style.left = `${Math.min(from, end)}%`;
   made.style.width = `${Math.abs(end - from)}%`;
-  return made;
+  return [made, tag("label", (from + to) / 2, label)];
 }
 
 function packetRow(packet) {
   const [{ src, dst }, { mark, control }, remark] = [routeOf(packet), labelOf(packet), remarkOf(packet)];
   const [frame, summary, { lanes }] = [column.frame[packet], summaryOf(packet), ladder];
   let picture;
-  if (!lanes) picture = arrow(0, 100, `${src} \u2192 ${dst}: ${summary}`, mark === "lost");
-  else if (src === dst) picture = tag("tag", lanes.get(src), summary);
-  else picture = arrow(lanes.get(src), lanes.get(dst), summary, mark === "lost");
-  const row = ladderRow(mark, frame, seconds(column.time[packet]), [picture], remark.text);
+  if (src === dst) picture = [lanes ? tag("tag", lanes.get(src), summary) : tag("tag", 0, `${src}: ${summary}`)];
+  else if (lanes) picture = arrow(lanes.get(src), lanes.get(dst), summary, mark === "lost");
+  else picture = arrow(0, 100, `${src} \u2192 ${dst}: ${summary}`, mark === "lost");
+  const row = ladderRow(mark, frame, seconds(column.time[packet]), picture, remark.text);
   row.id = `frame-${frame}`;
-  const classes = { control, gap: remark.gap, cited: state.cited.has(frame), match: isMatch(packet) };
+  const classes = { control, gap: remark.gap, cited: state.cited.has(frame) };
   for (const [name, holds] of Object.entries(classes)) row.classList.toggle(name, holds);
   return row;
 }
@@ -114,6 +117,7 @@ function drawRow(item, index) {
     row = ladderRow(`event ${tone}`, "", seconds(time), [picture], remark);
   }
   row.classList.toggle("chosen", item === chosenItem());
+  row.classList.toggle("match", search.found.has(item));
   row.dataset.index = index;
   return row;
 }
@@ -128,7 +132,7 @@ function drawHeading() {
   ladder.lanes = fits ? new Map(hosts.map((host, index) => [host, (100 * index) / gaps])) : null;
   byId("ladder").style.setProperty("--pitch", `calc((100% - 2px) / ${fits ? gaps : 1})`);
   const names = ladder.lanes ?? [["from", 0], ["to", 100]];
-  lanes.append(...[...names].map(([host, place]) => Object.assign(tag("host", place, host), { title: host })));
+  lanes.append(...[...names].map(([host, place]) => tag("host", place, host)));
 }
 
 const sightHeight = () => byId("ladder").clientHeight - ROW;
@@ -197,11 +201,10 @@ function startLadder() {
     if (item.to) unfold(item);
     else choose(item, false);
   };
-  pane.onkeydown = (event) => {
-    const page = Math.max(Math.floor(sightHeight() / ROW) - 1, 1);
-    const rows = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity }[event.key];
-    if (!rows || event.altKey) return;
-    event.preventDefault();
-    stepBy(rows);
-  };
+}
+
+function ladderKeys() {
+  const page = Math.max(Math.floor(sightHeight() / ROW) - 1, 1);
+  const rows = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity };
+  return Object.fromEntries(Object.entries(rows).map(([key, count]) => [key, ({ target }) => target.id !== "fields" && stepBy(count)]));
 }

@@ -1,6 +1,6 @@
 // The findings and the connections.
 const FRAME_LINKS = 8;
-const COPIED_MS = 2000;
+const UNFOLDED = 4; // with more findings than this, only the first of each code starts out open
 
 // The title is the card's button for the keyboard; a mouse may click anywhere in it.
 function card(className, title, action, ...children) {
@@ -12,27 +12,18 @@ function card(className, title, action, ...children) {
   return made;
 }
 
-function filterLine(filter) {
-  const [code, button] = [element("code", "", filter), element("button", "copy", "Copy")];
-  button.title = "Copy this Wireshark filter";
-  button.onclick = async () => {
-    let copied = true;
-    try {
-      await navigator.clipboard.writeText(filter);
-    } catch {
-      // Pages that come over plain HTTP have no clipboard object.
-      getSelection().selectAllChildren(code);
-      copied = document.execCommand("copy");
-    }
-    button.textContent = copied ? "Copied" : "Press Ctrl+C";
-    setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
-  };
-  return element("div", "filter", code, button);
-}
-
-function cite({ frames }, frame = frames[0]) {
+// On the network's tab, a finding isolates its flow, or else moves the cursor to its time.
+function cite({ frames, connection, details }, frame = frames[0]) {
   state.cited = new Set(frames);
-  jumpTo(frame);
+  if (!state.onNetwork) {
+    jumpTo(frame);
+    if (connection && state.packet >= 0 && routeOf(state.packet).connection !== connection) plotConnection(connection);
+  } else if (network.colours.has(flowName(details))) {
+    view.lines = new Set([flowName(details)]);
+    changed();
+  } else if (details.stopped_ns || packetAt(frame) >= 0) {
+    moveCursor(details.stopped_ns ?? column.time[packetAt(frame)]);
+  }
 }
 
 function frameLink(finding, frame) {
@@ -41,6 +32,7 @@ function frameLink(finding, frame) {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     history.pushState(null, "", link.href);
+    showTab(false);
     cite(finding, frame);
   };
   return link;
@@ -53,25 +45,33 @@ function findingCard(finding) {
     element("summary", "", "The masked bytes that the ICRC covers"),
     element("pre", "", details.masked.replace(/../g, "$& ")));
   return card(severity, `${severity} ${code}${likely ? " (likely)" : ""}`, () => cite(finding),
-    element("span", "hint", ` ${where}`),
+    element("span", "hint", packets.count ? ` ${where}` : ""),
     element("p", "", text),
-    linked.length ? element("p", "hint", "Go to frame", ...linked.flatMap((frame) => [" ", frameLink(finding, frame)])) : "",
+    packets.count ? element("p", "hint", "Go to frame", ...linked.flatMap((frame) => [" ", frameLink(finding, frame)])) : "",
     masked || "",
-    filter ? filterLine(filter) : "");
+    filter && packets.count ? copyLine(filter) : "");
 }
 
 function connectionCard(connection) {
-  const { id, title, counts, parameters } = connection;
+  const { id, title, counts, parameters, hosts } = connection;
   connection.card = card("", title, () => showConnection(state.connection === id ? 0 : id),
     element("p", "", counts), element("p", "hint", parameters));
+  const index = network.colours.get(hosts.join(" to "));
+  if (index !== undefined) connection.card.firstChild.prepend(swatch(index));
   return connection.card;
 }
 
+function findingCards() {
+  const groups = Map.groupBy(data.findings, ({ severity, code }, index) => (data.findings.length > UNFOLDED ? `${severity} ${code}` : index));
+  return [...groups.values()].flatMap(([first, ...alike]) => [
+    findingCard(first),
+    alike.length ? element("details", "", element("summary", "", `${counted(alike.length)} more ${first.code}`), ...alike.map(findingCard)) : "",
+  ]);
+}
+
 function drawReport() {
-  byId("headline").textContent = data.headline;
-  Object.assign(byId("verdict"), { textContent: data.verdict, className: data.tone });
   byId("notes").append(...data.notes.map((note) => element("p", "hint", note)));
-  byId("findings").append(...(data.findings.length ? data.findings.map(findingCard) : ["None."]));
+  byId("findings").append(...(data.findings.length ? findingCards() : ["None."]));
   byId("connections").append(...data.connections.map(connectionCard));
   byId("connection").append(new Option("All connections", 0), ...data.connections.map(({ id, title }) => new Option(title, id)));
 }
