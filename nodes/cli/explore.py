@@ -123,7 +123,7 @@ def explore(
         if reserved:
             print(encode_json(found).decode(), file=reserved, flush=True)
         else:
-            show_lines(*_summary(found))
+            show_lines(*_summary(found, out))
     raise typer.Exit(1 if not found.ok else stops.status if found.stopped == INTERRUPTED else 0)
 
 
@@ -140,7 +140,8 @@ def _coverage(level: Level) -> str:
     return ", ".join(parts)
 
 
-def _summary(found: Exploration) -> list[str]:
+def _summary(found: Exploration, out: Path) -> list[str]:
+    from nodes.lab.explore.pages import INDEX
     from nodes.lab.explore.report import describe
     from nodes.lab.explore.workers import INTERRUPTED
     from wire.analysis.formatting import count
@@ -157,6 +158,8 @@ def _summary(found: Exploration) -> list[str]:
     for number, failure in enumerate(found.failures, 1):
         lines += ["", f"Failure {number} ({failure.kind}), in {count(failure.runs, 'run')}:"]
         lines += _failure(failure)
+    if found.failures:
+        lines += ["", f"{out / INDEX} lists them, with a page for each."]
     verdict = "ok: no failure" if found.ok else f"FAILED: {count(len(found.failures), 'failure')}"
     if found.ok and found.stopped == INTERRUPTED:
         verdict = "STOPPED: no failure"

@@ -105,15 +105,15 @@ def test_a_deadlock_comes_first_and_its_queues_stay_full(page, visit):
 def test_marks_and_drops_are_counted_as_tshark_counts_them(page, visit, tmp_path):
     sets = ["nodes.sender.args.size=128k", "network.buffer=256k", "network.pfc=false"]
     port = ports_of(visit("incast-dcqcn", sets=sets))["switch to receiver"]
+    shown = {kind: readout(page, kind)["switch to receiver"] for kind in ("marks", "drops")}
     for kind, query, where in (
         ("marks", "ecn mark", "ip.dsfield.ecn == 3"),
         ("drops", "dropped", 'frame.comment contains "dropped"'),
     ):
         count = len(tshark(tmp_path / "trace.pcapng", "frame.number", where=where))
-        assert number(readout(page, kind)["switch to receiver"]) == port[kind] == count > 0
+        assert number(shown[kind]) == port[kind] == count > 0
         page.press("/", f"{query} *", "ENTER", "ESCAPE")
         assert page.text("#status").endswith(f" of {count:,}")
-        page.press("n")
 
 
 def test_names_are_never_markup_in_a_chart(page, visit, tmp_path):

@@ -21,7 +21,8 @@ from wire.kinds import PAUSE
 
 Moment = float | datetime
 _ENOUGH_SNAP = 256
-_CAUSES = frozenset({"pfc-deadlock", "pfc-victim"})  # they explain the other findings, so they lead
+# These explain other findings, so they come first.
+_CAUSES = frozenset({"pfc-deadlock", "pfc-victim", "link-down"})
 
 
 class NoRdmaError(CaptureError):

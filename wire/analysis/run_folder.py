@@ -88,6 +88,7 @@ class _Result(msgspec.Struct):
     scenario: str = ""
     seed: int = 0
     duration_ns: int = 0
+    problems: list[str] = []
     network: dict[str, Any] | None = None
 
 
@@ -100,6 +101,7 @@ class RunFolder:
     epoch_ns: int | None = None  # the time in the trace from which events count
     title: str = ""
     duration_ns: int = 0
+    problems: list[str] = field(default_factory=list)  # why the run failed
     network: Network = field(default_factory=Network)
     whole_network: dict[str, Any] | None = None  # as result.json has it
 
@@ -108,7 +110,7 @@ class RunFolder:
         if (result := _stored(path / _RESULT, _Result)) is None:
             return cls(path)
         title = result.scenario and f"{result.scenario}, seed {result.seed}"
-        run = cls(path, result.nodes, result.epoch_ns, title, result.duration_ns)
+        run = cls(path, result.nodes, result.epoch_ns, title, result.duration_ns, result.problems)
         with suppress(msgspec.ValidationError):
             run.network = msgspec.convert(result.network, Network)
             run.whole_network = result.network

@@ -1,4 +1,4 @@
-"""Keeps an exploration's failures as scenario files, each with its capture."""
+"""Keeps an exploration's failures as scenario files, each with its capture and its page."""
 
 import os
 import shlex
@@ -15,6 +15,7 @@ import tomli_w
 from nodes.base.config import fold
 from nodes.base.errors import InputError
 from nodes.lab.explore.folders import with_moved_commands
+from nodes.lab.explore.pages import INDEX, write_failure_page, write_index
 from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.report import Exploration, Failure
 from nodes.lab.explore.search import MOST_GROUPS, scenario_for_breaks
@@ -34,7 +35,8 @@ _AUDITED = ("data", "completion", "leak", "crash")  # which a plain run does not
 @contextmanager
 def claim_directory(out: Path) -> Iterator[Path]:
     """Holds `out`, and clears away what an earlier exploration left there unchanged."""
-    with claim(out, [REPORT, *(f"{name}.toml" for name in _NAMES)]):
+    own = (f"{name}.{suffix}" for name in _NAMES for suffix in ("toml", "html"))
+    with claim(out, [REPORT, INDEX, *own]):
         for folder in (out / name for name in _NAMES):
             if (folder / MANIFEST).exists():
                 with claim(folder, []):
@@ -74,11 +76,14 @@ def add_captures(
 
 def _replay(_: Scenario, path: str) -> tuple[str, bool]:
     saved, folder = load_scenario(path), Path(path).with_suffix("").absolute()
-    return path, bool(attempt(saved, Plan(saved.options.seed), out=folder).violations)
+    repeats = bool(attempt(saved, Plan(saved.options.seed), out=folder).violations)
+    write_failure_page(folder)
+    return path, repeats
 
 
 def _write_report(found: Exploration, out: Path) -> None:
     (out / REPORT).write_bytes(msgspec.json.format(encode_json(found)) + b"\n")
+    write_index(found, out)
 
 
 @contextmanager

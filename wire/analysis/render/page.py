@@ -82,11 +82,13 @@ def render_page(
     owners = Owners(connections, names, table.membership.of_comm_ids())
     # In a run's page, every time counts from the start of the run, as in its events and results.
     origin_ns = epoch_ns if run and 0 < epoch_ns <= report.start_ns else report.start_ns
+    problems = run.problems[:_MAX_FINDINGS] if run else []
     title, network = _title(report, run), network_data(run)
     data = {
         "headline": fmt.plain(text.headline(report, title) if report.frames else title),
-        "verdict": text.verdict(report),
-        "tone": _tone(report, table),
+        "verdict": "The run failed." if problems else text.verdict(report),
+        "tone": "error" if problems else _tone(report, table),
+        "problems": [list(map(fmt.plain, problem.splitlines())) for problem in problems],
         "notes": list(map(fmt.plain, _notes(report, names, left_out, omitted))),
         "left_out": left_out,
         "hosts": _lanes(table.hosts(), names, kept),

@@ -70,6 +70,9 @@ function findingCards() {
 }
 
 function drawReport() {
+  const [first, ...others] = data.problems.map((lines) => element("p", "problem", lines.join("\n")));
+  byId("problems").hidden = !first;
+  byId("problems").append(first ?? "", others.length ? element("details", "", element("summary", "", `${counted(others.length)} more`), ...others) : "");
   byId("notes").append(...data.notes.map((note) => element("p", "hint", note)));
   byId("findings").append(...(data.findings.length ? findingCards() : ["None."]));
   byId("connections").append(...data.connections.map(connectionCard));
