@@ -62,8 +62,8 @@ class HostPort(LinkPort):
 
     # Sending
 
-    def _has_data(self, lane: Lane) -> bool:
-        return bool(lane.queue or (lane.senders and self.medium and self.medium.runs()))
+    def _runs(self) -> bool:
+        return self.medium is not None and self.medium.runs()
 
     def _take(self, now: int, lane: Lane) -> Frame | None:
         queue, medium = lane.queue, self.medium
@@ -155,7 +155,10 @@ class NetworkMedium(Medium):
         self.layer = port.layer
         self._router = router
         self._host = host
-        self.routes: dict[tuple[str, bytes, Envelope, int, bool], Route] = {}
+        self._last_path = self._last_stamped = Path("")
+        self._last_way: tuple[object, str, Envelope] | None = None
+        self._last_route: Route | None = None
+        self._routes: dict[tuple[str, bytes, Envelope, int, bool], Route] = {}
         self.on_carrier: Callable[[bool, str], None] = lambda up, why: None
         self._ect = ECT if ecn else 0
         self._resumed = env.timer("the end of a pause", self._go_on)
@@ -175,18 +178,37 @@ class NetworkMedium(Medium):
         self._port.drain(now)
 
     def stamp(self, path: Path, header: bytes) -> Path:
-        layer = self.layer
-        return _classified(path, layer.is_cnp(header), self._ect) if layer.ethernet else path
+        if not self.layer.ethernet:
+            return path
+        if self.line.turn is None:
+            return _classified(path, self.layer.is_cnp(header), self._ect)
+        if path is not self._last_path:
+            self._last_path, self._last_stamped = path, _classified(path, False, self._ect)
+        return self._last_stamped
 
-    def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None:
-        layer, port, turn = self.layer, self._port, self.line.turn
+    def forget_routes(self) -> None:
+        self._routes.clear()
+        self._last_way = None
+
+    def _route(self, address: str, batch: bytes, envelope: Envelope) -> Route | None:
+        layer, turn = self.layer, self.line.turn
         qpn = turn.limiter.qpn if turn else NO_FLOW
         flow = address, layer.flow_label(batch, envelope), envelope, qpn, layer.is_cnp(batch)
-        if (route := self.routes.get(flow)) is None:
-            if (route := self._router.route(self._host, *flow)) is None:
-                return
-            if not self._router.sprays:
-                self.routes[flow] = route
+        route = self._routes.get(flow) or self._router.route(self._host, *flow)
+        if route and not self._router.sprays:
+            self._routes[flow] = route
+            if turn and layer.roce:  # where the envelope holds all that ECMP hashes
+                self._last_way, self._last_route = (turn, address, envelope), route
+        if route and turn and route.lanes:
+            turn.route, turn.lane = route, route.lanes[0]
+        return route
+
+    def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None:
+        layer, port, route = self.layer, self._port, self._last_route
+        if (self.line.turn, address, envelope) != self._last_way:
+            route = self._route(address, batch, envelope)
+        if route is None:
+            return
         size = len(batch) + layer.around
         if size < layer.smallest:
             size = layer.smallest
@@ -195,8 +217,6 @@ class NetworkMedium(Medium):
             self._bypass(frame)
             return
         lane = route.lanes[0]
-        if turn and turn.route is not route:
-            turn.route, turn.lane = route, lane
         if lane.closed:
             port.drop(port.events.now(), frame, lane.closed)
             return

@@ -89,4 +89,4 @@ class Outages:
         self._env.log("network", "rerouted", avoiding=sorted(links))
         for port in self._ports.values():
             if isinstance(port, HostPort) and port.medium:
-                port.medium.routes.clear()
+                port.medium.forget_routes()

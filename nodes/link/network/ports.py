@@ -114,6 +114,14 @@ class FrameBuffer(Protocol):
 
 
 class LinkPort(ABC):
+    # CPython is slow with this many attributes in a dictionary.
+    __slots__ = (
+        "_data_lanes", "_gap", "_only", "_owed", "_served", "_witness", "awake", "buffer", "closed",
+        "depths", "device", "dropped_bytes", "drops", "drops_so_far", "events", "far_end",
+        "free_at", "lanes", "latency", "layer", "link", "mac", "marks", "marks_so_far", "outage",
+        "paused_at", "pauses", "pauses_sent", "peer", "queued", "rate", "rx_bytes", "rx_packets",
+        "tx_bytes", "tx_packets", "urgent", "watchdog_trips",
+    )  # fmt: skip
     peer: LinkPort
     far_end: Callable[[int, Frame], None]
     """The peer's `receive`, unless a fault rule stands in front of it."""
@@ -181,8 +189,9 @@ class LinkPort(ABC):
     @abstractmethod
     def _take(self, now: int, lane: Lane) -> Frame | None: ...
 
-    @abstractmethod
-    def _has_data(self, lane: Lane) -> bool: ...
+    def _runs(self) -> bool:
+        """Whether its senders can take their turns."""
+        return False
 
     def _leave_queue(self, now: int, lane: Lane) -> Frame:
         return lane.queue.popleft()
@@ -214,7 +223,11 @@ class LinkPort(ABC):
             lane.served = self._served + frame.size + self._gap
             self.transmit(now, frame)
         lane = self._only
-        more = lane.paused_at is None and self._has_data(lane) if lane else self._next_lane()
+        more = (
+            lane.paused_at is None and (lane.queue or (lane.senders and self._runs()))
+            if lane
+            else self._next_lane()
+        )
         if more or self.urgent or self._owed:
             self.events.then(self.free_at if self.free_at > now else now, self._send_next)
         else:
@@ -225,7 +238,7 @@ class LinkPort(ABC):
         best = None
         for lane in self._data_lanes:
             if lane.paused_at is None and (best is None or lane.served < best.served):
-                best = lane if self._has_data(lane) else best
+                best = lane if lane.queue or (lane.senders and self._runs()) else best
         return best
 
     def transmit(self, now: int, frame: Frame) -> None:

@@ -60,9 +60,6 @@ class SwitchPort(LinkPort):
             return lane.paused_by
         return Cause(lane, lane.queue[-1].route)
 
-    def _has_data(self, lane: Lane) -> bool:
-        return lane.queued > 0
-
     def _leave_queue(self, now: int, lane: Lane) -> Frame:
         frame = lane.queue.popleft()
         size = frame.size
