@@ -38,6 +38,7 @@ class VirtualClock(Clock):
         self._time = 0
         self._errors: Mailbox[BaseException] = Mailbox("an error in the lab's own timers")
         self._firing = self._ahead = False
+        self._deadline, self._deadline_ns = -1.0, 0  # trio's next, and that in lab time
 
     def _now(self) -> int:
         if not self._firing and (seen := self._mock.current_time()) != self._seen:
@@ -68,7 +69,9 @@ class VirtualClock(Clock):
         rounds = self._rounds
         if rounds is None or time_ns > self.horizon or rounds.runnable or rounds.awaiting_idle:
             return False
-        return time_ns < self.lab_time(rounds.next_deadline())
+        if (deadline := rounds.next_deadline()) != self._deadline:  # seldom, between packets
+            self._deadline, self._deadline_ns = deadline, self.lab_time(deadline)
+        return time_ns < self._deadline_ns
 
     def _advance(self, time_ns: int) -> bool:
         """trio's clock follows when the callback has returned."""

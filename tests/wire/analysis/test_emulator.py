@@ -63,6 +63,7 @@ FINDINGS = {
     "rnr-no-retry": "rc-rnr!",
     "rnr-stall": "rc-rnr",
     "rping": "",
+    "spine-dies": "rc-retransmit",
     "stale-connection": "cm-rejected!",
     "ucmatose": "",
     "udaddy": "",
