@@ -59,6 +59,7 @@ CommonEvent = Literal[
     "refused",
     "note",
     "listening",
+    "died",
     # Programs
     "started",
     "ended",
@@ -162,6 +163,7 @@ CounterName = Literal[
     "bad_completions",
     # Commands
     "device_opens",
+    "deaths",
     "refused_calls",
     # An RC requester
     "timeouts",

@@ -17,20 +17,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nodes.base.errors import InputError
 from nodes.base.timers import Callback
-from nodes.kernel.linux.seccomp import Call, Trap, Within
+from nodes.kernel.call import Call
 from nodes.kernel.linux.syscalls import syscall
-from nodes.kernel.pace import Pace
+from nodes.kernel.scheduler import Scheduler
 from nodes.verbs.types import VerbsError
 
 _SELECT_LIMIT = 1024  # FD_SETSIZE
 _OVERFLOW = range(12288, 16384)
 _LAST_RESORT = range(56, 64)  # for a program that has lowered its own limit
-_COMMAND_SIZED = Within(2, 12, 512), Within(2, 0, 0, 3)
-_RDMA_IOCTL = Within(1, 0x1B00, 0x1B00, 0xFF00)
 _IN_CLOSE_WRITE = 8
 _INOTIFY_LIMITS = {
     errno.EMFILE: "fs.inotify.max_user_instances (or ulimit -n)",
@@ -75,7 +73,6 @@ class Pipe:
         self._ended = False
         self._descriptors = descriptors
         self._on_release = on_release
-        self._rank = descriptors.count()
         descriptors.opened[self.inode] = self
 
     def hand_over(self, give: Callable[[int], int]) -> int:
@@ -86,19 +83,19 @@ class Pipe:
             raise
         finally:
             os.close(self._theirs)
-        self._descriptors.pace.watch(self._ours, 0, self._hung_up)
+        self._descriptors.poller.watch(self._ours, 0, self._hung_up)
         return number
 
     def _hung_up(self, events: int) -> None:
         self.close()
-        self._descriptors.release(self._rank, self._on_release)
+        self._descriptors.scheduler.in_turn(self._on_release)
 
     def put(self, data: bytes) -> bool:
         """False if the pipe is full, ended or closed."""
         if self.open and not self._ended:
             with suppress(BlockingIOError, BrokenPipeError):
                 os.write(self._ours, data)
-                self._descriptors.pace.nudge()
+                self._descriptors.scheduler.notify_runnable()
                 return True
         return False
 
@@ -123,16 +120,16 @@ class Pipe:
         """The program reads what is left, and then its reads fail in place of waiting."""
         if self.open and not self._ended:
             reader, self._ended = self.reopen(os.O_RDONLY), True
-            self._descriptors.pace.unwatch(self._ours)
+            self._descriptors.poller.unwatch(self._ours)
             os.close(self._ours)
             self._ours = reader
-            self._descriptors.pace.nudge()
+            self._descriptors.scheduler.notify_runnable()
 
     def close(self) -> None:
         if self.open:
             self.open = False
             del self._descriptors.opened[self.inode]
-            self._descriptors.pace.unwatch(self._ours)
+            self._descriptors.poller.unwatch(self._ours)
             os.close(self._ours)
 
 
@@ -172,9 +169,7 @@ class SharedFile:
         self._arena: Arena | None = None
         self._end = 0
         descriptors.opened[self.inode] = self
-        descriptors.on_last_close(
-            self._path, partial(descriptors.release, descriptors.count(), on_release)
-        )
+        descriptors.on_last_close(self._path, partial(descriptors.scheduler.in_turn, on_release))
 
     def hand_over(self, give: Callable[[int], int]) -> int:
         # Opened anew, so that its closing shows. Appending fails, should a write escape the filter.
@@ -204,47 +199,22 @@ class SharedFile:
 
 
 class Descriptors:
-    def __init__(
-        self,
-        pace: Pace,
-        release: Callable[[int, Callback], None],
-        on_forbidden: Callable[[int], None],
-    ) -> None:
-        """`release` runs a file's clean-up in its turn, given the file's rank."""
-        self.pace = pace
-        self.release = release
-        self._on_forbidden = on_forbidden
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.poller = scheduler, scheduler.poller
         self.ranges = reserved_ranges()
-        self.devices: dict[int, DeviceFile] = {}  # by inode, as are the next two
+        self.devices: dict[int, DeviceFile] = {}  # by inode, as are the next three
         self.names: dict[int, str] = {}
         self.opened: dict[int, Pipe | SharedFile] = {}
-        self._count = 0
+        self.readers: dict[int, Callable[[Any], None]] = {}  # see a read before it is made
         self._inotify: int | None = None
         self._on_close: dict[int, Callback] = {}
-
-    def traps(self) -> list[Trap]:
-        reserved = [Within(0, numbers.start, numbers.stop - 1) for numbers in self.ranges]
-        others = Within(0, 0, 0), Within(0, 3)  # printing stays at full speed
-        return [
-            *(Trap("write", [numbers]) for numbers in reserved),
-            *(Trap("write", [numbers, *_COMMAND_SIZED]) for numbers in others),
-            # This makes libibverbs fall back to the write commands.
-            Trap("ioctl", [_RDMA_IOCTL], errno.ENOTTY),
-        ]
-
-    def is_reserved(self, number: int) -> bool:
-        return any(number in numbers for numbers in self.ranges)
-
-    def count(self) -> int:
-        self._count += 1
-        return self._count
 
     def inode(self, tid: int, number: int) -> int:
         """Asked each time, since a number says nothing after a fork, a dup2 or an exec."""
         try:
             return os.stat(f"/proc/{tid}/fd/{number}").st_ino
         except PermissionError:
-            self._on_forbidden(tid)
+            self.scheduler.obstacles.forbidden(tid)
             return 0
         except OSError:
             return 0
@@ -266,7 +236,7 @@ class Descriptors:
         try:
             if self._inotify is None:
                 self._inotify = syscall("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
-                self.pace.watch(self._inotify, select.EPOLLIN, self._closed)
+                self.poller.watch(self._inotify, select.EPOLLIN, self._closed)
             watch = syscall("inotify_add_watch", self._inotify, os.fsencode(path), _IN_CLOSE_WRITE)
         except OSError as error:
             if error.errno not in _INOTIFY_LIMITS:
@@ -290,5 +260,5 @@ class Descriptors:
         for opened in list(self.opened.values()):
             opened.close()
         if self._inotify is not None:
-            self.pace.unwatch(self._inotify)
+            self.poller.unwatch(self._inotify)
             os.close(self._inotify)

@@ -1,34 +1,31 @@
 """Runs one command on a node, from its start to the end of its last process."""
 
 import os
-import signal
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack
 from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple
 
 import trio
 
-from nodes.base.descendants import Descendants
 from nodes.base.errors import InputError
 from nodes.base.scratch import scratch_folder
 from nodes.base.timers import SECOND, Callback
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
 from nodes.kernel.command import Command
+from nodes.kernel.deaths import signal_name
 from nodes.kernel.kernel import Kernel
 from nodes.kernel.linux import launch
 from nodes.kernel.linux.stand_ins import StandIns
 from nodes.kernel.output import Output, Sink
-from nodes.kernel.threads import describe_threads
+from nodes.kernel.realtime.scheduler import LinuxScheduler
+from nodes.kernel.scheduler import Scheduler
+from nodes.kernel.tracer.scheduler import LabScheduler
+from nodes.kernel.tracer.tracer import Tracer
 
 _STRAGGLERS = 1.0  # seconds for other processes to end, once the first has
-_LEAST_PATIENCE = 60 * SECOND
-_EXTENDED_VERBS = (
-    "it failed with no error from the device. The hfi1 provider has no ibv_wr_* calls, extended "
-    'CQs or memory windows; if the program needs them, set adapter.provider = "rxe"'
-)
+_LEAST_HANG_LIMIT = 60 * SECOND
 
 
 class Exit(NamedTuple):
@@ -56,25 +53,30 @@ class Execution:
         self,
         node: Node,
         command: Command,
+        tracer: Tracer | None,  # in virtual time
         streams: tuple[Sink, Sink] | None = None,
         on_ready: Callback = lambda: None,
-        patience: int = 0,
+        hang_limit: int = 0,
     ) -> None:
         _require_loopback(node)
         self._node = node
         self._command = command
+        self._tracer = tracer
         self._streams = streams
         self._on_ready = on_ready
-        self._patience = max(patience, _LEAST_PATIENCE)
+        self._hang_limit = max(hang_limit, _LEAST_HANG_LIMIT)
         self._kernel: Kernel | None = None
         self._output: Output | None = None
         self._changed = Waiters(f"{command.argv[0]} to end")
         self._crash: Exception | None = None
-        self.pid = 0
         self.is_ready = False
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._kernel and self._kernel.scheduler.status is None)
+
     def waits(self) -> list[str]:
-        return describe_threads(self._kernel) if self._kernel else []
+        return self._kernel.describe_threads() if self._kernel else []
 
     def tail(self) -> list[str]:
         """The last lines that it has printed."""
@@ -84,65 +86,62 @@ class Execution:
 
     def signal(self, number: int) -> None:
         """To the command's first process."""
-        if self._kernel and (process := self._kernel.family.processes.get(self.pid)):
-            process.signal(number)
-            self._kernel.waits.stir()
+        if self._kernel:
+            self._kernel.scheduler.signal(number)
 
     async def run(self) -> Exit:
         launch.require_support()
-        executable = self._command.executable()
+        node, command, executable = self._node, self._command, self._command.executable()
         with ExitStack() as stack:
             root = Path(stack.enter_context(scratch_folder(in_memory=True)))
-            descendants = stack.enter_context(Descendants())
             stack.enter_context(launch.adopting_orphans())
-            events = self._listened, self._changed.wake, self._crashed
-            stand_ins = StandIns(self._command.cwd)
-            kernel = Kernel(self._node, root, descendants, stand_ins, self._patience, *events)
-            stack.callback(self._close, kernel)
-            kernel.adapter.require_provider(executable, {**os.environ, **self._command.env})
+            scheduler = self._new_scheduler()
+            stack.callback(scheduler.close)
+            if self._streams:
+                self._output = Output(scheduler.poller, *self._streams, self._printed)
+                stack.callback(self._output.close)
+            stand_ins = StandIns(command.cwd)
+            kernel = Kernel(node, scheduler, root, stand_ins, self._output, self._listened)
+            stack.enter_context(kernel.cleanups)
+            stack.callback(self._kill, scheduler)
+            kernel.adapter.require_provider(executable, {**os.environ, **command.env})
             kernel.adapter.write_sysfs(root)
-            child = self._launch(kernel, executable, descendants)
+            child = self._launch(kernel, executable)
             stack.callback(child.errors.close)
-            stack.callback(self._kill, descendants)
-            self._kernel, self.pid = kernel, child.pid
-            kernel.adopt(child.pid, child.listener)
+            self._kernel = kernel
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(kernel.pace.serve)
-                ended = await self._await_end(kernel)
+                nursery.start_soon(scheduler.serve)
+                await self._await_end(kernel)
                 nursery.cancel_scope.cancel()
-            if ended is None:
-                assert self._crash
+            if self._crash:
                 raise self._crash
             launch.check_started(child, executable)
-            if ended.status and not ended.signal and kernel.may_lack_extended_verbs():
-                self._node.env.log("kernel", "note", why=_EXTENDED_VERBS)
-        return ended
+        code = os.waitstatus_to_exitcode(scheduler.status or 0)
+        return Exit(code, None) if code >= 0 else Exit(128 - code, signal_name(-code))
 
-    def _launch(self, kernel: Kernel, executable: str, descendants: Descendants) -> launch.Child:
-        command = self._command
+    def _new_scheduler(self) -> Scheduler:
+        events = self._changed.wake, self._crashed
+        if self._tracer:
+            return LabScheduler(self._tracer, self._node.env, self._hang_limit, *events)
+        return LinuxScheduler(self._node, *events)
+
+    def _launch(self, kernel: Kernel, executable: str) -> launch.Child:
+        command, output = self._command, self._output
         environment = {**os.environ, "RDMALAB_ADDRESS": self._node.address}
         environment["RDMALAB_DEVICE"] = kernel.adapter.name
         environment.pop("SYSFS_PATH", None)  # which would show libibverbs other devices
-        if self._streams:
-            self._output = Output(kernel.pace, *self._streams, self._printed)
-            kernel.checks.append(self._output.drain)
+        if output:
             environment["TERM"] = "dumb"
-        prepare = partial(self._prepare, descendants)
+        environment |= command.env
+        how = executable, command.argv, environment, kernel.seccomp_filter, self._prepare
         try:
-            return launch.launch(
-                executable,
-                command.argv,
-                environment | dict(command.env),
-                kernel.seccomp_filter(),
-                prepare,
-            )
+            return kernel.scheduler.start(launch.Launch(*how, has_terminal=not output))
         finally:
-            if self._output:
-                self._output.handed_over()
+            if output:
+                output.handed_over()
 
-    def _prepare(self, descendants: Descendants) -> None:
+    def _prepare(self) -> None:
         """In the child."""
-        descendants.add()
         if self._output:
             os.setpgid(0, 0)  # out of the reach of Ctrl-C, which ends the run in good order
             for number, source in enumerate(
@@ -152,44 +151,19 @@ class Execution:
         if self._command.cwd:
             os.chdir(self._command.cwd)
 
-    async def _await_end(self, kernel: Kernel) -> Exit | None:
-        """None if we have crashed."""
-        family = kernel.family
-        while self.pid in family.processes and not self._crash:
+    async def _await_end(self, kernel: Kernel) -> None:
+        while self.is_running and not self._crash:
             await self._changed.wait()
-        if self._crash:
-            return None
-        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        self.pid = 0
-        with trio.move_on_after(_STRAGGLERS) as patience:
-            while (family.discover() or family.processes) and not self._crash:
+        with trio.move_on_after(_STRAGGLERS):
+            while not (kernel.scheduler.is_over() or self._crash):
                 await self._changed.wait()
-        if patience.cancelled_caught:
-            left = "; ".join(describe_threads(kernel)[:4])
-            self._node.env.log(
-                "kernel", "note", why=f"killed what the command left running: {left}"
-            )
-        if code >= 0:
-            return Exit(code, None)
-        names = {known.value: known.name for known in signal.Signals}
-        return Exit(128 - code, names.get(-code, f"signal {-code}"))
+        if not self._crash and (left := "; ".join(kernel.describe_threads()[:4])):
+            why = f"killed what the command left running: {left}"
+            self._node.env.log("kernel", "note", why=why)
 
-    def _kill(self, descendants: Descendants) -> None:
-        known = list(self._kernel.family.processes.values()) if self._kernel else []
-        for process in known:
-            process.signal(signal.SIGKILL)
-        descendants.close()
-        for pid in filter(None, {self.pid, *(process.pid for process in known)}):
-            with suppress(ChildProcessError):
-                os.waitpid(pid, 0)
-
-    def _close(self, kernel: Kernel) -> None:
+    def _kill(self, scheduler: Scheduler) -> None:
         self._kernel = None
-        try:
-            if self._output:
-                self._output.close()
-        finally:
-            kernel.close()
+        scheduler.kill()
 
     def _crashed(self, error: Exception) -> None:
         self._crash = self._crash or error

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from nodes.base.timers import Callback
-from nodes.kernel.pace import Pace
+from nodes.kernel.scheduler import Poller
 
 Sink = Callable[[bytes], object]
 _KEPT, _TAIL_LINES = 1 << 16, 12
@@ -31,20 +31,23 @@ def as_text(data: bytes) -> str:
 
 
 class Output:
-    def __init__(self, pace: Pace, stdout: Sink, stderr: Sink, on_text: Callback) -> None:
-        self._pace = pace
+    def __init__(self, poller: Poller, stdout: Sink, stderr: Sink, on_text: Callback) -> None:
+        self._poller = poller
         self._on_text = on_text
         self._recent = b""
         (out, their_out), (err, their_err) = _terminal(), os.pipe()
-        self.theirs = their_out, their_err
-        self._sinks = {out: stdout, err: stderr}
-        for ours in self._sinks:
+        self.theirs = [their_out, their_err]
+        self._sources = {out: stdout, err: stderr}
+        files = zip(map(os.fstat, self.theirs), (stdout, stderr), strict=True)
+        self.sinks = {(file.st_dev, file.st_ino): sink for file, sink in files}
+        """By the file that a program writes to."""
+        for ours in self._sources:
             os.set_blocking(ours, False)
-            pace.watch(ours, select.EPOLLIN, partial(self._read, ours))
+            poller.watch(ours, select.EPOLLIN, partial(self._read, ours))
 
     def handed_over(self) -> None:
-        for theirs in self.theirs:
-            os.close(theirs)
+        while self.theirs:
+            os.close(self.theirs.pop())
 
     @property
     def recent(self) -> str:
@@ -56,7 +59,7 @@ class Output:
 
     def drain(self) -> bool:
         """A terminal passes bytes on a moment later, unless it is read. True if any came."""
-        return any([self._read(ours) for ours in list(self._sinks)])  # noqa: C419 (all are read)
+        return any([self._read(ours) for ours in list(self._sources)])  # noqa: C419 (all are read)
 
     def _read(self, ours: int, events: int = 0) -> bool:
         try:
@@ -68,20 +71,24 @@ class Output:
         if not data:
             self._close(ours)
             return False
-        self._recent = (self._recent + data)[-_KEPT:]
-        self._sinks[ours](data)
-        self._on_text()
+        self.take(self._sources[ours], data)
         return True
 
+    def take(self, sink: Sink, data: bytes) -> None:
+        self._recent = (self._recent + data)[-_KEPT:]
+        sink(data)
+        self._on_text()
+
     def _close(self, ours: int) -> None:
-        self._pace.unwatch(ours)
-        del self._sinks[ours]
+        self._poller.unwatch(ours)
+        del self._sources[ours]
         os.close(ours)
 
     def close(self) -> None:
+        self.handed_over()
         try:
             while self.drain():
                 pass
         finally:
-            for ours in list(self._sinks):
+            for ours in list(self._sources):
                 self._close(ours)

@@ -6,12 +6,11 @@ from functools import partial
 
 from nodes.base.timers import Callback
 from nodes.host.node import Node
-from nodes.kernel.adapter import Adapter
+from nodes.kernel.call import Call
 from nodes.kernel.descriptors import Descriptors
-from nodes.kernel.doorbells import Doorbells
-from nodes.kernel.family import Family
-from nodes.kernel.linux.seccomp import Call
-from nodes.kernel.waits import Waits
+from nodes.kernel.processes import Process, ProcessTable
+from nodes.kernel.scheduler import Scheduler
+from nodes.kernel.sysfs import SysfsDevice
 from nodes.verbs.types import VerbsError
 
 _LOGGED_REFUSALS = 200  # later ones are only counted, since a program may retry without end
@@ -20,19 +19,21 @@ _LOGGED_REFUSALS = 200  # later ones are only counted, since a program may retry
 @dataclass
 class Services:
     node: Node
-    adapter: Adapter
+    adapter: SysfsDevice
     descriptors: Descriptors
-    family: Family
-    doorbells: Doorbells
-    waits: Waits
+    scheduler: Scheduler
     on_listen: Callback
-    gave_error: bool = False  # by a call or an event
+    by_address: dict[tuple[Process, int], object] = field(default_factory=dict)
+    """CQs, QPs and SRQs, by where libibverbs keeps them."""
     _noted: set[str] = field(default_factory=set)
+
+    @property
+    def processes(self) -> ProcessTable:
+        return self.scheduler.processes
 
     def refused(self, command: str, error: OSError) -> None:
         """Linux gives a program only the errno. The log also says why."""
         env = self.node.env
-        self.gave_error = True
         env.counters["refused_calls"] += 1
         if env.counters["refused_calls"] <= _LOGGED_REFUSALS:
             name = errno.errorcode.get(error.errno or 0, "")
@@ -43,7 +44,7 @@ class Services:
         self.refused(command, error)
         if not call.answered:
             fail = partial(call.fail, error.errno or errno.EINVAL)
-            self.waits.found_nothing(call, f"{command} to succeed, calling it in a loop", fail)
+            self.scheduler.found_nothing(call, f"{command} to succeed, calling it in a loop", fail)
 
     def note(self, why: str) -> None:
         """For the report, once."""

@@ -11,7 +11,8 @@ from nodes.base.timers import Callback
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
 from nodes.kernel.command import Command
-from nodes.lab.results.recording import Recording, output_names
+from nodes.lab.network import Network
+from nodes.lab.results.recording import output_names
 from nodes.verbs.cm_interface import BAD_NEWS, CmEventType
 from nodes.verbs.types import WcStatus
 
@@ -35,13 +36,12 @@ class Process:
 
     def __init__(
         self,
+        network: Network,
         node: Node,
         command: Command,
-        recording: Recording | None,
-        patience: int,
+        has_terminal: bool = False,
         on_ready: Callback = lambda: None,
     ) -> None:
-        """With no `recording`, the command has our own terminal."""
         from nodes.kernel.execution import Execution  # slow to import, and only for Linux
 
         self.status: int | None = None
@@ -54,12 +54,14 @@ class Process:
         self._over = False
         self._changed = Waiters(f"{self._name} on {node.name}")
         streams = None
-        if recording:
+        if not has_terminal:
+            recording = network.recording
             out, err = (self._keeping(recording.output(name)) for name in output_names(node.name))
             streams = out, err
         addresses = {host.name: host.address for host in node.port.directory.hosts}
         command = command.filled_in(addresses)
-        self._execution = Execution(node, command, streams, self._became_ready, patience)
+        tracer, limit = network.tracer, network.options.hang_limit
+        self._execution = Execution(node, command, tracer, streams, self._became_ready, limit)
 
     def __repr__(self) -> str:
         state = self._exit or ("was killed" if self._over else "runs")
@@ -118,7 +120,7 @@ class Process:
 
     def _hear(self, event: Event) -> None:
         """An exit status names no cause, so the cause is the first bad news since it connected."""
-        if not self._execution.pid:
+        if not self._execution.is_running:
             return  # it has ended, and this event is from the clean-up
         layer, name = event["layer"], event["event"]
         if layer == "rdma_cm" and name in _CONNECTED:

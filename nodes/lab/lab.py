@@ -103,7 +103,7 @@ class Lab:
         self._healed_unfired: list[Fault] = []
         self._held, self._block = ExitStack(), None
         if directory is None:
-            if options.commands or not options.virtual:
+            if not options.virtual:
                 self._block = self._held.enter_context(loopback_block())
             self._recording.begin(TRACE, fabric.linktype, options.snaplen)
             for name, main in fabric.services.items():
@@ -300,13 +300,12 @@ class Lab:
         parsed = parse_command(command, env or {}, None if cwd is None else Path(cwd), ready)
         parsed.check_names(self.handles)
         parsed.executable()
-        limit = self.options.hang_limit
-        process = Process(self._handle(node).node, parsed, self._recording, limit)
+        process = Process(self.network, self._handle(node).node, parsed)
         first = [process]
 
         async def run(node: Node) -> None:
             """A rule that restarts the node runs this again."""
-            await (first.pop() if first else Process(node, parsed, self._recording, limit)).run()
+            await (first.pop() if first else Process(self.network, node, parsed)).run()
 
         self.start(node, run)
         return process

@@ -1,15 +1,18 @@
 """Gives nodes their addresses, and builds them on a clock and a medium, which are chosen apart."""
 
 import errno
-import secrets
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import count
+from typing import TYPE_CHECKING
 
 from nodes.base.env import Env
 from nodes.base.errors import InputError
+from nodes.base.timers import MS, Timers
 from nodes.host.clock import Clock
 from nodes.host.fabrics import Fabric
 from nodes.host.node import Node
@@ -40,7 +43,13 @@ from nodes.link.port import Port
 from wire.codec.compiler import CODECS
 from wire.codec.inet import ROCE_PORT
 
+if TYPE_CHECKING:
+    from nodes.kernel.tracer.tracer import Tracer
+
 MAX_REAL_NODES = 250
+COMMANDS_BLOCK = "127.0.10"
+"""What commands see in virtual time, where the tracer puts a run's own block in its place."""
+_BLOCKS, _BLOCK_TIME = 254 * 256, 2 * MS
 
 
 def plan_host(
@@ -58,6 +67,7 @@ def plan_host(
     high, low = divmod(index, MAX_REAL_NODES)
     if commands and high:
         raise InputError(f"a lab with commands has at most {MAX_REAL_NODES} nodes")
+    block = block or (COMMANDS_BLOCK if commands else None)
     underlay = f"fd00::{index + 1:x}" if ipv6 else f"{block or f'10.0.{high}'}.{low + 1}"
     address = f"10.78.{high}.{low + 1}" if fabric.tunnelled and not commands else underlay
     return Host(name, address, underlay, lid=index + 1)
@@ -76,8 +86,10 @@ def loopback_block() -> Iterator[str]:
     """Reserves 127.x.y.0/24 against other runs, by holding a socket at its top."""
     require_linux()
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as holder:
-        while True:
-            block = f"127.{secrets.randbelow(254) + 1}.{secrets.randbelow(256)}"
+        # By the clock, so that a block's sockets have left TIME_WAIT before its next turn.
+        for turn in count(time.monotonic_ns() // _BLOCK_TIME):
+            high, low = divmod(turn % _BLOCKS, 256)
+            block = f"127.{high + 1}.{low}"
             try:
                 holder.bind((f"{block}.254", ROCE_PORT))
                 break
@@ -127,6 +139,16 @@ class Network:
     @property
     def topology(self) -> Topology | None:
         return self.timed.topology if self.timed else None
+
+    @cached_property
+    def tracer(self) -> "Tracer | None":
+        """Runs the threads of all the commands, in virtual time."""
+        from nodes.kernel.tracer.tracer import Tracer  # slow to import, and only for Linux
+
+        clock = self.clock
+        if not clock.virtual:
+            return None
+        return Tracer(Timers(clock.now, clock.heap), clock.epoch_ns, loopback_block)
 
     def _write(self, block: bytes, nodes: list[str]) -> None:
         for name in (TRACE, *node_captures(self.options, nodes)):

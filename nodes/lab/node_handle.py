@@ -232,11 +232,8 @@ class LocalNode:
 
     async def _run_command(self, command: Command) -> None:
         spec, network = self._spec, self._network
-        recording = None if spec.terminal else network.recording
         ready = partial(self._notify, Notice(spec.name, "ready"))
-        self._process = process = Process(
-            self.node, command, recording, network.options.hang_limit, ready
-        )
+        self._process = process = Process(network, self.node, command, spec.terminal, ready)
         if spec.daemon:
             self.node.serving()
         await process.run()

@@ -15,9 +15,6 @@ _Entries = Annotated[int, Meta(ge=1, le=_MAX_SGE)]
 _Depth = Annotated[int, Meta(ge=0, le=MAX_RD_ATOMIC)]
 
 
-Provider = Literal["rxe", "hfi1"]
-
-
 class DeviceAttr(Struct, frozen=True, kw_only=True):
     """The limits in ibv_device_attr, and the most inline data that a QP may ask for."""
 
@@ -44,4 +41,3 @@ class AdapterSettings(DeviceAttr, frozen=True, kw_only=True):
     model: Literal["generic", "tavor", "memfree"] = "generic"
     prelink: bool = True  # false links the receive ring as libmthca 1.0.4 did
     check_completions: bool = False
-    provider: Provider | None = None  # for commands; by default rxe, or hfi1 in virtual time

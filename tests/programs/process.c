@@ -235,7 +235,6 @@ static void unmapped(void)
 	printf("status %d\n", write_to(mr, 0, 64));
 }
 
-/* Needs what only the rxe provider has. */
 static void extended(void)
 {
 	struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));

@@ -23,7 +23,7 @@ UNPRIVILEGED = [
     *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
 ]
 CLOCKS = ("virtual", "processes")
-STATIC = ("-static", "-DRDMA_STATIC_PROVIDERS=rxe,hfi1verbs")
+STATIC = ("-static", "-DRDMA_STATIC_PROVIDERS=rxe")
 
 
 def bundled(with_commands):
@@ -78,10 +78,7 @@ def compiled(name, static=False):
     built.parent.mkdir(exist_ok=True)
     libraries = ["-lrdmacm", "-libverbs"]
     if static:
-        archives = (
-            sorted(Path("/usr/lib").glob(f"*/lib{p}-rdmav*.a")) for p in ("rxe", "hfi1verbs")
-        )
-        providers = [str(found[-1]) for found in archives]
+        providers = [max(Path("/usr/lib").glob("*/librxe-rdmav*.a"))]
         libraries = [*STATIC, *providers, *libraries, "-lnl-route-3", "-lnl-3"]
     command = [gcc, "-O1", "-Wall", "-Werror", "-s", "-o", built, PROGRAMS / f"{name}.c"]
     subprocess.run([*command, *libraries], check=True, timeout=120, capture_output=True)

@@ -9,11 +9,12 @@ import struct
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import NamedTuple, NoReturn
 
 from nodes.base.errors import InputError
+from nodes.base.timers import Callback
 from nodes.kernel.linux import procfs
 from nodes.kernel.linux.seccomp import UNTRAPPED_SEND, install_filter
 from nodes.kernel.linux.syscalls import ARCHITECTURES, syscall
@@ -22,6 +23,15 @@ _FILTER, _EXEC = b"f", b"x"  # the step that failed
 _RESET = ("SIGPIPE", "SIGXFSZ", "SIGINT", "SIGTERM")  # Python or a node process ignores these
 _CHILD_SUBREAPER = 36
 _adopters: list[None] = []
+
+
+class Launch(NamedTuple):
+    executable: str
+    argv: Sequence[str]
+    environment: Mapping[str, str]
+    seccomp_filter: bytes
+    prepare: Callback  # runs in the child, before the filter is in force
+    has_terminal: bool  # our own standard input and output
 
 
 class Child(NamedTuple):
@@ -46,14 +56,8 @@ def require_support() -> None:
         )
 
 
-def launch(
-    executable: str,
-    argv: Sequence[str],
-    environment: Mapping[str, str],
-    seccomp_filter: bytes,
-    prepare: Callable[[], object],
-) -> Child:
-    """`prepare` runs in the child, before the filter is in force.
+def launch(how: Launch, seize: Callable[[int, Callback], None], prepare: Callback) -> Child:
+    """`seize` gets the child's ID, and a call that lets it go on. `prepare` is its last step.
 
     subprocess cannot do this: it makes trapped calls in the child before anyone could answer them.
     """
@@ -61,12 +65,27 @@ def launch(
     with theirs, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # the child takes no lock
         if (pid := os.fork()) == 0:
-            _become(executable, argv, environment, seccomp_filter, prepare, theirs)
-    message, descriptors, _, _ = socket.recv_fds(ours, 64, 1, socket.MSG_CMSG_CLOEXEC)
-    if not descriptors:
+            ours.close()
+            _become(how, prepare, theirs)
+    descriptors: list[int] = []
+    try:
+        ended = False
+        try:
+            seize(pid, partial(ours.send, b"go"))
+        except ChildProcessError:
+            ended = True
+        message, descriptors, _, _ = socket.recv_fds(ours, 64, 1)
+        if ended or not descriptors:
+            raise _refusal(ours.recv(64) if descriptors else message, how.executable)
+    except BaseException:
         ours.close()
-        os.waitpid(pid, 0)
-        raise _refusal(message, executable)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        with suppress(ChildProcessError):
+            if not os.waitpid(pid, os.WNOHANG)[0]:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+        raise
     os.set_inheritable(descriptors[0], False)
     return Child(pid, descriptors[0], ours)
 
@@ -118,25 +137,21 @@ def _refusal(message: bytes, executable: str) -> InputError:
     return InputError(f"cannot run {executable}: {os.strerror(number)}{hint}")
 
 
-def _become(
-    executable: str,
-    argv: Sequence[str],
-    environment: Mapping[str, str],
-    seccomp_filter: bytes,
-    prepare: Callable[[], object],
-    parent: socket.socket,
-) -> NoReturn:
+def _become(how: Launch, prepare: Callback, parent: socket.socket) -> NoReturn:
     step = _EXEC
     try:
         for name in _RESET:
             signal.signal(getattr(signal, name), signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        prepare()
+        if not parent.recv(2):
+            raise SystemExit
+        how.prepare()
         step = _FILTER
-        listener = struct.pack("i", install_filter(seccomp_filter))
+        listener = struct.pack("i", install_filter(how.seccomp_filter))
         parent.sendmsg([b"ok"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, listener)], UNTRAPPED_SEND)
         step = _EXEC
-        os.execve(executable, list(argv), environment)
+        prepare()
+        os.execve(how.executable, list(how.argv), how.environment)
     except OSError as error:
         parent.send(step + str(error.errno).encode())
     finally:

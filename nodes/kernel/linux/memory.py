@@ -77,14 +77,17 @@ class Mapping(NamedTuple):
     end: int
     rights: bytes
     name: bytes
+    file: tuple[bytes, bytes]  # its device and inode
+    offset: int
 
 
 def mappings(pid: int) -> Iterator[Mapping]:
     with open(f"/proc/{pid}/maps", "rb") as lines:
         for line in lines:
-            span, rights, *_, name = line.split()
+            span, rights, offset, device, inode, *name = line.rstrip().split(None, 5)
             start, _, end = span.partition(b"-")
-            yield Mapping(int(start, 16), int(end, 16), rights, name)
+            place = (device, inode), int(offset, 16)
+            yield Mapping(int(start, 16), int(end, 16), rights, b"".join(name), *place)
 
 
 def is_mapped(pid: int, address: int, length: int, writable: bool) -> bool:
@@ -98,11 +101,10 @@ def is_mapped(pid: int, address: int, length: int, writable: bool) -> bool:
     return reached >= address + length
 
 
-def overwrite_code(pid: int, patches: dict[int, bytes]) -> None:
+def overwrite_code(pid: int, address: int, code: bytes) -> None:
     """Unlike process_vm_writev, this reaches read-only pages. Only that process sees the change."""
     descriptor = os.open(f"/proc/{pid}/mem", os.O_WRONLY)
     try:
-        for address, code in patches.items():
-            os.pwrite(descriptor, code, address)
+        os.pwrite(descriptor, code, address)
     finally:
         os.close(descriptor)

@@ -17,12 +17,14 @@ class PosixTimer(NamedTuple):
     pid: int
     number: int
     clock: int
-    signal: int
+    signal: int  # 0 if it sends none
     value: int
     thread: int | None  # if the signal is for that one alone
 
     def expire(self) -> bool:
         """Sends its signal, and returns whether anybody was there."""
+        if not self.signal:
+            return False
         info = _SIGINFO.pack(self.signal, 0, _SI_TIMER, self.number, 0, self.value)
         try:
             if self.thread:
@@ -37,10 +39,11 @@ class PosixTimer(NamedTuple):
 
 
 def posix_timer(pid: int, number: int) -> PosixTimer | None:
-    """None also for one that sends no signal, and where the kernel does not list timers."""
+    """None also where the kernel does not list timers."""
     with suppress(OSError):
         listed = Path(f"/proc/{pid}/timers").read_bytes()
-        if (found := re.search(_ENTRY % number, listed, re.MULTILINE)) and found[3] != b"none":
+        if found := re.search(_ENTRY % number, listed, re.MULTILINE):
+            signal = 0 if found[3] == b"none" else int(found[1])
             thread = int(found[5]) if found[4] == b"t" else None
-            return PosixTimer(pid, number, int(found[6]), int(found[1]), int(found[2], 16), thread)
+            return PosixTimer(pid, number, int(found[6]), signal, int(found[2], 16), thread)
     return None

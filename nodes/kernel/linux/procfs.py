@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
+import select
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 _STATUS = re.compile(
-    rb"\nState:\s(.).*?\nTgid:\s(\d+).*?"
-    rb"\nSigPnd:\s(\w+)\nShdPnd:\s(\w+)\nSigBlk:\s(\w+).*?"
-    rb"\nvoluntary_ctxt_switches:\s(\d+)",
+    rb"\nState:\s(.).*?\nTgid:\s(\d+).*?\nTracerPid:\s(\d+).*?"
+    rb"\nSigPnd:\s(\w+)\nShdPnd:\s(\w+)\nSigBlk:\s(\w+)\nSigIgn:\s\w+\nSigCgt:\s(\w+)",
     re.DOTALL,
 )
 
@@ -17,10 +17,11 @@ _STATUS = re.compile(
 class Status(NamedTuple):
     state: bytes  # R runs, S sleeps, D sleeps beyond the reach of signals, Z has ended
     pid: int
+    tracer: int
     own_signals: int  # pending for this thread, as a mask
     shared_signals: int  # pending for any thread of the process
     blocked_signals: int
-    sleeps: int  # how often it has gone to sleep
+    caught_signals: int
 
 
 def read(path: str) -> bytes:
@@ -41,9 +42,23 @@ def status(tid: int) -> Status | None:
     found = _STATUS.search(read(f"/proc/{tid}/status"))
     if not found:
         return None
-    state, pid, own, shared, blocked, sleeps = found.groups()
-    signals = int(own, 16), int(shared, 16), int(blocked, 16)
-    return Status(state, int(pid), *signals, int(sleeps))
+    state, pid, tracer, *masks = found.groups()
+    return Status(state, int(pid), int(tracer), *(int(mask, 16) for mask in masks))
+
+
+def state(tid: int) -> bytes:
+    """As in Status, but quicker. Empty if the thread has gone."""
+    return read(f"/proc/{tid}/task/{tid}/stat").rpartition(b") ")[2][:1]
+
+
+def catches(tid: int, signal: int) -> bool:
+    return bool((found := status(tid)) and found.caught_signals >> signal - 1 & 1)
+
+
+def threads_of(pid: int) -> list[int]:
+    with suppress(OSError):
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    return []
 
 
 def name(tid: int) -> str:
@@ -69,12 +84,21 @@ def descriptor_target(tid: int, number: int) -> str:
     return ""
 
 
-def newest_pid() -> int:
-    """The ID that the kernel gave out last, to a process or to a thread."""
-    return int((read("/proc/sys/kernel/ns_last_pid") or read("/proc/loadavg")).split()[-1])
+def descriptor(tid: int, number: int) -> os.stat_result | None:
+    try:
+        return os.stat(f"/proc/{tid}/fd/{number}")
+    except OSError:
+        return None
 
 
-def all_threads() -> Iterator[int]:
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError):
-            yield from map(int, os.listdir(f"/proc/{pid}/task"))
+def pidfd_target(tid: int, number: int) -> int:
+    """An ID that nobody has, if the descriptor is no pidfd of a living process."""
+    found = re.search(rb"\nPid:\s(\d+)", read(f"/proc/{tid}/fdinfo/{number}"))
+    return int(found[1]) if found else 1 << 30
+
+
+@cache
+def anonymous_device() -> int:
+    """The device number of eventfds, epolls and their kin."""
+    with select.epoll() as epoll:
+        return os.fstat(epoll.fileno()).st_dev

@@ -10,8 +10,8 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
+from nodes.kernel.call import Call
 from nodes.kernel.linux.memory import overwrite_code
-from nodes.kernel.linux.seccomp import Call
 from nodes.kernel.linux.syscalls import architecture
 from nodes.verbs.memory import MemoryFault
 
@@ -94,6 +94,6 @@ def _replace(note: Note, call: Call, function: int, code: bytes, risk: str) -> N
     if architecture().name == "x86_64":
         with suppress(OSError, MemoryFault):
             if call.read(function, len(code)) != code:
-                overwrite_code(call.tid, {function: code})
+                overwrite_code(call.tid, function, code)
             return
     note(f"rdmalab cannot replace the rxe provider's {risk}")

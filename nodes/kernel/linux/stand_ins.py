@@ -11,8 +11,8 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from nodes.kernel.linux.seccomp import Call, Trap
-from nodes.kernel.linux.syscalls import architecture, signed
+from nodes.kernel.call import Call
+from nodes.kernel.linux.syscalls import signed
 from nodes.verbs.memory import MemoryFault
 
 ROOT = ".rdmalab-copy"
@@ -27,7 +27,7 @@ _NEEDS_FILE = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_NOFOLLOW
 
 # The calls that name files, by whether they change them, and which arguments are paths. In most,
 # a path that is not the first argument follows the descriptor of its folder.
-_CALLS: dict[str, tuple[bool, tuple[int, ...]]] = {
+CALLS: dict[str, tuple[bool, tuple[int, ...]]] = {
     name: (changes, places)
     for changes, places, names in (
         (False, (0,), "open stat lstat readlink chdir mkdir rmdir unlink mknod"),
@@ -69,17 +69,16 @@ class StandIns:
     def __init__(self, cwd: Path | None) -> None:
         above, found, _ = f"{cwd}/".partition(f"/{ROOT}/")
         self._root = f"{above}/{ROOT}"
-        numbers = architecture().numbers
-        self._names = {numbers[name]: name for name in _CALLS if found and name in numbers}
-
-    def traps(self) -> list[Trap]:
-        return [Trap(name) for name in self._names.values()]
+        self.active = bool(found)
 
     def prepare(self, call: Call) -> None:
         """Raises OSError, with which the call must fail, if a file cannot be copied."""
-        if not (name := self._names.get(call.number)):
-            return
-        changes, places = _CALLS[name]
+        if self.active:
+            self._prepare(call, call.name)
+        call.proceed()
+
+    def _prepare(self, call: Call, name: str) -> None:
+        changes, places = CALLS[name]
         flags = call.args[places[0] + 1] if name in ("open", "openat") else 0
         for place in places:
             at = signed(call.args[place - 1]) if place and name not in _WITHOUT_DESCRIPTOR else None

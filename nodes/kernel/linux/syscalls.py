@@ -3,114 +3,43 @@
 import ctypes
 import os
 import platform
+import re
 from functools import cache
 from typing import Any, NamedTuple
 
-# Name: (x86-64, arm64). arm64 lacks the older calls, and its numbers are untested.
-_NUMBERS: dict[str, tuple[int, int | None]] = {
-    "read": (0, 63),
-    "write": (1, 64),
-    "open": (2, None),
-    "close": (3, 57),
-    "stat": (4, None),
-    "fstat": (5, 80),
-    "lstat": (6, None),
-    "poll": (7, None),
-    "ioctl": (16, 29),
-    "access": (21, None),
-    "select": (23, None),
-    "sched_yield": (24, 124),
-    "pause": (34, None),
-    "nanosleep": (35, 101),
-    "alarm": (37, None),
-    "setitimer": (38, 103),
-    "connect": (42, 203),
-    "accept": (43, 202),
-    "sendto": (44, 206),
-    "recvfrom": (45, 207),
-    "sendmsg": (46, 211),
-    "recvmsg": (47, 212),
-    "bind": (49, 200),
-    "listen": (50, 201),
-    "socket": (41, 198),
-    "wait4": (61, 260),
-    "truncate": (76, 45),
-    "getcwd": (79, 17),
-    "chdir": (80, 49),
-    "fchdir": (81, 50),
-    "rename": (82, None),
-    "mkdir": (83, None),
-    "rmdir": (84, None),
-    "creat": (85, None),
-    "link": (86, None),
-    "unlink": (87, None),
-    "symlink": (88, None),
-    "readlink": (89, None),
-    "chmod": (90, None),
-    "chown": (92, None),
-    "gettimeofday": (96, 169),
-    "ptrace": (101, 117),
-    "rt_sigtimedwait": (128, 137),
-    "rt_sigqueueinfo": (129, 138),
-    "rt_sigsuspend": (130, 133),
-    "utime": (132, None),
-    "mknod": (133, None),
-    "statfs": (137, 43),
-    "prctl": (157, 167),
-    "arch_prctl": (158, None),
-    "setxattr": (188, 5),
-    "getxattr": (191, 8),
-    "lgetxattr": (192, 9),
-    "listxattr": (194, 11),
-    "llistxattr": (195, 12),
-    "removexattr": (197, 14),
-    "time": (201, None),
-    "futex": (202, 98),
-    "set_tid_address": (218, 96),
-    "timer_settime": (223, 110),
-    "clock_gettime": (228, 113),
-    "clock_nanosleep": (230, 115),
-    "epoll_wait": (232, None),
-    "utimes": (235, None),
-    "waitid": (247, 95),
-    "inotify_add_watch": (254, 27),
-    "openat": (257, 56),
-    "mkdirat": (258, 34),
-    "mknodat": (259, 33),
-    "fchownat": (260, 54),
-    "futimesat": (261, None),
-    "newfstatat": (262, 79),
-    "unlinkat": (263, 35),
-    "renameat": (264, 38),
-    "linkat": (265, 37),
-    "symlinkat": (266, 36),
-    "readlinkat": (267, 78),
-    "fchmodat": (268, 53),
-    "faccessat": (269, 48),
-    "pselect6": (270, 72),
-    "ppoll": (271, 73),
-    "utimensat": (280, 88),
-    "epoll_pwait": (281, 22),
-    "timerfd_settime": (286, 86),
-    "accept4": (288, 242),
-    "inotify_init1": (294, 26),
-    "rt_tgsigqueueinfo": (297, 240),
-    "sendmmsg": (307, 269),
-    "process_vm_readv": (310, 270),
-    "process_vm_writev": (311, 271),
-    "sched_setattr": (314, 274),
-    "renameat2": (316, 276),
-    "seccomp": (317, 277),
-    "memfd_create": (319, 279),
-    "statx": (332, 291),
-    "pidfd_send_signal": (424, 424),
-    "pidfd_open": (434, 434),
-    "openat2": (437, 437),
-    "pidfd_getfd": (438, 438),
-    "faccessat2": (439, 439),
-    "epoll_pwait2": (441, 441),
-    "fchmodat2": (452, 452),
-}
+# Each call with its number on x86-64, and on arm64, which lacks the older ones and is untested.
+_NUMBERS = """
+read=0/63 write=1/64 open=2 close=3/57 stat=4 fstat=5/80 lstat=6 poll=7 ioctl=16/29 readv=19/65
+writev=20/66 access=21 select=23 sched_yield=24/124 pause=34 nanosleep=35/101 getitimer=36/102
+alarm=37 setitimer=38/103 getpid=39/172 socket=41/198 connect=42/203 accept=43/202 sendto=44/206
+recvfrom=45/207 sendmsg=46/211 recvmsg=47/212 bind=49/200 listen=50/201 getsockname=51/204
+getpeername=52/205 setsockopt=54/208 clone=56/220 exit=60/93 wait4=61/260 kill=62/129 semop=65/193
+msgsnd=69/189 msgrcv=70/188 fcntl=72/25 flock=73/32 truncate=76/45 getcwd=79/17 chdir=80/49
+fchdir=81/50 rename=82 mkdir=83 rmdir=84 creat=85 link=86 unlink=87 symlink=88 readlink=89 chmod=90
+chown=92 gettimeofday=96/169 getrusage=98/165 sysinfo=99/179 times=100/153 ptrace=101/117
+setpgid=109/154 getppid=110/173 getpgrp=111 setsid=112/157 getpgid=121/155 getsid=124/156
+rt_sigtimedwait=128/137 rt_sigqueueinfo=129/138 rt_sigsuspend=130/133 utime=132 mknod=133
+personality=135/92 statfs=137/43 getpriority=140/141 setpriority=141/140 sched_setparam=142/118
+sched_getparam=143/121 sched_setscheduler=144/119 sched_getscheduler=145/120
+sched_rr_get_interval=148/127 prctl=157/167 arch_prctl=158 gettid=186/178 setxattr=188/5
+getxattr=191/8 lgetxattr=192/9 listxattr=194/11 llistxattr=195/12 removexattr=197/14 tkill=200/130
+time=201 futex=202/98 sched_setaffinity=203/122 sched_getaffinity=204/123 getdents64=217/61
+set_tid_address=218/96 semtimedop=220/192 timer_create=222/107 timer_settime=223/110
+timer_gettime=224/108 timer_delete=226/111 clock_gettime=228/113 clock_nanosleep=230/115
+epoll_wait=232 tgkill=234/131 utimes=235 mq_timedsend=242/182 mq_timedreceive=243/183 waitid=247/95
+inotify_add_watch=254/27 migrate_pages=256/238 openat=257/56 mkdirat=258/34 mknodat=259/33
+fchownat=260/54 futimesat=261 newfstatat=262/79 unlinkat=263/35 renameat=264/38 linkat=265/37
+symlinkat=266/36 readlinkat=267/78 fchmodat=268/53 faccessat=269/48 pselect6=270/72 ppoll=271/73
+get_robust_list=274/100 move_pages=279/239 utimensat=280/88 epoll_pwait=281/22
+eventfd2=290/19 timerfd_create=283/85
+timerfd_settime=286/86 timerfd_gettime=287/87 accept4=288/242 inotify_init1=294/26
+rt_tgsigqueueinfo=297/240 perf_event_open=298/241 recvmmsg=299/243 prlimit64=302/261
+sendmmsg=307/269 getcpu=309/168 process_vm_readv=310/270 process_vm_writev=311/271 kcmp=312/272
+sched_setattr=314/274 sched_getattr=315/275 renameat2=316/276 seccomp=317/277 getrandom=318/278
+memfd_create=319/279 statx=332/291 rseq=334/293 pidfd_send_signal=424/424 io_uring_setup=425/425
+pidfd_open=434/434 openat2=437/437 pidfd_getfd=438/438 faccessat2=439/439 epoll_pwait2=441/441
+futex_waitv=449/449 fchmodat2=452/452
+"""
 
 
 class Architecture(NamedTuple):
@@ -120,7 +49,8 @@ class Architecture(NamedTuple):
 
 
 def _column(index: int) -> dict[str, int]:
-    return {name: n for name, row in _NUMBERS.items() if (n := row[index]) is not None}
+    rows = re.findall(r"(\w+)=(\d+)/?(\d*)", _NUMBERS)
+    return {name: int(numbers[index]) for name, *numbers in rows if numbers[index]}
 
 
 ARCHITECTURES = {
@@ -133,6 +63,11 @@ ARCHITECTURES = {
 def architecture() -> Architecture:
     """Raises KeyError on a machine that `require_support` refuses."""
     return ARCHITECTURES[platform.machine()]
+
+
+def call_name(number: int) -> str:
+    names = (name for name, known in architecture().numbers.items() if known == number)
+    return next(names, f"system call {number}")
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from nodes.api.cm_id import CmId
 from nodes.base.errors import InputError
 from nodes.kernel import sockaddr
-from nodes.kernel.linux.seccomp import Call
+from nodes.kernel.call import Call
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.ucma import abi, queries
 from nodes.kernel.ucma.ids import BY_GID, Id, Join, is_own, read_address

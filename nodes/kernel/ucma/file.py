@@ -7,16 +7,16 @@ import struct
 from functools import partial
 
 from nodes.api.cm_id import CmEvent, EventChannel
+from nodes.kernel.call import Call
 from nodes.kernel.descriptors import DeviceFile, Pipe
 from nodes.kernel.layout import parse
 from nodes.kernel.linux import procfs
-from nodes.kernel.linux.seccomp import Call
+from nodes.kernel.scheduler import Wait
 from nodes.kernel.services import Services
 from nodes.kernel.ucma import abi
 from nodes.kernel.ucma.commands import COMMANDS, WRITTEN_EVENTS, Request
 from nodes.kernel.ucma.ids import Id, Join, Table
 from nodes.kernel.uverbs.memory_commands import ah_attr
-from nodes.kernel.waits import Wait
 from nodes.verbs.cm_interface import CmEventType
 from nodes.verbs.types import QpType, VerbsError, invalid
 
@@ -65,6 +65,7 @@ class UcmaFile(DeviceFile):
             if length > len(body):
                 raise invalid("the command's header gives more than was written")
             if number == _GET_EVENT:
+                call.name = "get_cm_event"
                 response = parse(abi.GetEvent, body).response
                 _make_room(call, response, room, _OLDEST_EVENT_SIZE)
                 self._get_event(call, response, room)
@@ -72,6 +73,7 @@ class UcmaFile(DeviceFile):
             if (command := COMMANDS.get(number)) is None:
                 raise self.services.unsupported(f"rdma_cm's {abi.UNSUPPORTED.get(number, number)}")
             name, fields = command.name, parse(command.request, body)
+            call.name = name
             if command.least_room:
                 _make_room(call, fields.response, room, command.least_room)
             answer = command.handle(Request(self, call, fields))
@@ -82,7 +84,7 @@ class UcmaFile(DeviceFile):
             return
         self.show_readiness()
         call.answer(count)
-        self.services.waits.progressed(call.tid)
+        self.services.scheduler.stir()
 
     # Events
 
@@ -103,8 +105,8 @@ class UcmaFile(DeviceFile):
         if self._readable:
             blocked, self._blocked = self._blocked, []
             for wait in blocked:
-                self.services.waits.wake(wait)
-            self.services.waits.stir()
+                self.services.scheduler.wake(wait)
+            self.services.scheduler.stir()
 
     def show_readiness(self) -> None:
         """The descriptor is a pipe, which holds bytes for as long as an event waits.
@@ -121,26 +123,24 @@ class UcmaFile(DeviceFile):
         self._readable, self._fresh = readable, False
 
     def _get_event(self, call: Call, response: int, room: int) -> None:
-        waits = self.services.waits
+        scheduler = self.services.scheduler
         if event := self._next_event():
             self.channel.get_nowait()
             self.show_readiness()
             call.write(response, self._describe(event)[:room])
             call.answer(call.args[2])
-            waits.progressed(call.tid)
         elif procfs.descriptor_flags(call.tid, call.args[0]) & os.O_NONBLOCK:
-            waits.found_nothing(
+            scheduler.found_nothing(
                 call, f"{_WHAT}, asking in a loop", partial(call.fail, errno.EAGAIN)
             )
         else:
             self._blocked = [wait for wait in self._blocked if not wait.call.answered]
             retry = partial(self._get_event, call, response, room)
-            self._blocked.append(waits.block(call, _WHAT, retry))
+            self._blocked.append(scheduler.block(call, _WHAT, retry))
 
     def _describe(self, event: CmEvent) -> bytes:
         owner: Id = (event.listen_id or event.id).context
         owner.events_reported += 1
-        self.services.gave_error |= event.status != 0
         subject, uid = owner, owner.uid
         if event.type == CmEventType.CONNECT_REQUEST:
             subject = self.table.add(event.id, self)

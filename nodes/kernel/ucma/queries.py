@@ -5,9 +5,9 @@ from ipaddress import ip_address
 from typing import Any
 
 from nodes.kernel import sockaddr
-from nodes.kernel.adapter import PORT, Adapter
 from nodes.kernel.layout import swap
 from nodes.kernel.sockaddr import Address
+from nodes.kernel.sysfs import PORT, SysfsDevice
 from nodes.kernel.ucma import abi
 from nodes.kernel.ucma.ids import Id
 from nodes.kernel.uverbs.abi import QpAttr
@@ -24,7 +24,7 @@ _ADDR, _PATH, _GID = range(3)
 _PRIMARY_BOTH_WAYS = 0x2B
 
 
-def query(adapter: Adapter, asked: Id, option: int) -> bytes:
+def query(adapter: SysfsDevice, asked: Id, option: int) -> bytes:
     if option == _PATH:
         return _path(adapter, asked)
     if option not in (_ADDR, _GID):
@@ -60,7 +60,7 @@ def _packed(family: int, endpoint: Endpoint | None, wildcard: bool) -> bytes:
     return (address if wildcard else address.at(endpoint.address)).pack()
 
 
-def _path(adapter: Adapter, asked: Id) -> bytes:
+def _path(adapter: SysfsDevice, asked: Id) -> bytes:
     route = asked.engine.query_route()
     if adapter.is_iwarp or route.path is None:
         return bytes(8)
@@ -81,7 +81,7 @@ def _path(adapter: Adapter, asked: Id) -> bytes:
     return bytes(abi.QueryPathResp(num_paths=1, flags=_PRIMARY_BOTH_WAYS, path_rec=bytes(record)))
 
 
-def qp_attributes(adapter: Adapter, asked: Id, state: int) -> Any:
+def qp_attributes(adapter: SysfsDevice, asked: Id, state: int) -> Any:
     engine = asked.engine
     if engine.wildcard:
         raise invalid(f"{engine} is bound to any address, and so to no device")

@@ -1,15 +1,14 @@
-"""Where a CQ's completions wait for the program: in a shared ring, or here for its poll."""
+"""The shared ring in which a CQ's completions wait for the program."""
 
 import struct
-from collections import deque
 from itertools import compress
 
 from nodes.base.timers import Callback
-from nodes.kernel.adapter import PORT
 from nodes.kernel.descriptors import SharedFile
 from nodes.kernel.layout import swap
+from nodes.kernel.sysfs import PORT
 from nodes.kernel.uverbs.rings import Ring
-from nodes.verbs.queues.cq import CompletionQueue, sift
+from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import WorkCompletion
 
 _WC = struct.Struct("Q8IHHBBBx")
@@ -29,42 +28,6 @@ def pack(wc: WorkCompletion) -> bytes:
         wc.wr_id, wc.status, wc.opcode, 0, wc.byte_len, extra, wc.qp_num, wc.src_qp, flags,
         0, lid, sl, 0, PORT,
     )  # fmt: skip
-
-
-class PolledCompletions:
-    mmap_info = b""
-
-    def __init__(self, cq: CompletionQueue, on_push: Callback) -> None:
-        self._cq = cq
-        self._on_push = on_push
-        self._entries: deque[WorkCompletion] = deque()
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def push(self, wc: WorkCompletion) -> bool:
-        if len(self._entries) >= self._cq.cqe:
-            return False
-        self._entries.append(wc)
-        self._on_push()
-        return True
-
-    def poll(self, most: int) -> list[bytes]:
-        taken = [self._entries.popleft() for _ in range(min(most, len(self._entries)))]
-        self._cq.note_polled(len(taken))
-        return [pack(wc) for wc in taken]
-
-    def sift(self, qp_num: int) -> list[bool]:
-        return sift(self._entries, qp_num)
-
-    def catch_up(self) -> None:
-        """Each poll is a command, so nothing is ever behind."""
-
-    def resized(self) -> None:
-        """There is no ring to resize."""
-
-    def close(self) -> None:
-        self._entries.clear()
 
 
 class RingCompletions:

@@ -9,10 +9,11 @@ from functools import partial
 from itertools import count
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from nodes.kernel.adapter import PORT
+from nodes.kernel.call import Call
 from nodes.kernel.descriptors import Pipe, SharedFile
-from nodes.kernel.linux.seccomp import Call
 from nodes.kernel.services import Services
+from nodes.kernel.sysfs import PORT
+from nodes.kernel.uverbs.shims import Shims
 from nodes.verbs.types import AsyncEvent, AsyncEventType, VerbsError, invalid
 
 T = TypeVar("T")
@@ -51,6 +52,7 @@ class Object(Generic[T]):
 
     kind = "object"
     order = 0  # of destruction, when the context goes
+    place: Any = None
 
     def __init__(self, engine: T, user_handle: int = 0) -> None:
         self.engine = engine
@@ -75,6 +77,7 @@ class Context:
         self.events: EventFile | None = None  # from get_context on
         self.channels: dict[int, EventFile] = {}  # by inode
         self.closing = False
+        self.shims = Shims()
         self.objects: dict[int, Object[Any]] = {}
         self._by_engine: dict[int, Object[Any]] = {}
         self._handles = count(1)  # rxe takes an address handle of 0 for "none"
@@ -84,6 +87,11 @@ class Context:
         handle = next(self._handles)
         self.objects[handle] = self._by_engine[id(made.engine)] = made
         return handle
+
+    def place(self, call: Call, made: Object[Any]) -> None:
+        """So that a verb which makes no command can be matched to its object."""
+        made.place = self.services.processes.thread(call.tid).process, made.user_handle
+        self.services.by_address[made.place] = made
 
     def get(self, kind: type[ObjectType], handle: int) -> ObjectType:
         found = self.objects.get(handle)
@@ -96,6 +104,7 @@ class Context:
         found = self.get(kind, handle)
         found.destroy()
         del self.objects[handle]
+        self.services.by_address.pop(found.place, None)
         self._by_engine.pop(id(found.engine), None)
         return found
 
@@ -112,7 +121,6 @@ class Context:
 
     def _on_event(self, event: AsyncEvent) -> None:
         if event.type is AsyncEventType.DEVICE_FATAL and self.device.removed:
-            self.services.gave_error = True
             soon = self.node.env.soon  # twice, to come after the flushes' completion events
             soon(partial(soon, self._end_channels))
         if event.element is None:
@@ -123,13 +131,14 @@ class Context:
             return
         if self.events:
             self.events.put(element, _ASYNC_EVENT.pack(element, event.type))
-            self.services.waits.stir()
+            self.services.scheduler.stir()
 
     def release(self) -> None:
         self.closing = True
         self.device.event_observers.remove(self._on_event)
         for made in sorted(self.objects.values(), key=lambda made: made.order):
             made.destroy()
+            self.services.by_address.pop(made.place, None)
         self.objects.clear()
         self._by_engine.clear()
 
@@ -144,7 +153,7 @@ class Request(NamedTuple):
     provider_room: int  # for what follows the response
 
     def require_room(self, size: int) -> None:
-        if self.context.adapter.has_rings and self.provider_room < size:
+        if self.provider_room < size:
             raise invalid("the response has no room for the provider's part")
 
 

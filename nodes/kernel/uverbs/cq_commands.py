@@ -3,13 +3,12 @@
 import struct
 from typing import Any
 
-from nodes.kernel.linux import procfs, provider_fixes
-from nodes.kernel.linux.seccomp import Call
+from nodes.kernel.call import Call
+from nodes.kernel.linux import provider_fixes
 from nodes.kernel.uverbs import abi
-from nodes.kernel.uverbs.completions import PolledCompletions, RingCompletions
+from nodes.kernel.uverbs.completions import RingCompletions
 from nodes.kernel.uverbs.context import Command, Context, EventFile, Object, Request
 from nodes.kernel.uverbs.device_commands import COMP_VECTORS
-from nodes.kernel.uverbs.process_memory import threads_of
 from nodes.kernel.uverbs.rings import MMAP_INFO, rounded
 from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import invalid
@@ -24,36 +23,31 @@ class Cq(Object[CompletionQueue]):
     def __init__(self, request: Request, cq: CompletionQueue, channel: EventFile | None) -> None:
         super().__init__(cq, request.fields.user_handle)
         self._context = context = request.context
-        self._process = context.services.family.thread(request.call.tid).process
+        self._process = context.services.processes.thread(request.call.tid).process
         self.channel = channel
-        self.completions: PolledCompletions | RingCompletions
-        stir = context.services.waits.stir
-        if context.adapter.has_rings:
-            self.completions = RingCompletions(cq, stir, context.shared)
-        else:
-            self.completions = PolledCompletions(cq, stir)
+        self.completions = RingCompletions(cq, context.services.scheduler.stir, context.shared)
         cq.sink, cq.handler = self.completions.push, self._notify
         cq.sift = self._sift
+        if context.services.scheduler.virtual:
+            context.shims.cover_context(request.call, self.user_handle)
+        context.place(request.call, self)
+
+    @property
+    def context_address(self) -> int:
+        return self._context.shims.context
 
     def fix_provider(self, call: Call) -> None:
         if not self._fixed:
             self._fixed, ring = True, self.completions.mmap_info
             provider_fixes.fix_cq(self._context.services.note, call, self.user_handle, ring)
+            self._context.shims.cover_cq(call, self.user_handle)
 
     def _sift(self, qp_num: int) -> list[bool]:
         """A ring has no lock that we could take, so it is left alone while a thread may poll it."""
         context = self._context
-        if context.closing or (context.adapter.has_rings and self._has_running_thread()):
+        if context.closing or context.services.scheduler.is_running(self._process):
             return []
         return self.completions.sift(qp_num)
-
-    def _has_running_thread(self) -> bool:
-        known = self._context.services.family.threads
-        return any(
-            (status := procfs.status(tid)) and status.state == b"R"
-            for tid in threads_of(self._process.pid)
-            if not (tid in known and known[tid].in_call)
-        )
 
     def _notify(self) -> None:
         if self.channel and not self.engine.destroyed:
@@ -66,7 +60,7 @@ class Cq(Object[CompletionQueue]):
 
 def granted(context: Context, wanted: int, limit: int) -> int:
     """rxe rounds a queue up to what its ring holds. A strict adapter gives only what was asked."""
-    exact = not context.adapter.has_rings or context.device.adapter.strict
+    exact = context.device.adapter.strict
     return wanted if exact or not 0 < wanted <= limit else min(rounded(wanted), limit)
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from nodes.kernel.adapter import GID_TABLE_SIZE, PORT
 from nodes.kernel.layout import swap
+from nodes.kernel.sysfs import GID_TABLE_SIZE, PORT
 from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.context import Command, Context, Request
 from nodes.verbs.multicast import MAX_GROUPS, MAX_QPS_IN_GROUP
@@ -40,13 +40,9 @@ def get_context(request: Request) -> Any:
 
 
 def _capabilities(context: Context) -> int:
-    flags = _PORT_EVENTS | _SYSTEM_GUID | _SRQ_RESIZE | _INVALIDATION
+    flags = _PORT_EVENTS | _SYSTEM_GUID | _SRQ_RESIZE | _INVALIDATION | _WINDOWS | _WINDOWS_2B
     if not context.adapter.is_iwarp:
-        flags |= _COUNTERS | _RNR_NAKS
-    if context.adapter.has_rings:  # the other provider cannot ask for these
-        flags |= (
-            _WINDOWS | _WINDOWS_2B | (0 if context.adapter.is_iwarp else _FLUSH | _ATOMIC_WRITE)
-        )
+        flags |= _COUNTERS | _RNR_NAKS | _FLUSH | _ATOMIC_WRITE
     return flags
 
 
@@ -60,8 +56,6 @@ def query_device(request: Request) -> Any:
     response.device_cap_flags = _capabilities(context)
     response.max_res_rd_atom = min(limits.max_qp * limits.max_qp_rd_atom, (1 << 31) - 1)
     response.max_pkeys = response.phys_port_cnt = 1
-    if not adapter.has_rings:
-        response.max_mw = 0
     if not adapter.is_iwarp:
         response.atomic_cap, response.local_ca_ack_delay = _ATOMIC_HCA, _ACK_DELAY
         response.max_ah = limits.max_qp

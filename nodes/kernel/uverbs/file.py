@@ -4,9 +4,9 @@ import errno
 import struct
 from functools import partial
 
+from nodes.kernel.call import Call
 from nodes.kernel.descriptors import DeviceFile, SharedFile
 from nodes.kernel.layout import parse
-from nodes.kernel.linux.seccomp import Call
 from nodes.kernel.services import Services
 from nodes.kernel.uverbs import (
     abi,
@@ -31,7 +31,6 @@ _COMMANDS = (
     | srq_commands.COMMANDS
     | qp_commands.COMMANDS
 )
-_DATA_PATH = data_path.COMMANDS
 
 
 class UverbsFile(DeviceFile):
@@ -55,11 +54,11 @@ class UverbsFile(DeviceFile):
         try:
             if not number & abi.EXTENDED and in_words * 4 != count:
                 raise invalid("the command's header gives another length than was written")
-            if quick := _DATA_PATH.get(number):
-                name = quick[0]
-                quick[1](self._context, call, data)
+            if number == data_path.POST_SEND:
+                name = call.name = "post_send"
+                data_path.post_send(self._context, call, data)
             elif command := _COMMANDS.get(number):
-                name = command.name
+                name = call.name = command.name
                 self._carry_out(command, call, data)
             else:
                 raise self._services.unsupported(abi.UNSUPPORTED.get(number, name))
@@ -91,12 +90,12 @@ class UverbsFile(DeviceFile):
             if number & abi.EXTENDED:
                 core.response_length = min(room, size)
             call.write(response, bytes(core)[:room].ljust(room, b"\0") + provider[:provider_room])
-        finish, waits = partial(call.answer, len(data)), self._services.waits
+        finish, scheduler = partial(call.answer, len(data)), self._services.scheduler
         if command.only_looks:
-            waits.found_nothing(call, f"a change, calling {command.name} in a loop", finish)
+            scheduler.found_nothing(call, f"a change, calling {command.name} in a loop", finish)
         else:
             finish()
-            waits.progressed(call.tid)
+            scheduler.stir()
 
 
 def _extended(data: bytes, in_words: int, out_words: int) -> tuple[int, bytes, bytes, int, int]:

@@ -4,8 +4,8 @@ import errno
 from typing import Any
 
 from nodes.base.path import Path
-from nodes.kernel.adapter import PORT
 from nodes.kernel.linux.memory import is_mapped
+from nodes.kernel.sysfs import PORT
 from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.context import Command, Context, Object, Request, busy
 from nodes.kernel.uverbs.device_commands import check_port
@@ -60,8 +60,8 @@ def reg_mr(request: Request) -> Any:
     pd, access = context.get(Pd, fields.pd_handle), fields.access_flags
     if (fields.start ^ fields.hca_va) & _PAGE_OFFSET:
         raise invalid("the region's address and its iova must have the same offset in a page")
-    process = context.services.family.thread(call.tid).process
-    stir = context.services.waits.stir
+    process = context.services.processes.thread(call.tid).process
+    stir = context.services.scheduler.stir
     memory = ProcessMemory(process, call.copier, fields.start, fields.length, stir)
     check_rights(memory, access)
     if (fields.start + fields.length) >> 64:

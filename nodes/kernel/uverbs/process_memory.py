@@ -1,24 +1,18 @@
 """A region whose bytes are in a program's own address space."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from nodes.base.timers import Callback
-from nodes.kernel.family import Process
 from nodes.kernel.linux import procfs
 from nodes.kernel.linux.memory import Copier
+from nodes.kernel.linux.procfs import threads_of
+from nodes.kernel.processes import Process
 from nodes.verbs.memory import Memory, MemoryFault
 from wire.buffer import Buffer
 
 T = TypeVar("T")
-
-
-def threads_of(pid: int) -> list[int]:
-    with suppress(OSError):
-        return list(map(int, os.listdir(f"/proc/{pid}/task")))
-    return []
 
 
 def _has_memory(tid: int) -> bool:

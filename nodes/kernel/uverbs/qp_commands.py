@@ -38,8 +38,8 @@ _BITS = {
 
 class Qp(Object[QueuePair]):
     kind, order = "QP", 1
-    sends: RingSends | None = None
-    receives: RingReceives | None = None
+    sends: RingSends
+    receives: RingReceives | None = None  # with an SRQ it has none
 
     def __init__(self, qp: QueuePair, fields: Any, send_cq: Cq, recv_cq: Cq) -> None:
         super().__init__(qp, fields.user_handle)
@@ -61,6 +61,13 @@ class Qp(Object[QueuePair]):
             sizes = qp.caps.max_recv_wr, qp.caps.max_recv_sge
             self.receives = RingReceives(context.shared, *sizes, qp.post_recv, refused)
             qp.refill = self.refill
+
+    def pull_receives(self) -> None:
+        if self.engine.state is QpState.ERR:
+            self.refill()
+        elif self.receives:
+            self.recv_cq.completions.catch_up()
+            self.receives.pull()
 
     def refill(self) -> None:
         if self.engine.device.strict:  # there a receive keeps its slot until it has been polled
@@ -121,22 +128,19 @@ def create_qp(request: Request) -> tuple[Any, bytes]:
         srq=context.get(Srq, fields.srq_handle).engine if fields.is_srq else None,
         **sizes,
     )
-    qp, rings = Qp(engine, fields, send_cq, recv_cq), b""
+    qp = Qp(engine, fields, send_cq, recv_cq)
     try:
-        if context.adapter.has_rings:
-            qp.attach_rings(context, fields.max_send_wr)
+        qp.attach_rings(context, fields.max_send_wr)
     except OSError:
-        qp.destroy()
+        engine.destroy()
         raise
-    if qp.sends:
-        for cq in (send_cq, recv_cq):
-            cq.fix_provider(request.call)
-        handles = qp.user_handle, send_cq.user_handle
-        if provider_fixes.fix_qp(context.services.note, request.call, *handles):
-            qp.sends.expect_builders()
-        rings = (
-            qp.receives.mmap_info if qp.receives else bytes(MMAP_INFO.size)
-        ) + qp.sends.mmap_info
+    context.place(request.call, qp)
+    for cq in (send_cq, recv_cq):
+        cq.fix_provider(request.call)
+    handles = qp.user_handle, send_cq.user_handle
+    if provider_fixes.fix_qp(context.services.note, request.call, *handles):
+        qp.sends.expect_builders()
+    rings = (qp.receives.mmap_info if qp.receives else bytes(MMAP_INFO.size)) + qp.sends.mmap_info
     return abi.CreateQpResp(qp_handle=context.add(qp), qpn=engine.qp_num, **sizes), rings
 
 

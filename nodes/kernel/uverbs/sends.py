@@ -1,4 +1,4 @@
-"""Send requests as a provider lays them out: in a command, or in rxe's ring."""
+"""Send requests as the rxe provider lays them out in its ring."""
 
 import errno
 import struct
@@ -24,15 +24,14 @@ from nodes.verbs.types import (
     invalid,
 )
 
-# What both layouts begin with: wr_id, num_sge, opcode, flags, immediate data, and 32 bytes that
-# depend on the opcode. In a ring, num_sge stands later.
+# wr_id, a spare word, opcode, flags, immediate data, and 32 bytes that depend on the opcode
 SEND_WR = struct.Struct("QIIII32s")
 _DMA = struct.Struct("I8xI")  # the length and num_sge of rxe_send_wqe.dma
 _DMA_AT, WQE_SIZE = 184, 208
 _MARK_AT = 160  # rxe_send_wqe.mask, which an ibv_wr_* builder clears and ibv_post_send leaves alone
 _RDMA, _ATOMIC, _BIND = struct.Struct("QI"), struct.Struct("QQQI"), struct.Struct("QQIIII")
 _FLUSH = struct.Struct("QIIBB")
-_RING_UD, _COMMAND_UD = struct.Struct("II4xI"), struct.Struct("III")
+_RING_UD = struct.Struct("II4xI")
 _OPCODES = {opcode.value: opcode for opcode in Opcode}
 _ATOMICS = Opcode.ATOMIC_CMP_AND_SWP, Opcode.ATOMIC_FETCH_AND_ADD
 _IMMEDIATES = Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM
@@ -55,10 +54,7 @@ def work_request(
         raise invalid(f"{number} is no opcode of a work request")
     wr = SendWR(wr_id, opcode, sges, flags & _KNOWN_FLAGS & ~INLINE)
     if qp.qp_type is _UD:
-        if context.adapter.has_rings:
-            qpn, wr.remote_qkey, handle = _RING_UD.unpack_from(rest)
-        else:
-            handle, qpn, wr.remote_qkey = _COMMAND_UD.unpack_from(rest)
+        qpn, wr.remote_qkey, handle = _RING_UD.unpack_from(rest)
         wr.ah, wr.remote_qpn = context.get(Ah, handle).engine, qpn & 0xFFFFFF
     elif opcode is _SEND:
         return wr
@@ -80,11 +76,6 @@ def work_request(
     elif opcode in _INVALIDATING:
         wr.invalidate_rkey = extra
     return wr
-
-
-def carries_inline(opcode: int, flags: int) -> bool:
-    """The flag means nothing on a request that has no data to send."""
-    return bool(flags & INLINE) and opcode in (0, 1, 2, 3, 9)
 
 
 class RingSends:

@@ -19,13 +19,16 @@ _ADDRESS = struct.Struct("Q")
 
 class Srq(Object[SharedReceiveQueue]):
     kind, order = "SRQ", 2
-    ring: RingReceives | None = None
+    ring: RingReceives
 
     def attach_ring(self, context: Context) -> None:
         srq, refused = self.engine, partial(context.services.refused, "post_srq_recv")
         self.ring = RingReceives(context.shared, srq.max_wr, srq.max_sge, self._post, refused)
         self._objects = context.objects.values()
         srq.refill = self.ring.take_one
+
+    def pull_receives(self) -> None:
+        self.ring.pull()
 
     def _post(self, wr: RecvWR) -> None:
         srq = self.engine
@@ -37,8 +40,7 @@ class Srq(Object[SharedReceiveQueue]):
 
     def destroy(self) -> None:
         self.engine.destroy()
-        if self.ring:
-            self.ring.close()
+        self.ring.close()
 
 
 def create_srq(request: Request) -> Any:
@@ -47,15 +49,15 @@ def create_srq(request: Request) -> Any:
     max_wr = granted(context, fields.max_wr, context.device.adapter.max_srq_wr)
     engine = context.get(Pd, fields.pd_handle).engine.create_srq(max_wr, max(fields.max_sge, 1))
     srq = Srq(engine, fields.user_handle)
-    if context.adapter.has_rings:
-        try:
-            srq.attach_ring(context)
-        except OSError:
-            srq.destroy()
-            raise
+    try:
+        srq.attach_ring(context)
+    except OSError:
+        engine.destroy()
+        raise
+    context.place(request.call, srq)
     handle = context.add(srq)
     response = abi.CreateSrqResp(srq_handle=handle, max_wr=max_wr, max_sge=engine.max_sge)
-    return response, srq.ring.mmap_info if srq.ring else b""
+    return response, srq.ring.mmap_info
 
 
 def create_xsrq(request: Request) -> Any:
@@ -73,15 +75,13 @@ def modify_srq(request: Request) -> None:
     if fields.attr_mask & _LIMIT:
         check_range("srq_limit", fields.srq_limit, 0, max_wr)
     if fields.attr_mask & _MAX_WR:
-        if srq.ring and len(request.provider_data) < _ADDRESS.size:
+        if len(request.provider_data) < _ADDRESS.size:
             raise invalid("the command does not say where to describe the new ring")
-        if srq.ring:
-            srq.ring.pull()
+        srq.ring.pull()
         engine.resize(max_wr)
-        if srq.ring:
-            srq.ring.resize(max_wr)
-            (address,) = _ADDRESS.unpack_from(request.provider_data)
-            request.call.write(address, srq.ring.mmap_info)
+        srq.ring.resize(max_wr)
+        (address,) = _ADDRESS.unpack_from(request.provider_data)
+        request.call.write(address, srq.ring.mmap_info)
     if fields.attr_mask & _LIMIT:
         engine.set_limit(fields.srq_limit)
 

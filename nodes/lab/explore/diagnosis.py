@@ -37,7 +37,7 @@ def diagnose(
         if not (harmed and problem.kind is ProblemKind.UNFIRED_RULE)
     ]
     clean_error = ""
-    if problems:
+    if problems and all(problem.kind is not ProblemKind.DIED for problem in problems):
         clean_error = _clean_error(
             reports, history_of(events_before_teardown(scenario, run), checks.deserted)
         )
@@ -116,6 +116,8 @@ def _remoteness(problem: Problem, result: Result) -> int:
     """A program that fails takes its connections with it, so its peers' errors say less."""
     if problem.node is None or problem.kind in (*_UNMET, ProblemKind.MISNAMED_FIELD):
         return 3
+    if problem.kind is ProblemKind.DIED:
+        return -1
     report = result.nodes[problem.node]
     if report.cause == _FLUSHED:
         return 2

@@ -21,6 +21,7 @@ FATAL: tuple[Outcome, ...] = ("crashed", "hung", "bad-input")
 class ProblemKind(StrEnum):
     PROGRAM_FAILED = "program-failed"
     CRASHED = "crashed"
+    DIED = "died"  # a process of a command, of a signal or with a sanitizer's report
     HUNG = "hung"
     BAD_INPUT = "bad-input"
     BAD_COMPLETION = "bad-completion"

@@ -50,6 +50,7 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
         for name, report in reports.items()
         if (problem := _program_problem(name, report, scenario.expectations))
     ]
+    problems += _deaths(scenario.expectations, reports, trace)
     problems += _bad_completions(scenario.expectations, reports, trace)
     # A node that could not go on has lost its counts, so these checks would only mislead.
     if ending.lost:
@@ -116,6 +117,19 @@ def _unmet(expectations: list[Expectation], checked: list[ExpectationReport]) ->
         )
         for e, report in zip(expectations, checked, strict=True)
         if not report.ok
+    ]
+
+
+def _deaths(
+    expectations: list[Expectation], reports: dict[str, NodeReport], trace: Trace
+) -> list[Problem]:
+    """A shell may hide them from the command's status. A scenario may be about them."""
+    wanted = {e.node for e in expectations if e.event == "died" and not e.accepts(0)}
+    return [
+        Problem(ProblemKind.DIED, name, f"{name}: {why}")
+        for name, report in reports.items()
+        if report.counters.get("deaths") and not wanted & {None, name}
+        for why in dict.fromkeys(event["why"] for event in trace.events("died", name))
     ]
 
 

@@ -130,7 +130,6 @@ def plan_hosts(scenario: Scenario, stack: ExitStack) -> list[Host]:
             raise InputError("loopback has one IPv6 address, so ipv6 = true needs --virtual")
         if len(scenario.nodes) > MAX_REAL_NODES:
             raise InputError(f"more than {MAX_REAL_NODES} nodes need --virtual")
-    if options.commands or not options.virtual:
         block = stack.enter_context(loopback_block())
     return [
         plan_host(name, index, scenario.fabric, block, options.ipv6, options.commands)

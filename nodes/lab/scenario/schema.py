@@ -80,7 +80,17 @@ def settings_placed(table: Mapping[str, Any]) -> dict[str, Any]:
     """A setting may stand beside the `settings` table too, as in cm.response_timeout = 14."""
     loose = {key: value for key, value in table.items() if fold(key) in Settings.__struct_fields__}
     rest = {key: value for key, value in table.items() if key not in loose}
-    return merge({"settings": loose}, rest) if loose else rest
+    return _migrated(merge({"settings": loose}, rest) if loose else rest)
+
+
+def _migrated(table: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 once had adapter.provider. Commands now always use rxe."""
+    settings = table.get("settings")
+    adapter = settings.get("adapter") if isinstance(settings, dict) else None
+    if isinstance(adapter, dict) and adapter.get("provider") in ("rxe", "hfi1"):
+        kept = {key: value for key, value in adapter.items() if key != "provider"}
+        return {**table, "settings": {**table["settings"], "adapter": kept}}
+    return table
 
 
 def as_list(value: Any) -> list[Any]:

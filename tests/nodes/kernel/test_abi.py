@@ -97,8 +97,8 @@ FORMATS = {
     "uverbs.data_path._POST": (
         "{ struct ib_uverbs_cmd_hdr first; struct ib_uverbs_post_send post; }",
         "",
-        "post.response post.qp_handle post.wr_count post.sge_count post.wqe_size",
-        "",
+        "post.qp_handle",
+        "post.wqe_size",
     ),
     "uverbs.sends.SEND_WR": (
         "rxe_send_wr",
@@ -117,12 +117,6 @@ FORMATS = {
     "uverbs.sends._BIND": ("rxe_send_wr", "wr.mw", "addr length mr_lkey mw_rkey rkey access", ""),
     "uverbs.sends._RING_UD": ("rxe_send_wr", "wr.ud", "remote_qpn remote_qkey ah_num", "pad"),
     "uverbs.sends._FLUSH": ("rxe_send_wr", "wr.flush", "remote_addr length rkey type level", "-"),
-}
-OF_HFI1 = {
-    "uverbs.data_path._POLL",
-    "uverbs.data_path._RECV_WR",
-    "uverbs.data_path._COUNT",
-    "uverbs.sends._COMMAND_UD",
 }
 OFFSETS = {
     "uverbs.sends._DMA_AT": "offsetof(struct rxe_send_wqe, dma)",
@@ -226,6 +220,6 @@ def test_it_is_laid_out_as_in_the_systems_headers(name, measured):
 
 
 def test_no_format_is_left_out():
-    listed = [OURS.get(name) for name in (*FORMATS, *OF_HFI1)]
+    listed = [OURS.get(name) for name in FORMATS]
     formats = {name: ours for name, ours in OURS.items() if isinstance(ours, struct.Struct)}
     assert [name for name, ours in formats.items() if ours not in listed] == []

@@ -7,16 +7,14 @@ import resource
 
 import pytest
 
-from nodes.kernel.family import Process
+from nodes.kernel.processes import Process
 from tests.support.commands import commands, compiled, stock, succeeding
 from tests.support.pairs import FABRICS
 
-providers = pytest.mark.parametrize("provider", ["rxe", "hfi1"])
 
-
-def case(name, provider="hfi1", fabric="roce", faults=(), **adapter):
+def case(name, fabric="roce", faults=(), **adapter):
     document = commands(node=f"{compiled('adapter')} {name} {{node}}")
-    settings = {"adapter": {"provider": provider, **adapter}}
+    settings = {"adapter": adapter}
     return document | {"fabric": fabric, "faults": list(faults), "settings": settings}
 
 
@@ -24,7 +22,6 @@ def printed(document, clock="virtual"):
     return succeeding(document, clock).trace.output("node")
 
 
-@providers
 @pytest.mark.parametrize(
     ("name", "rule", "forgiven", "punished"),
     [
@@ -33,29 +30,26 @@ def printed(document, clock="virtual"):
         ("cq_cleanup", "cq-cleanup", "0123", "13"),
     ],
 )
-def test_a_strict_rule_holds_for_a_command(name, rule, forgiven, punished, provider):
-    assert printed(case(name, provider)) == forgiven
-    trace = succeeding(case(name, provider, strict=True)).trace
+def test_a_strict_rule_holds_for_a_command(name, rule, forgiven, punished):
+    assert printed(case(name)) == forgiven
+    trace = succeeding(case(name, strict=True)).trace
     assert (trace.output("node"), trace.events("strict")[0]["rule"]) == (punished, rule)
 
 
-@providers
-def test_a_strict_adapter_frees_a_receive_slot_as_it_is_polled(provider):
-    assert succeeding(case("one_receive", provider, strict=True)).trace.events("strict") == []
+def test_a_strict_adapter_frees_a_receive_slot_as_it_is_polled():
+    assert succeeding(case("one_receive", strict=True)).trace.events("strict") == []
 
 
-@providers
-def test_a_send_queue_ends_at_the_limit_even_if_its_ring_is_larger(provider):
-    assert printed(case("full_queue", provider, max_qp_wr=5)) == "5"
+def test_a_send_queue_ends_at_the_limit_even_if_its_ring_is_larger():
+    assert printed(case("full_queue", max_qp_wr=5)) == "5"
 
 
-@providers
-def test_a_small_message_fits_inline_unasked(provider):
-    succeeding(case("small_inline", provider))
+def test_a_small_message_fits_inline_unasked():
+    succeeding(case("small_inline"))
 
 
 def test_queues_cost_the_node_no_descriptors():
-    document, (soft, hard) = case("many_queues", "rxe"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    document, (soft, hard) = case("many_queues"), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
     try:
         succeeding(document)
@@ -63,13 +57,12 @@ def test_queues_cost_the_node_no_descriptors():
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-@providers
-def test_a_command_leaves_no_descriptor_or_mapping_in_the_node(provider):
+def test_a_command_leaves_no_descriptor_or_mapping_in_the_node():
     def held():
         with open("/proc/self/maps") as maps:
             return len(os.listdir("/proc/self/fd")), maps.read().count("memfd:uverbs")
 
-    document = case("removal", provider, faults=UNPLUG)
+    document = case("removal", faults=UNPLUG)
     succeeding(document)
     gc.collect()
     gc.disable()
@@ -92,12 +85,12 @@ def test_a_write_to_a_process_that_is_dying_gets_no_nak():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fabric", "provider", "strict"),
-    [("roce", "rxe", True), ("ib", "hfi1", True), ("iwarp", "rxe", False)],
+    ("fabric", "strict"),
+    [("roce", True), ("ib", True), ("iwarp", False)],
 )
-def test_random_calls_on_live_connections(fabric, provider, strict):
-    document = case("", provider, fabric, strict=strict)
-    document["nodes"]["node"]["command"] = f"{compiled('random_calls')} 1 6000"
+def test_random_calls_on_live_connections(fabric, strict):
+    document = case("", fabric, strict=strict)
+    document["nodes"]["node"]["command"] = f"{compiled('random_calls')} 1 12000"
     reached = dict(map(str.split, printed(document).splitlines()))
     assert [name for name, count in reached.items() if int(count) < 5] == [] and len(reached) == 3
 
@@ -114,10 +107,9 @@ def test_listening_by_gid_is_refused_with_the_reason():
 UNPLUG = "change-address node at=1s", "remove-device node at=2s"
 
 
-@providers
 @pytest.mark.parametrize("fabric", FABRICS)
-def test_removing_the_device_wakes_every_wait_and_spares_a_wildcard_listener(fabric, provider):
-    succeeding(case("removal", provider, fabric, UNPLUG))
+def test_removing_the_device_wakes_every_wait_and_spares_a_wildcard_listener(fabric):
+    succeeding(case("removal", fabric, UNPLUG))
 
 
 def test_sysfs_follows_the_port_and_the_device():
@@ -129,7 +121,7 @@ def test_sysfs_follows_the_port_and_the_device():
 
 @pytest.mark.parametrize("fabric", FABRICS)
 def test_a_qp_may_go_while_its_connection_is_being_made(fabric):
-    succeeding(case("early_destroy", "rxe", fabric))
+    succeeding(case("early_destroy", fabric))
 
 
 @pytest.fixture
@@ -142,7 +134,7 @@ def no_borrowing(monkeypatch):
     monkeypatch.setattr(Process, "borrow", forbidden)
 
 
-def test_a_timerfd_stays_real_where_descriptors_cannot_be_borrowed(no_borrowing):
+def test_a_timerfd_works_where_descriptors_cannot_be_borrowed(no_borrowing):
     succeeding(commands(node=compiled("timerfd")), "virtual")
 
 
@@ -163,4 +155,4 @@ def test_a_handle_of_nothing_is_enoent_and_one_of_another_kind_einval():
 
 @pytest.mark.parametrize("clock", ["virtual", "processes"])
 def test_a_receive_that_is_posted_after_the_error_is_flushed(clock):
-    assert printed(case("drain", "rxe"), clock) == "1 7 5"
+    assert printed(case("drain"), clock) == "1 7 5"

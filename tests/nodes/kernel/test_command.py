@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodes.base.errors import InputError
-from nodes.kernel import adapter
+from nodes.kernel import sysfs
 from nodes.kernel.command import literally, parse_command
 from nodes.kernel.linux import launch
 from nodes.kernel.linux.syscalls import ARCHITECTURES
@@ -94,21 +94,21 @@ def test_an_unfit_machine_is_named(monkeypatch):
 
 def test_missing_providers_are_named(monkeypatch):
     line = stock("ibv_devices")
-    monkeypatch.setitem(adapter._DRIVERS, "hfi1", "absent.driver")
+    monkeypatch.setattr(sysfs, "_DRIVER", "etc/libibverbs.d/absent.driver")
     assert "install ibverbs-providers" in run(commands(node=line)).result.bad_input
     assert run(commands(node="true")).result.ok
 
 
 def test_providers_are_looked_for_beside_the_library_that_the_program_loads(monkeypatch, tmp_path):
     line = stock("ibv_devices")
-    monkeypatch.setitem(adapter._DRIVERS, "hfi1", "own.driver")
+    monkeypatch.setattr(sysfs, "_DRIVER", "etc/libibverbs.d/own.driver")
     (tmp_path / "etc/libibverbs.d").mkdir(parents=True)
     (tmp_path / "etc/libibverbs.d/own.driver").touch()
     (tmp_path / "lib").mkdir()
     shutil.copy(
-        adapter._find_libibverbs(shutil.which(line), os.environ), tmp_path / "lib/libibverbs.so.1"
+        sysfs._find_libibverbs(shutil.which(line), os.environ), tmp_path / "lib/libibverbs.so.1"
     )
-    for env in ({"LD_LIBRARY_PATH": str(tmp_path / "lib")}, {"RDMAV_DRIVERS": "hfi1verbs"}):
+    for env in ({"LD_LIBRARY_PATH": str(tmp_path / "lib")}, {"RDMAV_DRIVERS": "rxe"}):
         assert run(commands(node={"command": line, "env": env})).result.ok
 
 
@@ -127,4 +127,7 @@ def test_the_call_numbers_are_those_of_the_headers():
         expanded = subprocess.run(
             [need("gcc"), "-E", "-P", "-"], input=source, capture_output=True, text=True, check=True
         )
-        assert expanded.stdout.split()[-len(numbers) :] == list(map(str, numbers.values()))
+        found = dict(zip(numbers, expanded.stdout.split()[-len(numbers) :], strict=True))
+        if found["fchmodat2"].startswith("__NR"):  # it came with Linux 6.6
+            found["fchmodat2"] = "452"
+        assert found == {call: str(number) for call, number in numbers.items()}

@@ -8,20 +8,19 @@ from tests.support.runs import run
 
 
 def document(fabric="roce"):
-    settings = {"adapter": {"provider": "rxe"}}
-    return commands(node=compiled("extended")) | {"fabric": fabric, "settings": settings}
+    return commands(node=compiled("extended")) | {"fabric": fabric}
 
 
 @pytest.mark.parametrize(
     ("clock", "fabric"),
-    [("udp", "roce"), ("udp", "ib"), pytest.param("virtual", "roce", marks=pytest.mark.slow)],
+    [("udp", "roce"), ("udp", "ib"), ("virtual", "roce")],
 )
 def test_they_do_what_their_man_pages_say(clock, fabric):
     assert succeeding(document(fabric), clock).trace.events("note") == []
 
 
 def test_the_run_says_so_where_the_provider_cannot_be_put_right(monkeypatch):
-    def forbidden(pid, patches):
+    def forbidden(pid, address, code):
         raise PermissionError
 
     monkeypatch.setattr(provider_fixes, "overwrite_code", forbidden)

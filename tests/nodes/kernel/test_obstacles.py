@@ -74,8 +74,13 @@ def test_a_32_bit_program_is_named_even_behind_a_shell(tmp_path, clock):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("clock", [[], ["--virtual"]])
-def test_a_program_that_is_not_dumpable_is_named(tmp_path, clock):
-    done = as_user("exec", *clock, "--", compiled("files"), "undumpable", cwd=tmp_path)
+def test_a_program_that_is_not_dumpable_is_named(tmp_path):
+    done = as_user("exec", "--", compiled("files"), "undumpable", cwd=tmp_path)
     assert done.returncode == 1
     assert done.stderr.count("files is not dumpable") == 1
+
+
+@pytest.mark.slow
+def test_in_virtual_time_a_program_stays_dumpable(tmp_path):
+    done = as_user("exec", "--virtual", "--", compiled("files"), "undumpable", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr

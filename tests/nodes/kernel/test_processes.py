@@ -50,7 +50,6 @@ def test_a_write_to_pages_that_were_unmapped_is_refused(clock):
     assert succeeding(case("unmapped"), clock).trace.output("node") == "status 10"
 
 
-@pytest.mark.parametrize("provider", ["rxe", "hfi1"])
 @pytest.mark.parametrize(
     ("fabric", "seed", "count"),
     [
@@ -58,10 +57,9 @@ def test_a_write_to_pages_that_were_unmapped_is_refused(clock):
         *(pytest.param(f, n, 20_000, marks=pytest.mark.slow) for n, f in enumerate(FABRICS, 2)),
     ],
 )
-def test_random_commands_get_errors_and_the_node_lives_on(fabric, seed, count, provider):
+def test_random_commands_get_errors_and_the_node_lives_on(fabric, seed, count):
     script = f"{compiled('random_commands')} {seed} {count} && {compiled('process')} forks {{node}}"
     document = commands(node=["sh", "-c", script]) | {"fabric": fabric}
-    document["settings"] = {"adapter": {"provider": provider}}
     met = dict(map(str.split, succeeding(document, "udp").trace.output("node").splitlines()))
     assert sum(map(int, met.values())) == count
     assert {"ok", "EFAULT", "EINVAL", "EOPNOTSUPP"} <= set(met)
@@ -102,7 +100,8 @@ def test_a_program_that_lowers_its_own_limit_still_gets_the_devices():
 
 @both_clocks
 def test_nothing_outlives_the_command(clock):
-    done = succeeding(commands(node=["sh", "-c", "setsid sleep 500 & echo $!"]), clock)
+    script = "(read pid rest </proc/self/stat; echo $pid; exec setsid sleep 500) &"
+    done = succeeding(commands(node=["sh", "-c", script]), clock)
     assert not is_running(int(done.trace.output("node")))
     (note,) = done.trace.events("note")
     assert re.match("killed what the command left running: sleep waits for the end", note["why"])
@@ -121,7 +120,7 @@ def test_sysfs_shows_the_one_device_even_with_no_environment():
     script = "ls /sys/class/infiniband /dev/infiniband; cat /sys/class/infiniband/*/ports/1/state"
     done = succeeding(commands(node=["env", "-i", "sh", "-c", script]))
     assert done.trace.output("node").split() == [
-        *("/dev/infiniband:", "rdma_cm", "uverbs0", "/sys/class/infiniband:", "hfi1_0"),
+        *("/dev/infiniband:", "rdma_cm", "uverbs0", "/sys/class/infiniband:", "rxe0"),
         *("4:", "ACTIVE"),
     ]
 

@@ -115,7 +115,6 @@ def test_a_paused_node_answers_no_call():
     assert done.trace.events("ESTABLISHED", "server")[0]["time_ns"] >= 2 * SECOND
 
 
-@pytest.mark.parametrize("provider", ["hfi1", "rxe"])
 @pytest.mark.parametrize(
     ("rule", "printed"),
     [
@@ -125,8 +124,8 @@ def test_a_paused_node_answers_no_call():
         ("remove-device client on=rc.write", "cma detected device removal"),
     ],
 )
-def test_verb_faults_reach_the_program(provider, rule, printed):
-    done = run(rping(faults=[rule], settings={"adapter": {"provider": provider}}))
+def test_verb_faults_reach_the_program(rule, printed):
+    done = run(rping(faults=[rule]))
     assert printed in done.trace.output("client")
 
 

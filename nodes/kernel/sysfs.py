@@ -14,26 +14,22 @@ from pathlib import Path
 
 from nodes.base.errors import InputError
 from nodes.host.node import Node
-from nodes.verbs.settings import Provider
 from wire.ib.opcodes import DEFAULT_PKEY
 
 PORT = 1
 GID_TABLE_SIZE = 3  # the last is empty, as most of a real table is
 UVERBS, RDMA_CM = b"/dev/infiniband/uverbs0", b"/dev/infiniband/rdma_cm"
-_DRIVERS = {"rxe": "rxe.driver", "hfi1": "hfi1verbs.driver"}
+_DRIVER = "etc/libibverbs.d/rxe.driver"
 _PREFIXES = Path("/"), Path("/usr/local")
-_HFI1 = "pci:v00008086d000024F0sv00008086sd00002628bc02sc08i00"
 _CA, _RNIC = "1: CA", "4: RNIC"
 _SIOCGIFADDR = 0x8915
 
 
-class Adapter:
-    def __init__(self, node: Node, virtual: bool) -> None:
+class SysfsDevice:
+    def __init__(self, node: Node) -> None:
         self.node = node
-        self.provider: Provider = node.settings.adapter.provider or ("hfi1" if virtual else "rxe")
-        self.has_rings = self.provider == "rxe"
         # The rxe provider claims any device whose name starts with "rxe".
-        self.name = "rxe0" if self.has_rings else "hfi1_0"
+        self.name = "rxe0"
         self.guid = node.port.host.guid
         self.is_infiniband, self.is_iwarp = node.fabric == "ib", node.fabric == "iwarp"
         self.gids = node.adapters[0].gids
@@ -43,13 +39,13 @@ class Adapter:
         """Refuses to run only where the library has been installed without its providers."""
         if _links_libibverbs(executable) and not self._has_provider(executable, environment):
             raise InputError(
-                f"libibverbs has no {self.provider} provider here; install ibverbs-providers "
+                "libibverbs has no rxe provider here; install ibverbs-providers "
                 "(Debian, Ubuntu) or libibverbs (Fedora), or name your own in RDMAV_DRIVERS"
             )
 
     def _has_provider(self, executable: str, environment: Mapping[str, str]) -> bool:
         def under(prefix: Path) -> bool:
-            return (prefix / "etc/libibverbs.d" / _DRIVERS[self.provider]).exists()
+            return (prefix / _DRIVER).exists()
 
         if {"RDMAV_DRIVERS", "IBV_DRIVERS"} & environment.keys() or any(map(under, _PREFIXES)):
             return True
@@ -105,7 +101,6 @@ class Adapter:
             "node_desc": f"rdmalab {node.name}",
             "device/numa_node": -1,
             f"device/net/{interface}/dev_port": 0,
-            **({} if self.has_rings else {"device/modalias": _HFI1}),
             **{f"ports/{PORT}/{name}": text for name, text in port.items()},
         }
         return {
@@ -113,8 +108,7 @@ class Adapter:
             "infiniband_verbs/abi_version": 6,
             "infiniband_verbs/uverbs0/ibdev": self.name,
             "infiniband_verbs/uverbs0/dev": f"{os.major(number)}:{os.minor(number)}",
-            # hfi1's first ABI makes a command of every post and poll.
-            "infiniband_verbs/uverbs0/abi_version": 2 if self.has_rings else 1,
+            "infiniband_verbs/uverbs0/abi_version": 2,
             **{f"infiniband/{self.name}/{name}": text for name, text in device.items()},
         }
 

@@ -8,11 +8,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from nodes.kernel.adapter import Adapter
+from nodes.kernel.call import Call
 from nodes.kernel.descriptors import Descriptors
-from nodes.kernel.linux.injection import change_directory
-from nodes.kernel.linux.seccomp import Call, Trap, Within
 from nodes.kernel.linux.syscalls import architecture, signed, syscall
+from nodes.kernel.sysfs import SysfsDevice
 from nodes.verbs.memory import MemoryFault
 
 _OURS = (
@@ -31,14 +30,16 @@ Opener = Callable[[Call, int], int]
 """Takes the flags of an open, and gives the descriptor's number."""
 
 
-class Paths:
+class Files:
     def __init__(
         self,
         root: Path,
-        adapter: Adapter,
+        adapter: SysfsDevice,
         descriptors: Descriptors,
         devices: Mapping[bytes, Opener],
+        real_path: Callable[[bytes], bytes],
     ) -> None:
+        self._real_path = real_path
         self._root = os.fsencode(root.resolve())
         self._refresh = partial(adapter.refresh_sysfs, root)
         self._descriptors = descriptors
@@ -63,15 +64,7 @@ class Paths:
             for name, place in places.items():
                 self.handlers[name] = partial(self._redirect, action, place)
 
-    def traps(self) -> list[Trap]:
-        # Nobody creates these files, and a shell's redirections are better left alone.
-        conditions = {
-            "open": [Within(1, 0, 0, os.O_CREAT)],
-            "openat": [Within(2, 0, 0, os.O_CREAT)],
-        }
-        return [Trap(name, conditions.get(name, ())) for name in self.handlers]
-
-    def _redirect(self, action: Callable[..., int], place: int, call: Call) -> None:
+    def _redirect(self, action: Callable[..., int | None], place: int, call: Call) -> None:
         address = call.args[place]
         try:
             given = call.copier.string(call.tid, address) if address else b""
@@ -79,7 +72,12 @@ class Paths:
             call.proceed()
             return
         folder = signed(call.args[0]) if place else _AT_FDCWD
-        if given:
+        if given.startswith(b"/proc/") and (real := self._real_path(given)) != given:
+            call.substitute(place, real + b"\0")
+            return
+        if action == self._chdir and given.startswith(self._root):  # as we have made it
+            path = None
+        elif given:
             path = self._resolve(call.tid, folder, given)
         else:
             path = b"" if action in (self._stat, self._statx) and self._is_device(call) else None
@@ -88,7 +86,7 @@ class Paths:
             return
         self._refresh()
         result = action(call, path, *call.args[place + 1 :])
-        if not call.answered:
+        if result is not None:
             call.answer(result)
 
     def _resolve(self, tid: int, folder: int, path: bytes) -> bytes | None:
@@ -130,13 +128,8 @@ class Paths:
     def _openat2(self, call: Call, path: bytes, how: int, *_: int) -> int:
         return self._open(call, path, *struct.unpack("Q", call.read(how, 8)))
 
-    def _chdir(self, call: Call, path: bytes, *_: int) -> int:
-        folder = os.open(self._real(path), os.O_DIRECTORY)
-        try:
-            change_directory(call, folder)
-        finally:
-            os.close(folder)
-        return 0
+    def _chdir(self, call: Call, path: bytes, *_: int) -> None:
+        call.substitute(0, self._real(path) + b"\0")
 
     def _getcwd(self, call: Call) -> None:
         real = _location(call.tid, _AT_FDCWD)

@@ -11,20 +11,19 @@ import fcntl
 import os
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from nodes.base.timers import Callback
 from nodes.host.node import Node
 from nodes.kernel import sockaddr
-from nodes.kernel.family import Family
-from nodes.kernel.linux.seccomp import UNTRAPPED_SEND, Call, Trap, Within
+from nodes.kernel.call import Call
 from nodes.kernel.linux.syscalls import signed, syscall
+from nodes.kernel.scheduler import Scheduler
 from nodes.kernel.sockaddr import Address
 from nodes.verbs.memory import MemoryFault
 
-_NETLINK_RDMA = 20
 _LONGEST = 128
 _MESSAGE = struct.Struct("QI4xQQQQ8x")  # msghdr: the name, the pieces and the control data
 _PIECE, _MANY = struct.Struct("QQ"), _MESSAGE.size + 8  # iovec, and the size of mmsghdr
@@ -47,38 +46,19 @@ class _Rebound:
 
 
 class Sockets:
-    def __init__(self, node: Node, family: Family, virtual: bool, on_listen: Callback) -> None:
+    def __init__(self, node: Node, scheduler: Scheduler, on_listen: Callback) -> None:
         self._node = node
-        self._family = family
-        self._virtual = virtual
+        self._processes = scheduler.processes
+        self._virtual = scheduler.virtual
         self._on_listen = on_listen
-        self._ports = node.part(_Rebound).ports
-        self.handlers: dict[str, Callable[[Call], None]] = {"listen": self._listen}
-        self.at_once: dict[str, Callable[[Call], None]] = {}
-        if node.in_lab:  # among real peers, the machine's addresses are the right ones
-            self.handlers |= {"bind": self._bind, "connect": self._connect}
-            self.at_once = {
-                "sendto": self._sendto,
-                "sendmsg": self._sendmsg,
-                "sendmmsg": self._sendmmsg,
-            }
-
-    def traps(self) -> list[Trap]:
-        # libibverbs would ask netlink first, and so find the machine's real adapters.
-        netlink = [
-            Within(0, socket.AF_NETLINK, socket.AF_NETLINK),
-            Within(2, _NETLINK_RDMA, _NETLINK_RDMA),
-        ]
-        conditions = {"sendto": [Within(5, 1)], "sendmsg": [Within(2, 0, 0, UNTRAPPED_SEND)]}
-        ours = (Trap(name, conditions.get(name, ())) for name in self.handlers | self.at_once)
-        return [Trap("socket", netlink, errno.EPROTONOSUPPORT), *ours]
+        self.ports = node.part(_Rebound).ports
 
     @contextmanager
-    def _borrowed(self, call: Call) -> Iterator[socket.socket | None]:
+    def borrowed(self, call: Call) -> Iterator[socket.socket | None]:
         """None for what is no IP socket, and where borrowing is forbidden, as in Docker."""
         borrowed = None
         with suppress(OSError):
-            descriptor = self._family.borrow(call.tid, signed(call.args[0]))
+            descriptor = self._processes.borrow(call.tid, signed(call.args[0]))
             try:
                 borrowed = socket.socket(fileno=descriptor)
             except OSError:
@@ -93,14 +73,14 @@ class Sockets:
         _rewrite(call, call.args[1], call.args[2], address.at(self._node.address))
         call.proceed()
 
-    def _bind(self, call: Call) -> None:
-        address = _read_address(call, *call.args[1:3])
+    def bind(self, call: Call) -> None:
+        address = read_address(call, *call.args[1:3])
         if not (address and address.port and address.means_this_host):
             call.proceed()
             return
-        with self._borrowed(call) as borrowed:
+        with self.borrowed(call) as borrowed:
             types = [borrowed.type] if borrowed else [socket.SOCK_STREAM, socket.SOCK_DGRAM]
-            self._ports.setdefault(address.port, set()).update(types)
+            self.ports.setdefault(address.port, set()).update(types)
             if borrowed is None:
                 self._proceed_to_own(call, address)
                 return
@@ -108,62 +88,61 @@ class Sockets:
                 socket.IPPROTO_IPV6, socket.IPV6_V6ONLY
             ):
                 raise OSError(errno.EADDRNOTAVAIL, "a node has an IPv4 address only")
-            _call("bind", borrowed, address.at(self._node.address))
+            bind_to(borrowed, address.at(self._node.address))
         call.answer()
 
-    def _listen(self, call: Call) -> None:
-        with self._borrowed(call) as borrowed:
+    def listen(self, call: Call) -> None:
+        with self.borrowed(call) as borrowed:
             if borrowed:
-                self._hurry(borrowed)
+                self.hurry(borrowed)
                 borrowed.listen(signed(call.args[1]))
         call.proceed()  # listening twice is harmless
-        if borrowed or not self._family.can_borrow:
+        if borrowed or not self._processes.can_borrow:
             self._on_listen()
 
-    def _connect(self, call: Call) -> None:
-        address = _read_address(call, *call.args[1:3])
-        own = self._has_moved(address)
+    def connect(self, call: Call) -> None:
+        address = read_address(call, *call.args[1:3])
+        own = self.has_moved(address)
         if not address or not (own or str(address.ip) in self._node.port.directory.by_address):
             call.proceed()
             return
-        with self._borrowed(call) as borrowed:
+        with self.borrowed(call) as borrowed:
             if borrowed is None and own:
                 self._proceed_to_own(call, address)
                 return
             if borrowed is None:
                 call.proceed()
                 return
-            if own and not self._has_moved(address, borrowed.type):
+            if own and not self.has_moved(address, borrowed.type):
                 call.proceed()
                 return
-            self._hurry(borrowed)
             source = address.at(self._node.address)
             if not borrowed.getsockname()[1]:  # so that getpeername gives the peer our address
                 with suppress(OSError):
-                    _call("bind", borrowed, source._replace(port=0))
+                    bind_to(borrowed, source._replace(port=0))
             if not own or _begin_connect(borrowed, source):
                 call.proceed()  # a second connect only waits for the first
             else:
                 call.answer()
 
-    def _has_moved(self, address: Address | None, kind: int | None = None) -> bool:
+    def has_moved(self, address: Address | None, kind: int | None = None) -> bool:
         """Whether this is a port of localhost that was bound under the node's address."""
-        types = self._ports.get(address.port, ()) if address and address.means_this_host else ()
+        types = self.ports.get(address.port, ()) if address and address.means_this_host else ()
         return kind in types if kind else bool(types)
 
     # Datagrams
 
-    def _sendto(self, call: Call) -> None:
+    def sendto(self, call: Call) -> None:
         _, start, length, flags, name, size = call.args
         datagram = _Datagram((name, size), [(start, length)])
         if sent := self._send_moved(call, [datagram], flags):
             call.answer(sent[0])
 
-    def _sendmsg(self, call: Call) -> None:
+    def sendmsg(self, call: Call) -> None:
         if sent := self._send_messages(call, 1, call.args[2]):
             call.answer(sent[0])
 
-    def _sendmmsg(self, call: Call) -> None:
+    def sendmmsg(self, call: Call) -> None:
         if sent := self._send_messages(call, min(signed(call.args[2]), _MOST_PIECES), call.args[3]):
             for index, length in enumerate(sent):
                 call.write(call.args[1] + index * _MANY + _MESSAGE.size, struct.pack("I", length))
@@ -172,7 +151,7 @@ class Sockets:
     def _send_messages(self, call: Call, count: int, flags: int) -> list[int]:
         datagrams = []
         with suppress(MemoryFault):
-            for index in range(count if self._ports else 0):
+            for index in range(count if self.ports else 0):
                 header = call.read(call.args[1] + index * _MANY, _MESSAGE.size)
                 name, size, table, entries, control, length = _MESSAGE.unpack(header)
                 if entries > _MOST_PIECES:
@@ -184,13 +163,13 @@ class Sockets:
     def _send_moved(self, call: Call, datagrams: list[_Datagram], flags: int) -> list[int]:
         """The length of each that we sent for the program. If none, its own call has gone ahead."""
         sent: list[int] = []
-        targets = [_read_address(call, *datagram.name) for datagram in datagrams]
-        if any(self._has_moved(to, socket.SOCK_DGRAM) for to in targets):
-            with self._borrowed(call) as borrowed:
+        targets = [read_address(call, *datagram.name) for datagram in datagrams]
+        if any(self.has_moved(to, socket.SOCK_DGRAM) for to in targets):
+            with self.borrowed(call) as borrowed:
                 for datagram, to in zip(datagrams, targets, strict=True):
-                    if to and self._has_moved(to, socket.SOCK_DGRAM):
+                    if to and self.has_moved(to, socket.SOCK_DGRAM):
                         to = to.at(self._node.address)
-                    if to and not self._family.can_borrow:
+                    if to and not self._processes.can_borrow:
                         _rewrite(call, *datagram.name, to)
                     elif borrowed and borrowed.type == socket.SOCK_DGRAM:
                         try:
@@ -203,14 +182,14 @@ class Sockets:
             call.proceed()
         return sent
 
-    def _hurry(self, borrowed: socket.socket) -> None:
+    def hurry(self, borrowed: socket.socket | None) -> None:
         """Nagle's delay is on the wall's clock, and the lab's would run on meanwhile."""
-        if self._virtual:
+        if self._virtual and borrowed:
             with suppress(OSError):
                 borrowed.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-def _read_address(call: Call, at: int, size: int) -> Address | None:
+def read_address(call: Call, at: int, size: int) -> Address | None:
     with suppress(MemoryFault):
         return sockaddr.parse(call.read(at, min(size & 0xFFFF, _LONGEST)))
     return None
@@ -249,6 +228,10 @@ def _pointer(data: bytes) -> int:
 def _call(name: str, borrowed: socket.socket, address: Address) -> None:
     packed = address.pack()
     syscall(name, borrowed.fileno(), packed, len(packed))
+
+
+def bind_to(borrowed: socket.socket, address: Address) -> None:
+    _call("bind", borrowed, address)
 
 
 def _begin_connect(borrowed: socket.socket, address: Address) -> bool:

@@ -47,7 +47,8 @@ def test_rping_with_every_req_lost_is_unreachable_after_the_last_retry():
     document = commands(server={"command": f"{line} -s", "daemon": True}, client=f"{line} -c")
     done = run(document | {"faults": ["drop cm.req"]})
     (event,) = done.trace.events("UNREACHABLE", "client")
-    assert event["time_ns"] == 73_728 * MS
+    first_req = done.trace.events("dropped", "client")[0]["time_ns"]
+    assert event["time_ns"] - first_req == 73_728 * MS
     assert "RDMA_CM_EVENT_UNREACHABLE, error -110" in done.trace.output("client")
 
 
@@ -91,12 +92,9 @@ def test_a_command_talks_to_a_python_node(fabric, stock_side):
     assert "rdma-ping-2" in done.trace.output(stock_side)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("provider", ["hfi1", "rxe"])
-def test_a_thread_that_spins_on_memory_lets_time_pass(provider):
+def test_a_thread_that_spins_on_memory_lets_time_pass():
     line = stock("ib_write_lat -F -n 30")
     document = commands(server=line, client=f"{line} {{server}}")
-    document["settings"] = {"adapter": {"provider": provider}}
     done = succeeding(document | {"faults": ["drop rc.write from=client nth=9"]})
     assert done.trace.count("rc.write") >= 61, outputs(done)
     assert 60 * MS < done.result.duration_ns < 2 * SECOND
@@ -113,11 +111,13 @@ def test_a_stall_says_what_each_thread_waits_for_and_what_was_printed():
     ]
 
 
-def test_a_program_that_needs_the_extended_verbs_is_told_what_to_set():
-    document = commands(node=f"{compiled('process')} extended {{node}}")
-    (note,) = run(document).trace.events("note")
-    assert 'adapter.provider = "rxe"' in note["why"]
-    succeeding(document | {"settings": {"adapter": {"provider": "rxe"}}})
+@pytest.mark.parametrize("provider", ["hfi1", "rxe"])
+def test_a_stored_scenario_that_names_a_provider_still_runs(provider):
+    node = {
+        "command": f"{compiled('process')} extended {{node}}",
+        "adapter": {"provider": provider},
+    }
+    succeeding(commands(node=node) | {"settings": {"adapter": {"provider": provider}}})
 
 
 @pytest.mark.slow

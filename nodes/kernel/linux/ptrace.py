@@ -1,0 +1,160 @@
+"""The requests of ptrace, and its stops as waitpid tells of them."""
+
+import ctypes
+import errno
+import os
+import signal
+import struct
+import threading
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from nodes.kernel.linux import procfs
+from nodes.kernel.linux.syscalls import last_error, libc, syscall
+
+TRACEME, CONT, SINGLESTEP, GETREGS, SETREGS, GETFPREGS = 0, 7, 9, 12, 13, 14
+ATTACH, DETACH, SYSCALL = 16, 17, 24
+GETEVENTMSG, GETSIGINFO, SETSIGINFO, GETREGSET = 0x4201, 0x4202, 0x4203, 0x4204
+SEIZE, INTERRUPT, LISTEN = 0x4206, 0x4207, 0x4208
+
+FORK, VFORK, CLONE, EXEC, EXIT, SECCOMP, STOP = 1, 2, 3, 4, 6, 7, 128
+"""The events, which are `status >> 16` of a stop."""
+FOLLOW = 1 | 1 << FORK | 1 << VFORK | 1 << CLONE | 1 << EXEC | 1 << EXIT
+CONTROL = FOLLOW | 1 << SECCOMP | 1 << 20  # the tracees die with their tracer
+AT_CALL = (signal.SIGTRAP | 0x80) << 8 | 0x7F
+AT_FILTER = SECCOMP << 16 | signal.SIGTRAP << 8 | 0x7F
+INTERRUPTED = STOP << 16 | signal.SIGTRAP << 8 | 0x7F
+STEPPED = signal.SIGTRAP << 8 | 0x7F
+
+RESTART, RESTART_ALWAYS, RESTART_UNLESS_HANDLED, RESTART_BLOCK = 512, 513, 514, 516
+"""ERESTARTSYS and its kin, on which the kernel acts as it delivers a signal."""
+
+COMPAT_CODE = 0x23  # the code segment of a 32-bit program
+ARGUMENTS = "rdi", "rsi", "rdx", "r10", "r8", "r9"
+ALL_CHILDREN, OWN_CHILDREN = 0x40000000, 0x20000000
+_SIGINFO = struct.Struct("iii4xi108x")
+_SIGEV_THREAD_ID = 4
+_TICK_SIGNAL = 61  # a real-time signal, near the end that programs take last
+
+
+class Gone(Exception):
+    """A traced thread has been killed, so it is no longer where it was stopped."""
+
+
+class Registers(ctypes.Structure):
+    """x86-64's."""
+
+    _fields_ = [
+        (name, ctypes.c_int64 if name.endswith("rax") else ctypes.c_uint64)
+        for name in "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs "  # noqa: SIM905
+        "eflags rsp ss fs_base gs_base ds es fs gs".split()
+    ]
+
+
+class Signal(NamedTuple):
+    number: int
+    code: int  # 0 or less if a process has sent it
+    sender: int
+
+
+@cache
+def _ptrace() -> Any:
+    function = libc().ptrace
+    function.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p
+    return function
+
+
+def request(what: int, tid: int, data: Any = None, address: Any = None) -> None:
+    if _ptrace()(what, tid, address, data):
+        raise Gone(tid) if ctypes.get_errno() == errno.ESRCH else last_error()
+
+
+def registers(tid: int) -> Registers:
+    request(GETREGS, tid, ctypes.byref(found := Registers()))
+    return found
+
+
+def set_registers(tid: int, new: Registers) -> None:
+    request(SETREGS, tid, ctypes.byref(new))
+
+
+def below_stack(regs: Registers, length: int) -> int:
+    """A place that the program does not use, beyond the red zone."""
+    return int(regs.rsp - 128 - length) & -16
+
+
+def event_message(tid: int) -> int:
+    request(GETEVENTMSG, tid, ctypes.byref(message := ctypes.c_ulong()))
+    return message.value
+
+
+def signal_of(tid: int) -> Signal:
+    """For a thread that has stopped on its way to a signal."""
+    request(GETSIGINFO, tid, info := ctypes.create_string_buffer(_SIGINFO.size))
+    number, _, code, sender = _SIGINFO.unpack(info)
+    return Signal(number, code, sender)
+
+
+def is_exiting(tid: int) -> bool:
+    """Whether it has stopped on its way out, or has ended and waits to be reaped."""
+    try:
+        return signal_of(tid).code == EXIT << 8 | signal.SIGTRAP
+    except Gone:
+        return procfs.state(tid) == b"Z"
+
+
+def set_sender(tid: int, sender: int) -> None:
+    request(GETSIGINFO, tid, info := ctypes.create_string_buffer(_SIGINFO.size))
+    struct.pack_into("i", info, 16, sender)
+    request(SETSIGINFO, tid, info)
+
+
+def wait(tid: int, options: int = 0) -> int | None:
+    """A thread's next status. None if a signal came first, or with WNOHANG if there is none."""
+    status = ctypes.c_int()
+    if (found := libc().waitpid(tid, ctypes.byref(status), ALL_CHILDREN | options)) > 0:
+        return status.value
+    if found and ctypes.get_errno() == errno.ECHILD:
+        raise Gone(tid)
+    return None
+
+
+def wait_for_any() -> tuple[int, int]:
+    """One of this thread's own tracees, and its status. 0 if `end_wait` came first."""
+    status = ctypes.c_int()
+    tid = libc().waitpid(-1, ctypes.byref(status), ALL_CHILDREN | OWN_CHILDREN)
+    if tid < 0 and ctypes.get_errno() == errno.ECHILD:
+        raise Gone
+    return max(tid, 0), status.value
+
+
+def end_wait(waiter: int) -> None:
+    """Of one of our own threads."""
+    _catch_ticks()
+    with suppress(ProcessLookupError):
+        syscall("tgkill", os.getpid(), waiter, _TICK_SIGNAL)
+
+
+@cache
+def _catch_ticks() -> None:
+    """The signal must only end a wait. Python cannot set a handler outside its main thread."""
+    harmless = ctypes.cast(libc().getpid, ctypes.c_void_p).value
+    libc().sigaction(_TICK_SIGNAL, struct.pack("P144x", harmless), None)
+
+
+class Ticker:
+    """Ends this thread's `wait` now and then, since waitpid has no timeout."""
+
+    def __init__(self) -> None:
+        _catch_ticks()
+        event = struct.pack("8xiii44x", _TICK_SIGNAL, _SIGEV_THREAD_ID, threading.get_native_id())
+        syscall("timer_create", 1, event, number := bytearray(4))
+        self._number = int.from_bytes(number, "little")
+
+    def set(self, period: int) -> None:
+        """In nanoseconds, below a second. 0 stops it."""
+        libc().syscall(223, self._number, 0, struct.pack("8xq8xq", period, period), None)
+
+    def close(self) -> None:
+        syscall("timer_delete", self._number)

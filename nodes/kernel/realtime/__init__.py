@@ -1,0 +1,1 @@
+"""Commands in real time, where Linux schedules their threads."""

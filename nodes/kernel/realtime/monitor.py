@@ -1,0 +1,135 @@
+"""Watches a command's signals and deaths in real time, with ptrace, from a thread of its own.
+
+A signal can end a trapped call before the listener has received it, and the program would get an
+EINTR that Linux never gives. The monitor has such a call made again. It stops at no system call.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from nodes.base.timers import Callback
+from nodes.kernel.deaths import Deaths
+from nodes.kernel.linux import procfs, ptrace
+from nodes.kernel.linux.memory import Copier
+from nodes.kernel.linux.ptrace import Gone, Registers
+from nodes.kernel.linux.syscalls import architecture
+from nodes.verbs.memory import MemoryFault
+
+Job = Callable[[int], object]
+"""Is done to a thread while that is stopped."""
+
+
+def detach(tid: int) -> None:
+    """The job that lets a thread go."""
+
+
+class Monitor:
+    def __init__(
+        self,
+        deaths: Deaths,
+        post: Callable[[Callback], None],
+        is_false: Callable[[int, Registers], bool],
+    ) -> None:
+        """`post` hands work to the node's thread. `is_false` judges an interrupted call."""
+        self._deaths, self._post, self._is_false = deaths, post, is_false
+        self.copier = Copier()
+        self.status: int | None = None  # of the first process, if we have reaped that
+        self.first_gone = threading.Event()
+        self.tids: set[int] = set()
+        self._wanted: dict[int, Job] = {}
+        self._due: dict[int, Job] = {}  # at the next stop, which has been asked for
+        self._thread: threading.Thread | None = None
+
+    def start(self, pid: int) -> None:
+        """Where ptrace is forbidden, it watches nothing."""
+        seized = threading.Event()
+        self._first = pid
+        self._thread = threading.Thread(target=self._run, args=[seized], daemon=True)
+        self._thread.start()
+        seized.wait()
+
+    def join(self) -> None:
+        """Once all the processes have been killed."""
+        if self._thread:
+            self._thread.join(5)
+
+    def is_tracing(self, tid: int) -> bool:
+        return tid in self.tids
+
+    def ask(self, tid: int, job: Job) -> None:
+        self._wanted[tid] = job
+
+    def has_interrupted(self, tid: int) -> bool:
+        """Ask until it has, since its thread may miss a call."""
+        if tid in self._wanted and tid in self.tids and self._thread:
+            ptrace.end_wait(self._thread.native_id or 0)
+            return False
+        return True
+
+    def _run(self, seized: threading.Event) -> None:
+        with suppress(OSError, Gone):
+            ptrace.request(ptrace.SEIZE, self._first, ptrace.FOLLOW)
+            self.tids.add(self._first)
+        seized.set()
+        with suppress(Gone):
+            while True:
+                for tid in list(self._wanted):
+                    with suppress(Gone):
+                        ptrace.request(ptrace.INTERRUPT, tid)
+                    self._due[tid] = self._wanted.pop(tid)
+                tid, status = ptrace.wait_for_any()
+                with suppress(Gone, OSError, MemoryFault):
+                    if tid:
+                        self._stopped(tid, status)
+        self.tids.clear()
+        self.first_gone.set()
+
+    def _stopped(self, tid: int, status: int) -> None:
+        if not os.WIFSTOPPED(status):
+            self.tids.discard(tid)
+            if tid == self._first:
+                self.status = status
+                self.first_gone.set()
+            return
+        self.tids.add(tid)
+        event, number = status >> 16, os.WSTOPSIG(status)
+        is_halt = event == ptrace.STOP and status != ptrace.INTERRUPTED
+        request = ptrace.LISTEN if is_halt else ptrace.CONT
+        try:
+            if event in (0, ptrace.STOP) and (job := self._due.pop(tid, None)):
+                if job is detach:
+                    request = ptrace.DETACH
+                job(tid)
+            if event == 0:
+                self._signalled(tid)
+            elif event == ptrace.EXIT:
+                self._exiting(tid)
+            elif event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
+                self._born(ptrace.event_message(tid))
+        finally:
+            ptrace.request(request, tid, None if event else number)
+        if request == ptrace.DETACH:
+            self.tids.discard(tid)
+
+    def _born(self, tid: int) -> None:
+        """Its own first stop may come later, and its parent may attach to it before that."""
+        if (status := procfs.status(tid)) and status.tracer == threading.get_native_id():
+            self.tids.add(tid)
+
+    def _signalled(self, tid: int) -> None:
+        descriptor = -1
+        if architecture().name == "x86_64":
+            regs = ptrace.registers(tid)
+            descriptor = regs.rdi
+            if regs.rax == -ptrace.RESTART and self._is_false(tid, regs):
+                regs.rax = -ptrace.RESTART_ALWAYS
+                ptrace.set_registers(tid, regs)
+        if status := procfs.status(tid):
+            self._deaths.signalled(tid, status.pid, ptrace.signal_of(tid), descriptor)
+
+    def _exiting(self, tid: int) -> None:
+        if os.WIFSIGNALED(ending := ptrace.event_message(tid)) and (status := procfs.status(tid)):
+            self._post(partial(self._deaths.ended, status.pid, ending, procfs.name(status.pid)))

@@ -1,0 +1,294 @@
+"""One command in real time: its calls are answered as they come, unless they have to wait."""
+
+import os
+import select
+import signal
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import trio
+
+from nodes.base.descendants import Descendants
+from nodes.base.timers import MS, SECOND, Callback
+from nodes.host.node import Node
+from nodes.kernel.call import Call
+from nodes.kernel.linux import launch, procfs, ptrace, seccomp
+from nodes.kernel.linux.launch import Child, Launch
+from nodes.kernel.linux.scheduling import ask_for_short_turns, give_way
+from nodes.kernel.linux.syscalls import architecture, signed, syscall
+from nodes.kernel.processes import Process, Thread
+from nodes.kernel.realtime.call import NotifiedCall
+from nodes.kernel.realtime.doorbells import Doorbells
+from nodes.kernel.realtime.monitor import Job, Monitor, detach
+from nodes.kernel.realtime.threads import doing, is_signalled
+from nodes.kernel.scheduler import Poller, Scheduler, Wait
+
+_FREE_TRIES = 2  # a thread that only looks, or drains a queue, is never held
+_SIGNAL_CHECK = 20 * MS
+_RELISTENING = 2 * SECOND  # in virtual time a program always wins that race
+
+
+@dataclass(eq=False)
+class _Held(Wait):
+    spinning: bool = False
+
+
+class LinuxScheduler(Scheduler):
+    virtual, action = False, seccomp.NOTIFY
+
+    def __init__(self, node: Node, on_exit: Callback, on_crash: Callable[[Exception], None]):
+        super().__init__(node.env, on_exit, on_crash)
+        self._node = node
+        self.poller = Poller()
+        self.listener = -1
+        self.doorbells = Doorbells(self)
+        self.monitor = Monitor(self.deaths, self._post, self._is_false_interrupt)
+        self._latest: dict[int, NotifiedCall] = {}  # by thread, as are the next two
+        self._held: dict[int, _Held] = {}
+        self._tries: dict[int, Counter[str]] = {}
+        self._posted: deque[Callback] = deque()
+        self._signal_timer = self.env.timer("signals for held calls", self._check_signals)
+        self._over = False
+        self._cleanups = cleanups = ExitStack()
+        cleanups.callback(self.poller.epoll.close)
+        self._descendants = cleanups.enter_context(Descendants())
+        self._bell = syscall("eventfd2", 0, os.O_CLOEXEC | os.O_NONBLOCK)
+        cleanups.callback(os.close, self._bell)
+        self.poller.watch(self._bell, select.EPOLLIN, self._do_posted)
+
+    def start(self, how: Launch) -> Child:
+        def seize(pid: int, go: Callback) -> None:
+            self._descendants.add(pid)
+            self.monitor.start(pid)
+            self.thread(pid)
+            go()
+
+        child = launch.launch(how, seize, lambda: None)
+        self.listener, node, cleanups = child.listener, self._node, self._cleanups
+        cleanups.callback(os.close, self.listener)
+        seccomp.enable_sync_wakeup(self.listener)
+        self.doorbells.listen()
+        node.device.stack.cm.relistening.patience = _RELISTENING
+        cleanups.callback(node.device.stack.cm.relistening.stop)
+        # The program spins on its CQ. To spin beside it would lose us the core for a tick.
+        node.driver.lingers = False
+        cleanups.callback(ask_for_short_turns())
+        give_way(child.pid)
+        self.poller.watch(self.listener, select.EPOLLIN, self._receive)
+        return child
+
+    async def serve(self) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self.poller.epoll.fileno())
+            self.poller.serve_ready()
+
+    # Calls
+
+    def _receive(self, events: int) -> None:
+        if not events & select.EPOLLIN:  # no process is left
+            self.poller.unwatch(self.listener)
+            self._over = True
+            self.in_turn(self.on_exit)
+        elif call := self.receive():
+            self.dispatch(call)
+
+    def receive(self) -> NotifiedCall | None:
+        if not (fields := seccomp.receive(self.listener)):
+            return None
+        call = self._latest[fields[1]] = NotifiedCall(self, fields)
+        rows = self.rows.get(call.number, ())
+        call.name, call.rows = rows[0].trap.name if rows else "", iter(rows)
+        return call
+
+    def dispatch(self, call: NotifiedCall) -> None:
+        try:
+            self.thread(call.tid)
+            if call.abi != architecture().audit:
+                self.obstacles.foreign(call.tid)
+                call.carry_out()
+            else:
+                call.attempt(call.proceed)
+        except ProcessLookupError:
+            pass
+        except Exception as error:
+            self.on_crash(error)
+
+    def _is_false_interrupt(self, tid: int, regs: ptrace.Registers) -> bool:
+        """In the monitor's thread."""
+        args = [getattr(regs, name) for name in ptrace.ARGUMENTS]
+        if not any(row.trap.holds(args) for row in self.rows.get(regs.orig_rax, ())):
+            return False
+        call = self._latest.get(tid)
+        if not call or (call.number, call.args) != (regs.orig_rax, args):
+            return True
+        del self._latest[tid]
+        return not call.could_be_interrupted()
+
+    # Processes
+
+    def thread(self, tid: int) -> Thread:
+        """Raises ProcessLookupError if it has gone."""
+        if thread := self.processes.threads.get(tid):
+            return thread
+        if (status := procfs.status(tid)) is None:
+            raise ProcessLookupError(3, f"thread {tid} has ended")
+        if (process := self.processes.processes.get(status.pid)) is None:
+            process = Process(status.pid)
+            self.poller.watch(process.pidfd, select.EPOLLIN, partial(self._ended, process))
+        self.processes.add(thread := Thread(tid, process, self.processes.next_number()))
+        return thread
+
+    def _ended(self, process: Process, events: int = 0) -> None:
+        self.poller.unwatch(process.pidfd)
+        for tid in process.threads:
+            self._latest.pop(tid, None)
+            if wait := self._held.get(tid):
+                self._release(wait)
+        self.processes.end(process)
+        status = None
+        with suppress(ChildProcessError):  # the others are our children only if they were orphaned
+            found, ending = os.waitpid(process.pid, os.WNOHANG)
+            status = ending if found else None
+        if process is self.processes.first:
+            if status is None:
+                self.monitor.first_gone.wait(5)
+            self.status = (self.monitor.status or 0) if status is None else status
+        self._do_posted()
+        self.in_turn(self.on_exit)
+
+    def _post(self, work: Callback) -> None:
+        self._posted.append(work)
+        os.write(self._bell, (1).to_bytes(8, "little"))
+
+    def _do_posted(self, events: int = 0) -> None:
+        with suppress(BlockingIOError):
+            os.read(self._bell, 8)
+        while self._posted:
+            self._posted.popleft()()
+
+    def make_way(self, call: Call) -> None:
+        """A thread has one tracer, so the monitor leaves one that a debugger asks for."""
+        tid = call.tid if call.args[0] == ptrace.TRACEME else signed(call.args[1])
+        if self.monitor.is_tracing(tid):
+            self.visit(call, tid, detach)
+        else:
+            call.proceed()
+
+    def visit(self, call: Call, tid: int, job: Job) -> None:
+        """Has the monitor do a job, and then the call is made again."""
+
+        def look() -> None:
+            if not self.monitor.has_interrupted(tid):
+                self._hold(_Held(call, "rdmalab's monitor", look), MS)
+            elif tid == call.tid:
+                call.fail(ptrace.RESTART_ALWAYS)
+            elif self.monitor.is_tracing(tid):
+                if wait := self._held.get(tid):  # it cannot stop inside a call that we hold
+                    self._release(wait)
+                    wait.resume() if wait.spinning else wait.call.fail(ptrace.RESTART_ALWAYS)
+                self._hold(_Held(call, "rdmalab's monitor", look), MS)
+            else:
+                call.proceed()
+
+        self.monitor.ask(tid, job)
+        look()
+
+    # Waits
+
+    def _hold(self, wait: _Held, delay: int | None = None) -> _Held:
+        self._held[wait.call.tid] = wait
+        if delay is not None:
+            wait.timer = self.env.later(delay, wait.what, partial(self.wake, wait))
+        elif not self._signal_timer.armed:
+            self._signal_timer.start(_SIGNAL_CHECK)
+        return wait
+
+    def _release(self, wait: Wait) -> bool:
+        if self._held.get(wait.call.tid) is not wait:
+            return False
+        del self._held[wait.call.tid]
+        if wait.timer:
+            wait.timer.stop()
+        return True
+
+    def block(self, call: Call, what: str, retry: Callback) -> Wait:
+        return self._hold(_Held(call, what, retry))
+
+    def wake(self, wait: Wait) -> None:
+        """An event must not be used up for a thread that is no longer there to take it."""
+        if self._release(wait) and cast(NotifiedCall, wait.call).is_waiting():
+            self.in_turn(partial(wait.call.attempt, wait.resume))
+
+    def found_nothing(self, call: Call, what: str, finish: Callback) -> None:
+        tries = self._tries.setdefault(call.tid, Counter())
+        tries[what] += 1
+        if tries[what] <= _FREE_TRIES:
+            finish()
+        else:
+            self.rest(call, what, finish)
+
+    def rest(self, call: Call, what: str, finish: Callback) -> None:
+        """Holds a thread that spins, until something changes or for a moment, to free its core."""
+        self._tries.setdefault(call.tid, Counter())
+        self._hold(_Held(call, what, finish, spinning=True), MS)
+
+    def stir(self) -> None:
+        if self._tries:
+            self._tries.clear()
+            for wait in [wait for wait in self._held.values() if wait.spinning]:
+                self.wake(wait)
+
+    def _check_signals(self) -> None:
+        """A signal waits for our answer, and nothing tells us of it."""
+        for wait in [wait for wait in self._held.values() if not wait.timer]:
+            if is_signalled(wait.call.tid):
+                self._release(wait)
+                wait.call.fail(ptrace.RESTART)
+            else:
+                self._signal_timer.start(_SIGNAL_CHECK)
+
+    # For the kernel
+
+    def signal(self, number: int) -> None:
+        if first := self.processes.first:
+            first.signal(number)
+
+    def is_over(self) -> bool:
+        return self._over
+
+    def is_running(self, process: Process) -> bool:
+        calling = {tid for tid, call in list(self._latest.items()) if not call.answered}
+        others = set(procfs.threads_of(process.pid)) - calling
+        return any(procfs.state(tid) == b"R" for tid in others)
+
+    def doings(self, names: dict[int, str]) -> Iterator[tuple[Thread, str]]:
+        known = (tid for pid in list(self.processes.processes) for tid in procfs.threads_of(pid))
+        for tid in sorted({*known, *self.monitor.tids.copy()}):
+            wait = self._held.get(tid)
+            with suppress(ProcessLookupError):
+                if what := f"waits for {wait.what}" if wait else doing(tid, names):
+                    yield self.thread(tid), what
+
+    def kill(self) -> None:
+        self._do_posted()
+        self.deaths.closing = True
+        for process in (known := list(self.processes.processes.values())):
+            process.signal(signal.SIGKILL)
+        self._descendants.close()
+        self.monitor.join()
+        for process in known:
+            with suppress(ChildProcessError):
+                os.waitpid(process.pid, 0)
+            self.poller.unwatch(process.pidfd)
+            self.processes.end(process)
+
+    def close(self) -> None:
+        self.closed = True
+        for wait in list(self._held.values()):
+            self._release(wait)
+        self._signal_timer.stop()
+        self._cleanups.close()

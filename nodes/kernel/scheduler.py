@@ -1,0 +1,135 @@
+"""What decides when a command's threads go on: Linux in real time, and the lab in virtual time."""
+
+import select
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from nodes.base.env import Env
+from nodes.base.timers import Callback, Timer
+from nodes.kernel.call import Call, Row
+from nodes.kernel.deaths import Deaths
+from nodes.kernel.linux.launch import Child, Launch
+from nodes.kernel.linux.memory import Copier
+from nodes.kernel.obstacles import Obstacles
+from nodes.kernel.processes import Process, ProcessTable, Thread
+
+
+class Poller:
+    """Watches descriptors of ours."""
+
+    def __init__(self) -> None:
+        self.epoll = select.epoll()
+        self._watched: dict[int, Callable[[int], object]] = {}
+
+    def watch(self, descriptor: int, events: int, ready: Callable[[int], object]) -> None:
+        """`ready` takes the events, which include a hang-up whether it was asked for or not."""
+        self.epoll.register(descriptor, events)
+        self._watched[descriptor] = ready
+
+    def unwatch(self, descriptor: int) -> None:
+        if self._watched.pop(descriptor, None):
+            self.epoll.unregister(descriptor)
+
+    def serve_ready(self) -> bool:
+        ready = self.epoll.poll(0, 64)
+        for descriptor, events in ready:
+            if callback := self._watched.get(descriptor):
+                callback(events)
+        return bool(ready)
+
+
+@dataclass(eq=False)
+class Wait:
+    """A call that is held."""
+
+    call: Call
+    what: str  # for a report, as in "waits for an rdma_cm event"
+    resume: Callback  # answers the call, or holds it again
+    timer: Timer | None = None
+
+
+class Scheduler(ABC):
+    """One for each command."""
+
+    virtual: bool
+    action: int
+    """What the filter does with a call that it traps."""
+    poller: Poller
+
+    def __init__(self, env: Env, on_exit: Callback, on_crash: Callable[[Exception], None]) -> None:
+        """`on_exit` hears of the end of each process, and `on_crash` of our own errors."""
+        self.env = env
+        self.on_exit, self.on_crash = on_exit, on_crash
+        self.obstacles = Obstacles(env)
+        self.copier = Copier(self.obstacles.forbidden)
+        self.processes = ProcessTable()
+        self.deaths = Deaths(env, self.processes)
+        self.rows: dict[int, list[Row]] = {}  # by the number of the call
+        self.closed = False
+        self.status: int | None = None
+        """The first process's, as waitpid gives it, once that has ended."""
+
+    def in_turn(self, work: Callback) -> None:
+        """Does work that acts on the node, once that is not paused."""
+        if self.closed:
+            return
+        if not self.env.timers.running:
+            self.env.soon(lambda: self.in_turn(work))
+            return
+        try:
+            work()
+        except Exception as error:
+            self.on_crash(error)
+
+    @abstractmethod
+    def start(self, launch: Launch) -> Child: ...
+
+    @abstractmethod
+    async def serve(self) -> None:
+        """Until it is cancelled."""
+
+    @abstractmethod
+    def block(self, call: Call, what: str, retry: Callback) -> Wait:
+        """Holds a call until `wake`, or until a signal restarts it."""
+
+    @abstractmethod
+    def wake(self, wait: Wait) -> None: ...
+
+    @abstractmethod
+    def found_nothing(self, call: Call, what: str, finish: Callback) -> None:
+        """Has `finish` answer a call. A thread that keeps making such calls is slowed down."""
+
+    @abstractmethod
+    def stir(self) -> None:
+        """Something has changed that a spinning thread may be looking for."""
+
+    def notify_runnable(self) -> None:  # noqa: B027
+        """We have made a descriptor ready, on which a thread may be blocked."""
+
+    def real_path(self, path: bytes) -> bytes:
+        """Under /proc, by the IDs that Linux knows."""
+        return path
+
+    @abstractmethod
+    def signal(self, number: int) -> None:
+        """To the first process."""
+
+    @abstractmethod
+    def is_over(self) -> bool:
+        """Whether every process has ended."""
+
+    @abstractmethod
+    def is_running(self, process: Process) -> bool:
+        """Whether one of its threads may be in the middle of using a ring."""
+
+    @abstractmethod
+    def doings(self, names: dict[int, str]) -> Iterable[tuple[Thread, str]]:
+        """Each thread, with words such as "waits for a signal". `names` are of files, by inode."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Ends every process."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,164 @@
+"""Every system call that we play: when it is trapped, who handles it, and in which clock.
+
+A call goes through its rows from the top, for as long as each handler lets it proceed.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from nodes.kernel.call import Call, Row
+from nodes.kernel.linux import ptrace, stand_ins
+from nodes.kernel.linux.seccomp import ERRNO, NOTIFY, UNTRAPPED_SEND, Trap, Within
+from nodes.kernel.linux.syscalls import architecture
+from nodes.kernel.realtime.scheduler import LinuxScheduler
+from nodes.kernel.tracer.calls import clocks, identity, verbs
+from nodes.kernel.tracer.calls.addresses import Addresses
+from nodes.kernel.tracer.calls.blocking import Blocking
+from nodes.kernel.tracer.calls.debuggers import UNTRACED, Debuggers
+from nodes.kernel.tracer.calls.timers import Timers
+from nodes.kernel.tracer.scheduler import LabScheduler
+from nodes.kernel.tracer.tracee import RECEIVING
+from nodes.kernel.uverbs.shims import RETURNED
+
+if TYPE_CHECKING:
+    from nodes.kernel.kernel import Kernel
+
+_NETLINK_RDMA, _F_SETOWN, _PR_SET_PTRACER, _PR_SET_DUMPABLE = 20, 8, 0x59616D61, 4
+_COMMAND_SIZED = Within(2, 12, 512), Within(2, 0, 0, 3)
+_NOT_THE_HANDOVER = Within(2, 0, 0, UNTRAPPED_SEND)
+_ONLY_IF = {
+    "sendmsg": [_NOT_THE_HANDOVER],
+    "fcntl": [Within(1, _F_SETOWN, _F_SETOWN)],
+    "prctl": [Within(0, _PR_SET_PTRACER, _PR_SET_PTRACER)],
+}
+
+
+def _is(argument: int, value: int, mask: int = 0xFFFFFFFF) -> Within:
+    return Within(argument, value, value, mask)
+
+
+def _rows(
+    names: str | Iterable[str], handler: Callable[[Any], object], *when: Within, action: int = 0
+) -> Iterator[Row]:
+    for name in names.split() if isinstance(names, str) else names:
+        if name in architecture().numbers:
+            yield Row(Trap(name, when or tuple(_ONLY_IF.get(name, ())), action), handler)
+
+
+def _refused(names: str, error: int, *when: Within) -> Iterator[Row]:
+    return _rows(names, Call.proceed, *when, action=ERRNO | error)
+
+
+def table(kernel: Kernel) -> Iterator[Row]:
+    scheduler = kernel.scheduler
+    yield from _both_clocks(kernel)
+    if isinstance(scheduler, LabScheduler):
+        yield from _virtual_time(kernel, scheduler)
+    elif isinstance(scheduler, LinuxScheduler):
+        yield from _real_time(kernel, scheduler)
+
+
+def _both_clocks(kernel: Kernel) -> Iterator[Row]:
+    # This makes libibverbs fall back to the write commands.
+    yield from _refused("ioctl", errno.ENOTTY, _is(1, 0x1B00, 0xFF00))
+    # libibverbs would ask netlink first, and so find the machine's real adapters.
+    netlink = _is(0, socket.AF_NETLINK), _is(2, _NETLINK_RDMA)
+    yield from _refused("socket", errno.EPROTONOSUPPORT, *netlink)
+    # In virtual time always, so that a replay meets the same stops as the search did.
+    if kernel.stand_ins.active or kernel.scheduler.virtual:
+        yield from _rows(stand_ins.CALLS, kernel.stand_ins.prepare)
+    for name, handler in kernel.files.handlers.items():
+        # Nobody creates these files, and a shell's redirections are better left alone.
+        flags = {"open": [_is(1, 0, os.O_CREAT)], "openat": [_is(2, 0, os.O_CREAT)]}
+        yield from _rows(name, handler, *flags.get(name, ()))
+    for numbers in kernel.descriptors.ranges:
+        yield from _rows("write", kernel.write, Within(0, numbers.start, numbers.stop - 1))
+    for others in (_is(0, 0), Within(0, 3)):  # printing stays at full speed
+        yield from _rows("write", kernel.write, others, *_COMMAND_SIZED)
+    yield from _rows("write", kernel.scheduler.deaths.wrote_error, _is(0, 2), Within(2, 16))
+    yield from _rows("listen", kernel.sockets.listen)
+
+
+def _real_time(kernel: Kernel, scheduler: LinuxScheduler) -> Iterator[Row]:
+    sockets = kernel.sockets
+    if kernel.node.in_lab:  # among real peers, the machine's addresses are the right ones
+        yield from _rows("bind", sockets.bind)
+        yield from _rows("connect", sockets.connect)
+        yield from _rows("sendto", sockets.sendto, Within(5, 1))
+        yield from _rows("sendmsg", sockets.sendmsg)
+        yield from _rows("sendmmsg", sockets.sendmmsg)
+    for request in (ptrace.TRACEME, ptrace.ATTACH, ptrace.SEIZE):
+        yield from _rows("ptrace", scheduler.make_way, _is(0, request))
+    yield from _rows("kill tkill pidfd_send_signal", scheduler.deaths.kill, _is(1, signal.SIGKILL))
+    yield from _rows("tgkill", scheduler.deaths.kill, _is(2, signal.SIGKILL))
+
+
+def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
+    tracer, ids, debuggers = scheduler.tracer, scheduler.tracer.ids, Debuggers()
+    blocking = Blocking(scheduler, kernel.descriptors, kernel.output)
+    timers = Timers(scheduler, kernel.descriptors)
+    addresses = Addresses(kernel.node, tracer.real_block, kernel.sockets)
+    kernel.cleanups.callback(timers.close)
+
+    # With rseq a thread could see its core. The others would wait where we cannot see it.
+    yield from _refused("rseq io_uring_setup futex_waitv", errno.ENOSYS)
+    yield from _rows("getppid", Call.proceed, RECEIVING, action=NOTIFY)
+    yield from _rows("getppid", partial(verbs.returned, kernel.services), RETURNED)
+    yield from _rows("prctl", lambda call: call.answer(), _is(0, _PR_SET_DUMPABLE))
+
+    yield from _rows("getpid gettid", ids.own)
+    yield from _rows(identity.TAKES_ID, ids.in_arguments)
+    yield from _rows(identity.GIVES_ID, ids.in_result)
+    yield from _rows(identity.SIGINFO_AT, ids.in_siginfo)
+    yield from _rows("timer_create", ids.in_sigevent)
+    yield from _rows("getdents64", ids.in_listing)
+    yield from _rows("sched_getaffinity sched_setaffinity", ids.affinity)
+    yield from _rows("getcpu", identity.getcpu)
+    yield from _rows("getrandom", identity.getrandom)
+
+    yield from _rows("clone", debuggers.clone, _is(0, UNTRACED, UNTRACED))
+    yield from _rows("ptrace", debuggers.ptrace)
+    yield from _rows("wait4", debuggers.wait)
+
+    yield from _rows("clock_gettime", clocks.clock_gettime)
+    yield from _rows("gettimeofday", clocks.gettimeofday)
+    yield from _rows("time", clocks.time)
+    yield from _rows("times", clocks.times)
+    yield from _rows("getrusage", clocks.getrusage)
+    yield from _rows("sysinfo", clocks.sysinfo)
+    yield from _rows("nanosleep clock_nanosleep", clocks.sleep)
+    yield from _rows("sched_yield", clocks.sched_yield)
+    yield from _rows("alarm", timers.alarm)
+    for name in ("setitimer", "getitimer"):
+        yield from _rows(name, timers.itimer, _is(0, signal.ITIMER_REAL))
+    yield from _rows("timer_settime timer_gettime timer_delete", timers.posix)
+    yield from _rows("timerfd_create", timers.timerfd_create)
+    yield from _rows("timerfd_settime timerfd_gettime", timers.timerfd)
+
+    yield from _rows("bind", addresses.bind)
+    yield from _rows("connect", addresses.connect)
+    yield from _rows("sendto sendmsg sendmmsg", addresses.send)
+    yield from _rows("getsockname getpeername accept accept4", addresses.show)
+    yield from _rows("recvfrom recvmsg recvmmsg", addresses.show)
+
+    yield from _rows("futex", tracer.futexes.futex)
+    signalling = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal"
+    yield from _rows(signalling, tracer.signals.send)
+    yield from _rows("read readv recvfrom recvmsg recvmmsg accept accept4", blocking.read)
+    yield from _rows("write writev sendto sendmsg sendmmsg connect", blocking.write)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        timeout = _is(1, socket.SOL_SOCKET), _is(2, option)
+        yield from _rows("setsockopt", blocking.set_timeout, *timeout)
+    yield from _rows("poll ppoll", blocking.poll)
+    yield from _rows("select pselect6", blocking.select)
+    yield from _rows("epoll_wait epoll_pwait epoll_pwait2", blocking.epoll)
+    yield from _rows("pause rt_sigsuspend", blocking.pause)
+    yield from _rows("wait4 waitid", blocking.wait)
+    yield from _rows("rt_sigtimedwait semtimedop mq_timedsend mq_timedreceive", blocking.timed)

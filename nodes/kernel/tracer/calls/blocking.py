@@ -1,0 +1,320 @@
+"""Calls that may block. The real kernel tries each without blocking, and we park the thread."""
+
+import errno
+import os
+import re
+import select
+import socket
+import stat
+import struct
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from nodes.base.timers import MS, US, Callback
+from nodes.kernel.descriptors import Descriptors
+from nodes.kernel.linux import procfs, ptrace
+from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.output import Output
+from nodes.kernel.tracer.calls.clocks import REALTIME, pack_time, read_time, usage
+from nodes.kernel.tracer.idling import Idle
+from nodes.kernel.tracer.scheduler import LabScheduler
+from nodes.kernel.tracer.tracee import Parked, TracedCall
+from nodes.verbs.memory import MemoryFault
+
+_POLLFD, _IOVEC = struct.Struct("ihh"), struct.Struct("QQ")
+_SELECT_EVENTS = select.POLLIN, select.POLLOUT, select.POLLPRI
+_MOST_DESCRIPTORS, _MOST_PIECES = 1 << 16, 1024
+_RANDOM = os.makedev(1, 8), os.makedev(1, 9)
+_MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and their kin
+_FLAGS_AT = {"recvfrom": 3, "sendto": 3, "recvmsg": 2, "sendmsg": 2}
+_WANTED = {"accept": "a connection, in accept", "accept4": "a connection, in accept"}
+_WANTED["connect"] = "its connect to be answered"
+# The place of each call's timeout, whether that is absolute, and its result when that has passed.
+_TIMED = {
+    "rt_sigtimedwait": (2, False, -errno.EAGAIN),
+    "semtimedop": (3, False, -errno.EAGAIN),
+    "mq_timedsend": (4, True, -errno.ETIMEDOUT),
+    "mq_timedreceive": (4, True, -errno.ETIMEDOUT),
+}
+
+Descriptions = Callable[[], Iterable[tuple[int, int]] | None]
+
+
+@dataclass
+class _Attempt:
+    """`watch` gives the descriptors and events to wait for, or None if there is no telling."""
+
+    call: TracedCall
+    what: str
+    watch: Descriptions = tuple
+    timeout: int | None = None
+    on_timeout: int = 0  # the result
+    expiring: Callback | None = None
+    tried: Callable[[int], object] | None = None  # is told the time that is left
+
+    def begin(self) -> None:
+        self._deadline = self.call.thread.scheduler.deadline(self.call, self.timeout)
+        self.again()
+
+    def _make(self) -> int:
+        return self.call.run(may_block=True)
+
+    def again(self) -> None:
+        thread = self.call.thread
+        scheduler, result = thread.scheduler, self._make()
+        left = None if self._deadline is None else self._deadline - scheduler.tracer.now()
+        if self.tried and left is not None:
+            self.tried(left)
+        if result != -errno.EINTR and not -ptrace.RESTART_BLOCK <= result <= -ptrace.RESTART:
+            self._finish(result)
+        elif left is not None and left <= 0:
+            self._expire()
+        elif not thread.wait:
+            self._park(result)
+
+    def _finish(self, result: int) -> None:
+        if result == -errno.EAGAIN or (result == 0 and self.timeout == 0):
+            self.call.idle = Idle((self.call.number, self.call.args[0]), self.what)
+        self.call.answer(result)
+
+    def _expire(self) -> None:
+        if self.tried:
+            self.tried(0)
+        if self.expiring:
+            self.expiring()
+        self._finish(self.on_timeout)
+
+    def _park(self, result: int) -> Parked:
+        call, scheduler = self.call, self.call.thread.scheduler
+        restart = ptrace.RESTART if result == -ptrace.RESTART else ptrace.RESTART_UNLESS_HANDLED
+        wait = Parked(call, self.what, self.again, None, restart, self._deadline, tried=True)
+        watch = None if (wanted := self.watch()) is None else list(wanted)
+        if scheduler.has_outside:
+            numbers = (inner for number, _ in watch or () for inner in _members(call.tid, number))
+            wait.outside = any(scheduler.is_outside(call.tid, number) for number in numbers)
+        return scheduler.park(call.thread, wait, self._expire, watch)
+
+
+def _members(tid: int, number: int) -> list[int]:
+    """A descriptor, and if it is an epoll, those that it holds."""
+    listed = re.findall(rb"^tfd: +(\d+)", procfs.read(f"/proc/{tid}/fdinfo/{number}"), re.MULTILINE)
+    return [number, *map(int, listed)]
+
+
+def _pieces(call: TracedCall) -> list[tuple[int, int]]:
+    """The address and length of each buffer of a read or a write."""
+    table, count = call.args[1:3]
+    if call.name in ("sendmsg", "recvmsg"):
+        table, count = _IOVEC.unpack(call.read(table + 16, _IOVEC.size))
+    elif call.name not in ("writev", "readv"):
+        return [(table, count)]
+    return list(_IOVEC.iter_unpack(call.read(table, min(count, _MOST_PIECES) * _IOVEC.size)))
+
+
+class _Whole(_Attempt):
+    """A write, or a read with MSG_WAITALL, which Linux would not end before its last byte."""
+
+    _done = 0
+
+    def _make(self) -> int:
+        call = self.call
+        result = self._rest() if self._done else call.run(may_block=True)
+        if result <= 0:
+            blocked = result in (-errno.EINTR, -ptrace.RESTART)
+            return result if blocked or not self._done else self._done
+        self._done = self.on_timeout = self._done + result
+        if self._done == sum(length for _, length in _pieces(call)) or not self._blocks():
+            return self._done
+        if call.thread.wait:
+            call.thread.scheduler.tracer.hopeful[call.thread.wait] = None
+        call.thread.scheduler.notify_runnable()
+        return -ptrace.RESTART
+
+    def _flags(self) -> int:
+        return self.call.args[at] if (at := _FLAGS_AT.get(self.call.name)) else 0
+
+    def _blocks(self) -> bool:
+        flags = procfs.descriptor_flags(self.call.tid, signed(self.call.args[0]))
+        return not (flags & os.O_NONBLOCK or self._flags() & socket.MSG_DONTWAIT)
+
+    def _rest(self) -> int:
+        call, skipped = self.call, self._done
+        for start, length in _pieces(call):  # noqa: B007 (the last is used)
+            if skipped < length:
+                break
+            skipped -= length
+        name = {"send": "sendto", "recv": "recvfrom"}.get(call.name[:4], "write")
+        rest = call.args[0], start + skipped, length - skipped, self._flags(), 0, 0
+        return call.run_other(name, *rest, may_block=True)
+
+    def _park(self, result: int) -> Parked:
+        wait = super()._park(result)
+        wait.on_signal = lambda: self.call.leave(self._done) if self._done else None
+        self.call.thread.scheduler.tracer.hopeful[wait] = None
+        return wait
+
+
+class Blocking:
+    def __init__(
+        self, scheduler: LabScheduler, descriptors: Descriptors, output: Output | None
+    ) -> None:
+        self._scheduler = scheduler
+        self._descriptors = descriptors
+        self._output = output
+        self._timeouts: dict[tuple[int, int], int] = {}  # of sockets, by inode and direction
+
+    # Reading and writing
+
+    def read(self, call: TracedCall) -> None:
+        file = procfs.descriptor(call.tid, signed(call.args[0]))
+        if file is None or not _may_block(file):
+            if file and file.st_rdev in _RANDOM and call.name in ("read", "readv"):
+                for start, length in (pieces := _pieces(call)):
+                    call.write(start, self._scheduler.entropy.randbytes(length))
+                call.answer(sum(length for _, length in pieces))
+            elif file and stat.S_ISCHR(file.st_mode):  # an interrupt would cut /dev/zero short
+                call.answer(call.run())
+            else:
+                call.proceed()
+            return
+        if stat.S_ISFIFO(file.st_mode) and (reader := self._descriptors.readers.get(file.st_ino)):
+            reader(call)
+        if call.name in ("accept", "accept4") and self._timeouts:
+            call.then(partial(self._inherit_timeouts, call, file.st_ino))
+        flags = call.args[at] if (at := _FLAGS_AT.get(call.name)) else 0
+        whole = flags & (socket.MSG_WAITALL | socket.MSG_PEEK) == socket.MSG_WAITALL
+        self._transfer(call, file, select.POLLIN, whole and self._is_stream(call))
+
+    def _is_stream(self, call: TracedCall) -> bool:
+        path = f"/proc/{call.tid}/fd/{signed(call.args[0])}"
+        return os.getxattr(path, "system.sockprotoname").startswith((b"TCP", b"UNIX-STREAM"))
+
+    def write(self, call: TracedCall) -> None:
+        file = procfs.descriptor(call.tid, signed(call.args[0]))
+        if file is None or not _may_block(file):
+            call.proceed()
+        elif self._output and (sink := self._output.sinks.get((file.st_dev, file.st_ino))):
+            if call.name not in ("write", "writev"):
+                raise OSError(errno.ENOTSOCK, "the output is no socket")
+            data = b"".join(call.read(*piece) for piece in _pieces(call))
+            self._output.take(sink, data)
+            call.answer(len(data))
+        elif stat.S_ISCHR(file.st_mode) or self._scheduler.leads_outside(file):
+            call.answer(call.run())  # a slow reader of the output must not let lab time pass
+        else:
+            self._transfer(call, file, select.POLLOUT, call.name not in ("connect", "sendmmsg"))
+            for command in self._scheduler.tracer.commands:
+                command.stir()
+
+    def _transfer(self, call: TracedCall, file: os.stat_result, event: int, whole: bool) -> None:
+        kind = "pipe" if stat.S_ISFIFO(file.st_mode) else "socket"
+        kind = kind if stat.S_ISFIFO(file.st_mode) or stat.S_ISSOCK(file.st_mode) else "descriptor"
+        what = self._descriptors.names.get(file.st_ino) or _WANTED.get(call.name)
+        what = what or f"{'data' if event == select.POLLIN else 'room'}, in {call.name} ({kind})"
+        timeout = self._timeouts.get((file.st_ino, event)) or None
+        expired = -errno.EINPROGRESS if call.name == "connect" else -errno.EAGAIN
+        watch = [(signed(call.args[0]), event)].copy
+        (_Whole if whole else _Attempt)(call, what, watch, timeout, expired).begin()
+
+    def set_timeout(self, call: TracedCall) -> None:
+        """SO_RCVTIMEO and SO_SNDTIMEO"""
+        if (result := call.run()) == 0:
+            event = select.POLLIN if call.args[2] == socket.SO_RCVTIMEO else select.POLLOUT
+            inode = self._descriptors.inode(call.tid, signed(call.args[0]))
+            self._timeouts[inode, event] = read_time(call, call.args[3], US)
+        call.answer(result)
+
+    def _inherit_timeouts(self, call: TracedCall, listener: int, result: int) -> int:
+        for event in (select.POLLIN, select.POLLOUT) if result >= 0 else ():
+            inode = self._descriptors.inode(call.tid, result)
+            self._timeouts[inode, event] = self._timeouts.get((listener, event), 0)
+        return result
+
+    # Waiting for several descriptors
+
+    def poll(self, call: TracedCall) -> None:
+        def watch() -> list[tuple[int, int]]:
+            entries = _POLLFD.iter_unpack(call.read(call.args[0], count * _POLLFD.size))
+            return [(number, events & 0x3FFF) for number, events, _ in entries if number >= 0]
+
+        count = call.args[1] & 0xFFFFFFFF
+        attempt = _Attempt(call, "a descriptor, in poll", watch, _timeout(call, 2, "poll"))
+        if call.name == "ppoll":
+            attempt.tried = partial(_tell_left, call, call.args[2], 1)
+        attempt.begin()
+
+    def select(self, call: TracedCall) -> None:
+        def watch() -> Iterable[tuple[int, int]]:
+            for address, events in zip(sets, _SELECT_EVENTS, strict=True):
+                bits = int.from_bytes(call.read(address, size), "little") if address else 0
+                yield from ((number, events) for number in range(count) if bits >> number & 1)
+
+        def clear() -> None:
+            for address in filter(None, sets):
+                call.write(address, bytes(size))
+
+        count, *sets, at = call.args[:5]
+        count, unit = min(max(signed(count), 0), _MOST_DESCRIPTORS), 1 if "p" in call.name else US
+        size, timeout = -(-count // 64) * 8, _lenient_time(call, at, unit) if at else None
+        tried = partial(_tell_left, call, at, unit)
+        _Attempt(call, "a descriptor, in select", watch, timeout, 0, clear, tried).begin()
+
+    def epoll(self, call: TracedCall) -> None:
+        watch = [(signed(call.args[0]), select.POLLIN)].copy
+        timeout = _timeout(call, 3, "epoll_wait", "epoll_pwait")
+        _Attempt(call, "a descriptor, in epoll_wait", watch, timeout).begin()
+
+    # Waiting for signals, children and System V's objects
+
+    def pause(self, call: TracedCall) -> None:
+        _Attempt(call, "a signal").begin()
+
+    def wait(self, call: TracedCall) -> None:
+        options, rusage = call.args[2:4] if call.name == "wait4" else call.args[3:5]
+
+        def no_usage(result: int) -> int:
+            if rusage and result > 0:
+                call.write(rusage, usage(0))
+            return result
+
+        call.then(no_usage)
+        _Attempt(call, "a child to end", timeout=0 if options & os.WNOHANG else None).begin()
+
+    def timed(self, call: TracedCall) -> None:
+        at, absolute, expired = _TIMED[call.name]
+        timeout = read_time(call, call.args[at]) if call.args[at] else None
+        if timeout is not None and absolute:
+            timeout = max(timeout - (self._scheduler.time(REALTIME) or 0), 0)
+            call.change(at, 0)  # by the wall's clock it has long passed
+        if call.name == "rt_sigtimedwait":
+            _Attempt(call, "a signal", tuple, timeout, expired).begin()
+        else:
+            _Attempt(call, f"the end of {call.name}", lambda: None, timeout, expired).begin()
+
+
+def _may_block(file: os.stat_result) -> bool:
+    if stat.S_ISCHR(file.st_mode):
+        return os.major(file.st_rdev) != _MEMORY_DEVICES
+    # Anonymous inodes, such as an eventfd's, have no blocks, and on some kernels count as files.
+    is_file = stat.S_ISREG(file.st_mode) or stat.S_ISDIR(file.st_mode) or stat.S_ISBLK(file.st_mode)
+    return not is_file or file.st_dev == procfs.anonymous_device()
+
+
+def _timeout(call: TracedCall, at: int, *in_milliseconds: str) -> int | None:
+    if call.name in in_milliseconds:
+        return signed(call.args[at]) * MS if signed(call.args[at]) >= 0 else None
+    return read_time(call, call.args[at]) if call.args[at] else None
+
+
+def _lenient_time(call: TracedCall, address: int, unit: int) -> int:
+    """select takes a million microseconds or more."""
+    seconds, fraction = struct.unpack("qq", call.read(address, 16))
+    return int(min(seconds * 1000 * MS + fraction * unit, 1 << 62))
+
+
+def _tell_left(call: TracedCall, address: int, unit: int, left: int) -> None:
+    """The real kernel has written what is left by the wall's clock."""
+    with suppress(MemoryFault):
+        call.write(address, pack_time(left, unit))

@@ -1,0 +1,142 @@
+"""What would otherwise differ between two runs of a seed: IDs, random bytes and cores."""
+
+import os
+import re
+import struct
+from contextlib import suppress
+
+from nodes.kernel.linux import procfs
+from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.tracer.idling import Idle
+from nodes.kernel.tracer.tracee import TracedCall
+from nodes.verbs.memory import MemoryFault
+
+FIRST_ID = 5_000_000
+"""Above any that Linux gives out, so that a call may take either kind. It stands for us."""
+
+TAKES_ID: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("tgkill", "rt_tgsigqueueinfo", "setpgid", "kcmp"), (0, 1)),
+    **dict.fromkeys(("waitid", "getpriority", "setpriority", "ptrace", "perf_event_open"), (1,)),
+    **dict.fromkeys(
+        "kill tkill rt_sigqueueinfo wait4 getpgid getsid prlimit64 pidfd_open get_robust_list "  # noqa: SIM905
+        "process_vm_readv process_vm_writev sched_setparam sched_getparam sched_setscheduler "
+        "sched_getscheduler sched_setattr sched_getattr sched_rr_get_interval migrate_pages "
+        "move_pages".split(),
+        (0,),
+    ),
+    "fcntl": (2,),  # F_SETOWN
+    "prctl": (1,),  # PR_SET_PTRACER
+}
+"""The calls that take the ID of a process, a thread or a group, and in which arguments."""
+GIVES_ID = "getppid", "getpgrp", "getpgid", "getsid", "setsid", "wait4"
+SIGINFO_AT = {"waitid": 2, "rt_sigtimedwait": 1}
+
+_INT = struct.Struct("i")
+_SENDER, _NOTIFY, _NOTIFIED, _TO_THREAD = 16, 12, 16, 4  # in siginfo, and in sigevent
+_IN_PATH = re.compile(rb"(?<=/)\d{7,9}(?=/|$)")
+_DIRENT = struct.Struct("QqHB")
+_MOST_RANDOM = 1 << 25
+
+
+class Identities:
+    """Threads and processes are numbered as they are born, across the lab."""
+
+    def __init__(self) -> None:
+        self._shown = {os.getpid(): FIRST_ID}
+        self._real = [os.getpid()]
+        self._cores: dict[int, bytes] = {}  # by thread, if it has chosen its own
+
+    def add(self, tid: int) -> None:
+        self._shown[tid] = FIRST_ID + len(self._real)
+        self._real.append(tid)
+
+    def shown(self, real: int) -> int:
+        return self._shown.get(real, real)
+
+    def real(self, shown: int) -> int:
+        if not 0 <= abs(shown) - FIRST_ID < len(self._real):
+            return shown
+        return self._real[shown - FIRST_ID] if shown > 0 else -self._real[-shown - FIRST_ID]
+
+    def own(self, call: TracedCall) -> None:
+        call.idle = Idle(call.number)
+        call.answer(self.shown(call.tid if call.name == "gettid" else call.thread.process.pid))
+
+    def in_arguments(self, call: TracedCall) -> None:
+        for index in TAKES_ID[call.name]:
+            if (real := self.real(shown := signed(call.args[index]))) != shown:
+                call.change(index, real)
+        call.proceed()
+
+    def in_result(self, call: TracedCall) -> None:
+        call.then(self.shown)
+        call.proceed()
+
+    def in_siginfo(self, call: TracedCall) -> None:
+        def show(result: int) -> int:
+            if result >= 0 and (info := call.args[SIGINFO_AT[call.name]]):
+                (sender,) = _INT.unpack(call.read(info + _SENDER, _INT.size))
+                call.write(info + _SENDER, _INT.pack(self.shown(sender)))
+            return result
+
+        call.then(show)
+        call.proceed()
+
+    def in_sigevent(self, call: TracedCall) -> None:
+        if event := call.args[1]:
+            notify, thread = struct.unpack("ii", call.read(event + _NOTIFY, 8))
+            if notify & _TO_THREAD:
+                call.patch(event + _NOTIFIED, _INT.pack(self.real(thread)))
+        call.proceed()
+
+    def in_path(self, path: bytes) -> bytes:
+        """As in /proc/ID/task/ID/stat"""
+        return _IN_PATH.sub(lambda found: b"%d" % self.real(int(found[0])), path)
+
+    def in_listing(self, call: TracedCall) -> None:
+        """The threads in /proc/ID/task must have the IDs that they know as theirs."""
+        folder = procfs.descriptor_target(call.tid, signed(call.args[0]))
+        if not re.fullmatch(r"/proc/\d+/task", folder):
+            call.proceed()
+            return
+        call.change(2, call.args[2] * 3 // 4)  # which leaves room for the longer names
+        size, listing = call.run(), b""
+        data = call.read(call.args[1], max(size, 0))
+        while data:
+            inode, position, length, kind = _DIRENT.unpack_from(data)
+            name, data = data[_DIRENT.size : length].partition(b"\0")[0], data[length:]
+            name = b"%d" % self.shown(int(name)) if name.isdigit() else name
+            length = (_DIRENT.size + len(name) + 8) & -8
+            listing += (_DIRENT.pack(inode, position, length, kind) + name).ljust(length, b"\0")
+        call.write(call.args[1], listing)
+        call.answer(len(listing) if size > 0 else size)
+
+    def affinity(self, call: TracedCall) -> None:
+        """All threads share our core, but a program sizes its pools by what it would have had."""
+        tid = self.real(signed(call.args[0])) or call.tid
+        size = min(call.args[1] & 0xFFFFFFFF, 1024)
+        if call.name == "sched_setaffinity":
+            self._cores[tid] = call.read(call.args[2], size)
+            call.answer()
+            return
+        call.change(0, tid)
+        if (size := call.run()) > 0:
+            usual = sum(1 << core for core in call.thread.scheduler.tracer.cores)
+            cores = usual & int.from_bytes(self._cores.get(tid, b""), "little") or usual
+            call.write(call.args[2], cores.to_bytes(size, "little"))
+        call.answer(size)
+
+
+def getcpu(call: TracedCall) -> None:
+    with suppress(MemoryFault):
+        call.write(call.args[0], _INT.pack(min(call.thread.scheduler.tracer.cores)))
+    with suppress(MemoryFault):
+        call.write(call.args[1], _INT.pack(0))
+    call.idle = Idle(call.number)
+    call.answer()
+
+
+def getrandom(call: TracedCall) -> None:
+    length = min(call.args[1], _MOST_RANDOM)
+    call.write(call.args[0], call.thread.scheduler.entropy.randbytes(length))
+    call.answer(length)

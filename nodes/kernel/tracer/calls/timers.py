@@ -1,0 +1,184 @@
+"""The timers that a program sets, on the lab's clock: alarms, POSIX timers and timerfds."""
+
+import errno
+import os
+import signal
+import struct
+from collections.abc import Callable
+from functools import partial
+
+from nodes.base.timers import SECOND, US
+from nodes.kernel.descriptors import Descriptors, Pipe
+from nodes.kernel.linux.posix_timers import posix_timer
+from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.tracer.calls.clocks import ABSOLUTE, PAIR, pack_time, read_time
+from nodes.kernel.tracer.scheduler import LabScheduler
+from nodes.kernel.tracer.tracee import TracedCall, TracedProcess
+
+_ALARM = -1  # beside the numbers of a process's POSIX timers
+_COUNT = struct.Struct("Q")
+
+
+class _Timer:
+    def __init__(self, scheduler: LabScheduler, ring: Callable[[], bool]) -> None:
+        """`ring` returns whether it should ring for the next expiry too."""
+        self._now, self._ring = scheduler.tracer.now, ring
+        self.timer = scheduler.env.timer("a program's timer", self._fire)
+        self._next: int | None = None  # its first expiry that has not been counted
+        self._interval = self._expiries = 0
+
+    def _catch_up(self) -> None:
+        if self._next is not None and self._next <= (now := self._now()):
+            count = (now - self._next) // self._interval + 1 if self._interval else 1
+            self._expiries += count
+            self._next = self._next + count * self._interval if self._interval else None
+
+    def _fire(self) -> None:
+        if self._ring():
+            self.take()
+
+    def take(self) -> int:
+        """The expiries since they were last taken."""
+        self._catch_up()
+        expiries, self._expiries = self._expiries, 0
+        self.timer.stop()
+        if self._next is not None:
+            self.timer.start(self._next - self._now())
+        return expiries
+
+    def state(self, unit: int = 1) -> bytes:
+        """An itimerspec, or an itimerval."""
+        return pack_time(self._interval, unit) + pack_time(self.left(), unit)
+
+    def left(self) -> int:
+        self._catch_up()
+        return 0 if self._next is None else self._next - self._now()
+
+    def set(self, delay: int, interval: int) -> None:
+        self._next, self._interval = self._now() + delay if delay else None, interval
+        self.take()
+
+
+class Timers:
+    def __init__(self, scheduler: LabScheduler, descriptors: Descriptors) -> None:
+        self._scheduler = scheduler
+        self._descriptors = descriptors
+        self._signalling: dict[tuple[TracedProcess, int], _Timer] = {}
+        self._files: dict[int, tuple[_Timer, Pipe, int]] = {}  # by inode, each with its clock
+
+    def close(self) -> None:
+        for timer in (*self._signalling.values(), *(file[0] for file in self._files.values())):
+            timer.timer.stop()
+
+    def _set(self, call: TracedCall, timer: _Timer, clock: int, flags: int, unit: int = 1) -> None:
+        new, old = call.args[1:3] if call.name == "setitimer" else call.args[2:4]
+        interval, value = (read_time(call, new + at, unit) if new else 0 for at in (0, PAIR.size))
+        if value and flags & ABSOLUTE:
+            value = max(value - (self._scheduler.time(clock) or 0), 1)
+        if old:
+            call.write(old, timer.state(unit))
+        timer.set(value, interval)
+        call.answer()
+
+    # Timers that send signals
+
+    def _signaller(self, process: TracedProcess, number: int) -> _Timer:
+        def ring() -> bool:
+            if not process.alive:
+                return False
+            if number == _ALARM:
+                signals.signal_now(process, signal.SIGALRM)
+            elif (real := posix_timer(process.pid, number)) and real.expire():
+                signals.sent(process, real.signal)
+                self._scheduler.tracer.settle()
+            else:
+                return False  # exec has deleted it, or it sends no signal
+            return True
+
+        signals = self._scheduler.tracer.signals
+        if (process, number) not in self._signalling:
+            timer = self._signalling[process, number] = _Timer(self._scheduler, ring)
+            process.on_end.append(timer.timer.stop)
+        return self._signalling[process, number]
+
+    def alarm(self, call: TracedCall) -> None:
+        timer = self._signaller(call.thread.process, _ALARM)
+        left = timer.left()
+        timer.set((call.args[0] & 0xFFFFFFFF) * SECOND, 0)
+        call.answer(max(round(left / SECOND), 1) if left else 0)
+
+    def itimer(self, call: TracedCall) -> None:
+        timer = self._signaller(call.thread.process, _ALARM)
+        if call.name == "setitimer":
+            self._set(call, timer, 0, 0, US)
+        else:
+            call.write(call.args[1], timer.state(US))
+            call.answer()
+
+    def posix(self, call: TracedCall) -> None:
+        """The program's own timer stays unarmed, and we send the signal that it would have sent."""
+        process, number = call.thread.process, signed(call.args[0])
+        real = posix_timer(process.pid, number)
+        if real is None or self._scheduler.time(real.clock) is None:
+            call.proceed()
+            return
+        timer = self._signaller(process, number)
+        if call.name == "timer_settime":
+            self._set(call, timer, real.clock, call.args[1])
+        elif call.name == "timer_gettime":
+            call.write(call.args[1], timer.state())
+            call.answer()
+        else:
+            timer.set(0, 0)
+            call.proceed()
+
+    # timerfds
+
+    def timerfd_create(self, call: TracedCall) -> None:
+        """It is a pipe, which holds a byte while the timer has expiries to tell."""
+        clock, flags = signed(call.args[0]), signed(call.args[1])
+        if self._scheduler.time(clock) is None or flags & ~(os.O_NONBLOCK | os.O_CLOEXEC):
+            raise OSError(errno.EINVAL, "no such clock or flag")
+
+        def release() -> None:
+            self._files.pop(pipe.inode)[0].timer.stop()
+            del descriptors.names[pipe.inode], descriptors.readers[pipe.inode]
+
+        def ring() -> bool:
+            pipe.put(b"t")
+            return False
+
+        def give(descriptor: int) -> int:
+            os.set_blocking(descriptor, not flags & os.O_NONBLOCK)
+            return call.give(descriptor, bool(flags & os.O_CLOEXEC))
+
+        descriptors = self._descriptors
+        pipe, timer = Pipe(descriptors, release), _Timer(self._scheduler, ring)
+        number = pipe.hand_over(give)
+        self._files[pipe.inode] = timer, pipe, clock
+        descriptors.names[pipe.inode] = "a timerfd"
+        descriptors.readers[pipe.inode] = partial(_read, timer)
+        call.answer(number)
+
+    def timerfd(self, call: TracedCall) -> None:
+        file = self._files.get(self._descriptors.inode(call.tid, signed(call.args[0])))
+        if file is None:
+            call.proceed()
+        elif call.name == "timerfd_gettime":
+            call.write(call.args[1], file[0].state())
+            call.answer()
+        else:
+            file[1].take_back()
+            self._set(call, file[0], file[2], call.args[1])
+
+
+def _read(timer: _Timer, call: TracedCall) -> None:
+    def count(result: int) -> int:
+        if result <= 0:
+            return result
+        call.write(call.args[1], _COUNT.pack(timer.take()))
+        return _COUNT.size
+
+    if call.args[2] < _COUNT.size:
+        raise OSError(errno.EINVAL, "a count has eight bytes")
+    call.then(count)

@@ -1,0 +1,231 @@
+"""Lets a thread run to its next stop, and stops it if it spins, or sleeps in the kernel."""
+
+import errno
+import os
+import struct
+import time
+from contextlib import suppress
+
+from nodes.base.errors import InputError
+from nodes.base.progress import note_progress
+from nodes.base.timers import MS, NEVER, SECOND, US
+from nodes.kernel.linux import procfs, ptrace
+from nodes.kernel.linux.syscalls import call_name
+from nodes.kernel.tracer import spinning
+from nodes.kernel.tracer.idling import GIVE_UP
+from nodes.kernel.tracer.spinning import Loop
+from nodes.kernel.tracer.tracee import Parked, TracedCall, Tracee
+from nodes.kernel.uverbs.shims import FREE_POLLS
+from nodes.verbs.memory import MemoryFault
+
+TICK, _QUICK_TICK = 5 * MS, 100 * US  # of the wall's; the second for a thread that has spun before
+_FIRST_STEPS, _MOST_STEPS = 48, 3072
+_STEP_COST, _LATEST_FIRST_LOOK = 50 * US, 100 * MS  # so that looking costs less than the work
+_FIRST_HOLD, _CREEP = 16 * US, MS
+# In CPU time: how long a thread may count, or compute, before the others get a turn.
+_COUNTING, _COUNTING_AGAIN, _COMPUTING, _LAST_CHANCE = SECOND, 100 * MS, 2 * SECOND, 250 * MS
+_RESTARTS = range(-ptrace.RESTART_BLOCK, -ptrace.RESTART + 1)
+_COUNT = struct.Struct("q")
+
+
+def run(thread: Tracee) -> int | None:
+    """Gives the status of its stop, or None if it has been set aside."""
+    streak, copier = thread.streak, thread.scheduler.copier
+    counter = streak.context + FREE_POLLS if streak and streak.free_polls else 0
+    if streak and counter:
+        copier.write(thread.tid, counter, _COUNT.pack(streak.free_polls))
+    try:
+        status = _run(thread, counter)
+    except spinning.Stopped as stopped:
+        status = stopped.status
+    if counter:
+        with suppress(MemoryFault):
+            copier.write(thread.tid, counter, bytes(_COUNT.size))
+    if status is not None:
+        thread.loop, thread.computed = None, 0
+    return status
+
+
+def _run(thread: Tracee, counter: int) -> int | None:
+    if thread.loop and not thread.signal and _still_spins(thread, thread.loop):
+        return None
+    if thread.has_spun:
+        thread.scheduler.tracer.ticker.set(_QUICK_TICK)
+    ptrace.request(ptrace.CONT, thread.tid, thread.signal or None)
+    thread.signal = 0
+    status = _next_status(thread)
+    return _Watch(thread, counter).until_stop() if status is None else status
+
+
+def _next_status(thread: Tracee) -> int | None:
+    try:
+        return ptrace.wait(thread.tid)
+    except ptrace.Gone:  # with exec, a thread takes the ID of its process
+        if thread.tid == thread.process.pid or not procfs.status(thread.process.pid):
+            raise
+        thread.scheduler.tracer.lifecycle.becomes_leader(thread)
+        return None
+
+
+def _still_spins(thread: Tracee, before: Loop) -> bool:
+    process, now = thread.process, thread.scheduler.tracer.now()
+    known = before.closed or before.places <= process.spin_loops
+    if now >= thread.spin_until and not known:
+        return False  # it may only be counting to a large number
+    if now - thread.spun_since > GIVE_UP and not thread.had_last_chance:
+        return False
+    try:
+        loop = spinning.follow(thread, 4 * before.length + 4)
+    except spinning.Stopped:
+        loop = None
+        raise
+    finally:
+        if not (loop and loop.places == before.places) and now < thread.spin_until:
+            process.spin_loops |= before.places  # a change has ended it, so it was a wait
+    if not loop or not (loop.closed or loop.places == before.places):
+        thread.loop = None
+        thread.scheduler.stir()
+        return False
+    _hold_spinner(thread, loop)
+    return True
+
+
+def _hold_spinner(thread: Tracee, loop: Loop) -> None:
+    scheduler, before = thread.scheduler, thread.loop
+    now = scheduler.tracer.now()
+    if not before or (before.places, before.state) != (loop.places, loop.state):
+        thread.spun_since, thread.had_last_chance = now, False
+        scheduler.stir()
+    thread.loop, thread.has_spun, thread.streak = loop, True, None
+    hold = max(_FIRST_HOLD, min(3 * (now - thread.spun_since), GIVE_UP))
+    thread.spin_until = NEVER if thread.had_last_chance else now + hold
+    scheduler.set_aside(thread, None if thread.had_last_chance else hold)
+
+
+class _Watch:
+    """Over a thread that has run for a tick. All is judged by its CPU time, never the wall's."""
+
+    def __init__(self, thread: Tracee, counter: int) -> None:
+        self._thread, self._counter = thread, counter
+        self._scheduler = thread.scheduler
+        self._clock = ~thread.process.pid << 3 | 2
+        self._began = self._cpu()
+        self._look_at = 0 if thread.has_spun else thread.first_look
+        self._steps = _FIRST_STEPS
+        self._polls_left = b""
+
+    def _cpu(self) -> int:
+        with suppress(OSError):
+            return time.clock_gettime_ns(self._clock)
+        return 0
+
+    def until_stop(self) -> int | None:
+        thread, tracer = self._thread, self._scheduler.tracer
+        while True:
+            note_progress()
+            state, used = procfs.state(thread.tid), self._cpu() - self._began
+            if state == b"S" and not thread.signal:
+                if self._leave_asleep():
+                    return None
+            elif state != b"R":
+                tracer.lifecycle.reap_siblings(thread)
+            elif used >= self._look_at and not self._is_polling() and self._look(used):
+                return None
+            if used > TICK:
+                tracer.ticker.set(TICK)
+            if (status := _next_status(thread)) is not None:
+                return status
+
+    def _is_polling(self) -> bool:
+        """Then it will stop by itself, after the polls that it has been allowed."""
+        before, thread = self._polls_left, self._thread
+        with suppress(MemoryFault):
+            if self._counter:
+                self._polls_left = self._scheduler.copier.read(thread.tid, self._counter, 8)
+        return self._polls_left != before
+
+    def _interrupt(self) -> None:
+        ptrace.request(ptrace.INTERRUPT, self._thread.tid)
+        while (status := _next_status(self._thread)) is None:
+            note_progress()
+            self._scheduler.tracer.lifecycle.reap_siblings(self._thread)
+        if status != ptrace.INTERRUPTED:
+            raise spinning.Stopped(self._thread.use_up_interrupt(status))
+
+    def _look(self, used: int) -> bool:
+        """Returns whether it has set the thread aside. If not, the thread runs again."""
+        thread, scheduler, tracer = self._thread, self._scheduler, self._scheduler.tracer
+        self._interrupt()
+        loop, before = spinning.follow(thread, self._steps), thread.loop
+        self._steps = min(2 * self._steps, _MOST_STEPS)
+        self._look_at = used + min(max(3 * used, self._steps * _STEP_COST), SECOND)
+        thread.first_look = min(self._look_at, _LATEST_FIRST_LOOK)
+        if loop and (loop.closed or loop.places <= thread.process.spin_loops):
+            # A count that is kept in memory does not show, so the loop may yet end by itself.
+            again = before and tracer.now() - thread.spun_since > GIVE_UP
+            if not again or used >= _LAST_CHANCE:
+                _hold_spinner(thread, loop)
+                if again and thread.spun_since < tracer.now():
+                    thread.had_last_chance = True
+                    _hold_spinner(thread, loop)
+                return True
+        elif thread.computed + used > scheduler.hang_limit:
+            raise InputError(
+                f"{procfs.name(thread.tid)} has computed for {scheduler.hang_limit / SECOND:g} s "
+                "with no call, and virtual time waits for it; if that is right, raise hang_limit"
+            )
+        elif used >= (_COMPUTING if not loop else _COUNTING_AGAIN if before else _COUNTING):
+            thread.computed += used
+            if tracer.heap.next_deadline() == NEVER:  # so its result depends on nothing else
+                self._began, self._look_at = self._cpu(), 250 * MS
+                tracer.ready(thread, 0)
+                return True
+            scheduler.note_unrepeatable(thread)
+            if loop:
+                _hold_spinner(thread, loop)
+            else:
+                tracer.ready(thread, _CREEP)
+            return True
+        ptrace.request(ptrace.CONT, thread.tid)
+        return False
+
+    def _leave_asleep(self) -> bool:
+        """For a call that we do not play, such as flock. It is made again, to stop at its end."""
+        thread = self._thread
+        self._interrupt()
+        regs = ptrace.registers(thread.tid)
+        if regs.orig_rax < 0 or (regs.rax not in _RESTARTS and regs.rax != -errno.EINTR):
+            ptrace.request(ptrace.CONT, thread.tid)
+            return False
+        if regs.rax == -errno.EINTR:
+            regs.rax = -ptrace.RESTART_UNLESS_HANDLED
+            ptrace.set_registers(thread.tid, regs)
+        ptrace.request(ptrace.SYSCALL, thread.tid)
+        if (status := thread.await_stop()) != ptrace.AT_CALL:
+            raise spinning.Stopped(status)
+        ptrace.request(ptrace.SYSCALL, thread.tid)
+        call = thread.call = TracedCall(thread, regs)
+        call.name = call_name(call.number)
+        wait = Parked(call, f"the end of {call.name}", lambda: _see_to_sleeper(thread), asleep=True)
+        wait.outside = any(self._scheduler.is_outside(thread.tid, n) for n in call.args[:3])
+        wait.outside |= regs.cs == ptrace.COMPAT_CODE  # whose timeouts are the wall's
+        self._scheduler.park(thread, wait, watch=None)
+        return True
+
+
+def _see_to_sleeper(thread: Tracee) -> None:
+    """Whoever wakes a thread marks it as running at once, so there is nothing to guess."""
+    while (status := ptrace.wait(thread.tid, os.WNOHANG)) in (None, ptrace.AT_FILTER):
+        if status:
+            ptrace.request(ptrace.SYSCALL, thread.tid)
+        elif procfs.state(thread.tid) == b"S":
+            return
+        else:
+            note_progress()
+            os.sched_yield()
+    assert status is not None
+    if status == ptrace.AT_CALL:
+        thread.scheduler.returned(thread, None)
+    else:
+        thread.scheduler.unpark(thread)
+        thread.scheduler.tracer.stopped(thread, status)

@@ -1,0 +1,300 @@
+"""One command in virtual time: what its calls cost, and where its threads wait."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import cast
+
+from nodes.base.env import Env
+from nodes.base.errors import InputError
+from nodes.base.timers import US, Callback
+from nodes.kernel.call import Call
+from nodes.kernel.linux import launch, procfs, ptrace
+from nodes.kernel.linux.launch import Child, Launch
+from nodes.kernel.linux.seccomp import TRACE
+from nodes.kernel.linux.syscalls import architecture, syscall
+from nodes.kernel.processes import Process, Thread
+from nodes.kernel.scheduler import Scheduler, Wait
+from nodes.kernel.tracer.calls.clocks import STEADY_CLOCKS, UPTIME, WALL_CLOCKS, answer_rdtsc
+from nodes.kernel.tracer.idling import Idle, Streak
+from nodes.kernel.tracer.tracee import Parked, TracedCall, TracedProcess, Tracee
+from nodes.kernel.tracer.tracer import Tracer
+
+_LEAST_COST, _COST_BITS = 256, 8  # a call takes 256 to 511 ns
+_LEAST_WAKING, _WAKING_BITS = US, 11  # and a thread that has waited, 1 to 3 µs
+_POLLS_IN_A_ROW = 3  # that show a loop of nothing else
+_NO_RANDOM_ADDRESSES, _PR_SET_TSC, _TSC_TRAPS = 0x40000, 26, 2
+_TERMINAL = os.makedev(5, 0)  # /dev/tty
+
+
+class LabScheduler(Scheduler):
+    virtual, action = True, TRACE
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        env: Env,
+        hang_limit: int,
+        on_exit: Callback,
+        on_crash: Callable[[Exception], None],
+    ) -> None:
+        """`hang_limit` is the CPU time for which a thread may compute with no call."""
+        if architecture().name != "x86_64":
+            raise InputError("commands in virtual time need x86-64; run them in real time")
+        super().__init__(env, on_exit, on_crash)
+        tracer.join(self)
+        self.tracer, self.poller, self.hang_limit = tracer, tracer.poller, hang_limit
+        self.chance = env.stream(f"threads/{tracer.started}")
+        self.entropy = env.stream(f"entropy/{tracer.started}")
+        neighbours = (other.idlers for other in tracer.commands[:-1] if other.env is env)
+        self.idlers: dict[Tracee, None] = next(neighbours, {})
+        """The node's threads that are held because they keep finding nothing."""
+        self.listener = -1
+        self._inherited: set[tuple[int, int]] = set()
+        self._noted = False
+
+    def traced(self) -> list[TracedProcess]:
+        return cast(list[TracedProcess], list(self.processes.processes.values()))
+
+    def time(self, clock: int) -> int | None:
+        """None for a clock that is not the lab's."""
+        if clock in WALL_CLOCKS:
+            return self.tracer.epoch_ns + self.tracer.now()
+        return UPTIME + self.tracer.now() if clock in STEADY_CLOCKS else None
+
+    def start(self, how: Launch) -> Child:
+        child = launch.launch(how, self._seize, _prepare)
+        self.listener = child.listener
+        thread = self.tracer.lifecycle.add(child.pid, TracedProcess(child.pid, self, None))
+        if not procfs.read(f"/proc/{child.pid}/personality").strip().endswith(b"40000"):
+            self.env.log(
+                "kernel",
+                "note",
+                why="the command's addresses differ from run to run, since personality() may not "
+                "fix them here; in Docker, add --security-opt seccomp=unconfined",
+            )
+        if how.has_terminal:
+            numbers = map(int, os.listdir(f"/proc/{child.pid}/fd"))
+            files = (procfs.descriptor(child.pid, number) for number in numbers)
+            self._inherited = {(file.st_dev, file.st_ino) for file in files if file}
+        self.tracer.lifecycle.execed(thread)
+        return child
+
+    def _seize(self, pid: int, go: Callback) -> None:
+        """Returns once it has become the program, or has failed to."""
+        try:
+            ptrace.request(ptrace.SEIZE, pid, ptrace.CONTROL)
+        except PermissionError:
+            raise InputError(
+                "virtual time needs ptrace, which is forbidden here; run in real time, or allow "
+                "ptrace in the container's seccomp profile, and do not run rdmalab itself under "
+                "strace -f"
+            ) from None
+        go()
+        while (status := os.waitpid(pid, ptrace.ALL_CHILDREN)[1]) >> 16 != ptrace.EXEC:
+            if not os.WIFSTOPPED(status):
+                raise ChildProcessError
+            # The child is still Python, which reads the cycle counter if it is being profiled.
+            is_ours = status >> 16 or answer_rdtsc(self, pid)
+            ptrace.request(ptrace.CONT, pid, 0 if is_ours else os.WSTOPSIG(status))
+
+    async def serve(self) -> None:
+        await self.tracer.serve()
+
+    # What a call costs
+
+    def returned(self, thread: Tracee, idle: Idle | None) -> None:
+        """Its call has been answered."""
+        if thread.wait:
+            self.unpark(thread)
+            thread.streak, thread.progressed, thread.unpaid = None, True, 0
+            self.tracer.ready(thread, _LEAST_WAKING + self.chance.getrandbits(_WAKING_BITS))
+        else:
+            self.hold(thread, idle)
+
+    def hold(self, thread: Tracee, idle: Idle | None) -> None:
+        cost, thread.unpaid = _LEAST_COST + self.chance.getrandbits(_COST_BITS), 0
+        if idle is None:
+            thread.streak, thread.progressed = None, True
+            thread.process.cpu += cost
+            self.tracer.ready(thread, cost)
+            return
+        now = self.tracer.now()
+        streak = thread.streak = thread.streak or Streak(now)
+        streak.polls = streak.polls + 1 if idle.context else 0
+        made, streak.free_polls, streak.context = streak.free_polls + 1, 0, idle.context
+        if streak.polls > _POLLS_IN_A_ROW:
+            hold = streak.hold_for_polls(idle, now, made)
+        else:
+            hold = streak.hold(idle, now)
+        thread.process.cpu += max(cost, hold or 0)
+        if hold is None or hold > cost:
+            self.set_aside(thread, hold)
+        else:
+            self.tracer.ready(thread, cost)
+
+    def set_aside(self, thread: Tracee, hold: int | None) -> None:
+        """Until something changes, or at most for `hold`."""
+        self.idlers[thread] = None
+        thread.delay = None
+        if hold is not None:
+            self.tracer.ready(thread, hold)
+
+    def stir(self) -> None:
+        if self.idlers:
+            now = self.tracer.now()
+            for thread in self.idlers:
+                if thread.streak:
+                    thread.streak.tries.clear()
+                if thread.timer.deadline > now + _LEAST_COST:
+                    self.tracer.ready(thread, _LEAST_COST)
+            self.idlers.clear()
+
+    def found_nothing(self, call: Call, what: str, finish: Callback) -> None:
+        cast(TracedCall, call).idle = Idle(what, what)
+        finish()
+
+    def note_unrepeatable(self, thread: Tracee) -> None:
+        if not self._noted:
+            self._noted = True
+            why = (
+                f"{procfs.name(thread.tid)} ran for so long with no call that it was set aside by "
+                "its CPU time, so this run may not repeat exactly"
+            )
+            self.env.log("kernel", "note", why=why)
+
+    # Waits
+
+    def deadline(self, call: TracedCall, timeout: int | None) -> int | None:
+        """A call that restarts, as after SIGSTOP, keeps the one that it had."""
+        before, call.thread.interrupted = call.thread.interrupted, None
+        if before and before[0] == call.identity:
+            return before[1]
+        return None if timeout is None else self.tracer.now() + timeout
+
+    def park(
+        self,
+        thread: Tracee,
+        wait: Parked,
+        expire: Callback | None = None,
+        watch: Iterable[tuple[int, int]] | None = (),
+    ) -> Parked:
+        """It is tried again if a descriptor of `watch` shows its events; with None, always."""
+        tracer, thread.wait = self.tracer, wait
+        if expire and wait.deadline is not None:
+            work = partial(tracer.guard, thread, wait.call.attempt, expire)
+            wait.timer = self.env.later(max(wait.deadline - tracer.now(), 0), wait.what, work)
+        if watch is None or not self._watch(wait, watch):
+            tracer.unwatched[wait] = None
+        if wait.outside:
+            tracer.count_outside(1)
+        return wait
+
+    def _watch(self, wait: Parked, wanted: Iterable[tuple[int, int]]) -> bool:
+        def hopeful(events: int) -> None:
+            self.tracer.hopeful[wait] = None
+
+        for number, events in wanted:
+            try:
+                descriptor = self.processes.borrow(wait.call.tid, number)
+            except OSError:
+                return False
+            wait.on_end.append(partial(os.close, descriptor))
+            with suppress(PermissionError):  # a plain file, whose state never changes
+                self.poller.watch(descriptor, events | select.EPOLLET, hopeful)
+                wait.on_end.append(partial(self.poller.unwatch, descriptor))
+        return True
+
+    def unpark(self, thread: Tracee) -> None:
+        if wait := thread.wait:
+            thread.wait = None
+            self.tracer.unwatched.pop(wait, None)
+            if wait.timer:
+                wait.timer.stop()
+            for cleanup in reversed(wait.on_end):
+                cleanup()
+            if wait.outside:
+                self.tracer.count_outside(-1)
+
+    @property
+    def has_outside(self) -> bool:
+        return bool(self._inherited)
+
+    def is_outside(self, tid: int, number: int) -> bool:
+        """Whether a descriptor leads to our own caller, as standard input does."""
+        file = procfs.descriptor(tid, number) if self._inherited else None
+        return file is not None and self.leads_outside(file)
+
+    def leads_outside(self, file: os.stat_result) -> bool:
+        is_terminal = stat.S_ISCHR(file.st_mode) and file.st_rdev == _TERMINAL
+        return is_terminal or (file.st_dev, file.st_ino) in self._inherited
+
+    def block(self, call: Call, what: str, retry: Callback) -> Wait:
+        thread = cast(TracedCall, call).thread
+        return thread.wait or self.park(thread, Parked(call, what, retry))
+
+    def wake(self, wait: Wait) -> None:
+        if (thread := cast(TracedCall, wait.call).thread).wait is wait:
+            self.tracer.guard(thread, wait.call.attempt, wait.resume)
+
+    def notify_runnable(self) -> None:
+        self.tracer.notify_runnable()
+
+    # For the kernel
+
+    def real_path(self, path: bytes) -> bytes:
+        return self.tracer.ids.in_path(path)
+
+    def signal(self, number: int) -> None:
+        if (first := cast(TracedProcess | None, self.processes.first)) and first.alive:
+            self.deaths.excuse(first.pid)
+            self.tracer.signals.signal_now(first, number)
+
+    def is_over(self) -> bool:
+        return not self.processes.processes
+
+    def is_running(self, process: Process) -> bool:
+        return False
+
+    def doings(self, names: dict[int, str]) -> Iterator[tuple[Thread, str]]:
+        for process in self.traced():
+            for thread in process.threads.values():
+                yield thread, _doing(thread)
+
+    def kill(self) -> None:
+        self.deaths.closing = True
+        for process in (processes := self.traced()):
+            process.signal(signal.SIGKILL)
+        for process in processes:
+            self.tracer.lifecycle.bury(process)
+
+    def close(self) -> None:
+        self.closed = True
+        if self.listener >= 0:
+            os.close(self.listener)
+        self.tracer.leave(self)
+
+
+def _prepare() -> None:
+    """In the child, just before it becomes the program."""
+    with suppress(OSError):
+        syscall("personality", _NO_RANDOM_ADDRESSES)
+    syscall("prctl", _PR_SET_TSC, _TSC_TRAPS, 0, 0, 0)
+
+
+def _doing(thread: Tracee) -> str:
+    if thread.halted:
+        return "has been stopped by a signal"
+    if thread.wait:
+        return f"waits for {thread.wait.what}"
+    if thread.loop:
+        return "spins on memory"
+    if thread.streak and (thread.streak.what or thread.streak.reads_clock):
+        return f"waits for {thread.streak.what or 'the clock, which it reads in a loop'}"
+    return "runs"

@@ -1,0 +1,89 @@
+"""Tells a thread that spins on memory from one that computes, by stepping through its loop.
+
+A spinning thread comes back to exactly the state that it had, or differs only in a count of its
+spins. One that computes does neither.
+"""
+
+import ctypes
+import struct
+from contextlib import suppress
+from typing import NamedTuple
+
+from nodes.kernel.linux import ptrace
+from nodes.kernel.tracer.tracee import Tracee
+from nodes.verbs.memory import MemoryFault
+
+_STACK = 512  # bytes around the stack pointer, where unoptimised code keeps its counters
+_FLOATING = 512
+_MOST_COUNTERS, _LARGEST_STEP, _ROUNDS = 3, 16, 3
+
+
+class Loop(NamedTuple):
+    closed: bool  # it came back to the very same state, so only a change in memory ends it
+    places: frozenset[int]  # the addresses of its instructions
+    state: bytes  # in which the thread has been left
+    length: int  # in instructions
+
+
+class Stopped(Exception):
+    """The thread has left its loop for a stop of another kind."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+def _state(thread: Tracee) -> tuple[int, bytes]:
+    regs, stack = ptrace.registers(thread.tid), bytes(_STACK)
+    ptrace.request(ptrace.GETFPREGS, thread.tid, floating := ctypes.create_string_buffer(_FLOATING))
+    with suppress(MemoryFault):
+        stack = thread.scheduler.copier.read(thread.tid, regs.rsp - _STACK // 4, _STACK)
+    regs.orig_rax = regs.eflags = 0  # these also say how the thread came to stop
+    return regs.rip, bytes(regs) + floating.raw + stack
+
+
+def _step(thread: Tracee) -> None:
+    ptrace.request(ptrace.SINGLESTEP, thread.tid)
+    if (status := ptrace.wait(thread.tid)) is None:
+        ptrace.request(ptrace.INTERRUPT, thread.tid)  # it may have gone to sleep in a call
+        while (status := ptrace.wait(thread.tid)) is None:
+            pass
+        status = thread.use_up_interrupt(status)
+    if status != ptrace.STEPPED:
+        raise Stopped(status)
+
+
+def follow(thread: Tracee, most: int) -> Loop | None:
+    """Steps a stopped thread through at most `most` instructions. Raises Stopped."""
+    path: list[tuple[int, bytes]] = []
+    seen: dict[bytes, int] = {}
+    for _ in range(most):
+        place, state = _state(thread)
+        if state in seen:
+            cycle = path[seen[state] :]
+            # Where it was interrupted is chance, so it is always left at the same place.
+            for _ in range(cycle.index(first := min(cycle))):
+                _step(thread)
+            return Loop(True, frozenset(at for at, _ in cycle), first[1], len(cycle))
+        seen[state] = len(path)
+        path.append((place, state))
+        _step(thread)
+    return _counting(path)
+
+
+def _counting(path: list[tuple[int, bytes]]) -> Loop | None:
+    visits = [index for index, (place, _) in enumerate(path) if place == path[-1][0]]
+    if len(visits) <= _ROUNDS:
+        return None
+    states = [struct.unpack(f"{len(path[0][1]) // 4}i", path[at][1]) for at in visits[-_ROUNDS:]]
+    first, second = (
+        [
+            after - before
+            for before, after in zip(*states[n : n + 2], strict=True)
+            if after != before
+        ]
+        for n in (0, 1)
+    )
+    if first != second or len(first) > _MOST_COUNTERS or any(abs(n) > _LARGEST_STEP for n in first):
+        return None
+    cycle = path[visits[-2] : visits[-1]]
+    return Loop(False, frozenset(place for place, _ in cycle), b"", len(cycle))

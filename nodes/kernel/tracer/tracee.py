@@ -1,0 +1,241 @@
+"""A traced thread, and the call at which it has stopped."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import select
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from nodes.base.progress import note_progress
+from nodes.base.timers import MS, Callback, Timer
+from nodes.kernel.call import Call
+from nodes.kernel.linux import ptrace, seccomp
+from nodes.kernel.linux.ptrace import Gone, Registers
+from nodes.kernel.linux.syscalls import architecture
+from nodes.kernel.processes import Process, Thread
+from nodes.kernel.scheduler import Wait
+from nodes.kernel.tracer.idling import Idle, Streak
+
+if TYPE_CHECKING:
+    from nodes.kernel.tracer.scheduler import LabScheduler
+    from nodes.kernel.tracer.spinning import Loop
+
+RECEIVING = seccomp.Within(5, 0x52444D47, 0x52444D47)
+"""Marks a getppid that we make in a thread's name, since only a notification can give it a file."""
+_WORD = (1 << 64) - 1
+
+
+class TracedProcess(Process):
+    threads: dict[int, Tracee]  # type: ignore[assignment]
+
+    def __init__(self, pid: int, scheduler: LabScheduler, parent: TracedProcess | None) -> None:
+        super().__init__(pid)
+        self.scheduler = scheduler
+        self.parent = parent
+        self.on_leaving: Callback | None = None  # lets the parent go on from vfork
+        self.on_end: list[Callback] = []
+        self.cpu = self.cpu_step = 0  # the lab time that its calls have taken, and its last step
+        self.spin_loops: frozenset[int] = frozenset()  # the code of loops that proved to be waits
+        self.zombies: list[int] = []
+        self.stopping = False  # by SIGSTOP
+
+
+@dataclass(eq=False)
+class Parked(Wait):
+    """`resume` tries the call again."""
+
+    restart: int = ptrace.RESTART  # what a signal makes of the call
+    deadline: int | None = None
+    tried: bool = False  # only the real kernel knows whether it would still block
+    asleep: bool = False  # in the real kernel, in a call that we do not play
+    outside: bool = False  # for something that is no part of the run
+    on_signal: Callback | None = None
+    on_end: list[Callback] = field(default_factory=list)
+
+
+class Tracee(Thread):
+    process: TracedProcess
+    timer: Timer
+    """Gives it its next turn."""
+
+    def __init__(self, tid: int, process: TracedProcess, number: int) -> None:
+        super().__init__(tid, process, number)
+        self.scheduler = process.scheduler
+        self.call: TracedCall | None = None  # the latest
+        self.wait: Parked | None = None
+        self.delay: int | None = None  # during its turn: when it can go on, or None if it waits
+        self.pending: Callback | None = None  # for its next turn, in place of running
+        self.signal = 0  # that it takes when it goes on
+        self.halted = False  # by SIGSTOP, or by the tracer that a sanitizer starts
+        self.overdue = False  # its turn came while it was halted
+        self.progressed = True  # its last call did something, so it may now change memory
+        self.unpaid = 0  # calls that it has been let through at no cost
+        self.streak: Streak | None = None
+        self.loop: Loop | None = None  # in which it was left spinning on memory
+        self.has_spun = self.had_last_chance = False
+        self.spun_since = self.spin_until = 0
+        self.first_look = 2 * MS  # of CPU time with no call, after which we see what it is doing
+        self.computed = 0  # CPU time since its last call
+        self.interrupted: tuple[Hashable, int] | None = None  # a call that restarts, and its end
+
+    def await_stop(self) -> int:
+        """For a thread that runs none of its own code meanwhile."""
+        while (status := ptrace.wait(self.tid)) is None:
+            note_progress()
+        if not os.WIFSTOPPED(status) or status >> 16 == ptrace.EXIT:
+            raise Gone(self.tid)
+        return status
+
+    def use_up_interrupt(self, status: int) -> int:
+        """One that came just after a stop would disturb the call there, so that is begun anew."""
+        if status != ptrace.AT_FILTER:
+            return status
+        regs = ptrace.registers(self.tid)
+        regs.rax, regs.orig_rax, regs.rip = regs.orig_rax, -1, regs.rip - 2
+        ptrace.set_registers(self.tid, regs)
+        status = ptrace.INTERRUPTED
+        while status in (ptrace.INTERRUPTED, ptrace.STEPPED):
+            ptrace.request(ptrace.CONT, self.tid)
+            status = self.await_stop()
+        return status
+
+
+class TracedCall(Call):
+    """Handlers may change `args`; the program gets its own registers back."""
+
+    __slots__ = ("_hooks", "_notice", "_patches", "entered", "idle", "regs", "thread")
+
+    def __init__(self, thread: Tracee, regs: Registers) -> None:
+        self.thread, self.regs = thread, regs
+        self.tid, self.copier = thread.tid, thread.scheduler.copier
+        self.number = regs.orig_rax
+        self.args = [regs.rdi, regs.rsi, regs.rdx, regs.r10, regs.r8, regs.r9]
+        self.answered = False
+        self.entered = True  # the thread stands before the call, and not behind it
+        self.idle: Idle | None = None  # set before the answer, if the call has achieved nothing
+        self._hooks: list[Callable[[int], int]] | None = None
+        self._patches: dict[int, bytes] | None = None
+        self._notice = 0
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for a call and its restart."""
+        return self.number, self.regs.rsp, *self.args
+
+    def then(self, hook: Callable[[int], int]) -> None:
+        """Has the result go through `hook`, whoever gives it."""
+        self._hooks = [hook, *(self._hooks or ())]
+
+    def patch(self, address: int, data: bytes) -> None:
+        """The real kernel finds `data` at that address, and the program never does."""
+        self._patches = (self._patches or {}) | {address: data}
+
+    def substitute(self, index: int, data: bytes) -> None:
+        self.change(index, address := ptrace.below_stack(self.regs, len(data)))
+        self.patch(address, data)
+        self.proceed()
+
+    def change(self, index: int, value: int) -> None:
+        if value & _WORD != self.args[index]:
+            self.args[index] = value & _WORD
+            self._patches = self._patches or {}
+
+    def run(self, may_block: bool = False) -> int:
+        """Has the real kernel make the call now, and gives its result without answering.
+
+        With `may_block` the kernel sees an interrupt pending, so a call that would have to wait
+        comes back at once, as it would for a signal.
+        """
+        if self._patches is None:
+            return self._run(may_block)
+        saved = {at: self.read(at, len(data)) for at, data in self._patches.items()}
+        self._load(self.number, self.args)
+        for address, data in self._patches.items():
+            self.write(address, data)
+        result = self._run(may_block)
+        for address, data in saved.items():
+            self.write(address, data)
+        return result
+
+    def run_other(self, name: str, *args: int, may_block: bool = False) -> int:
+        """As `run`, for another call in the place of this one."""
+        self._load(architecture().numbers[name], list(args))
+        return self._run(may_block)
+
+    def _load(self, number: int, args: list[int]) -> None:
+        regs = Registers.from_buffer_copy(self.regs)
+        regs.orig_rax = number
+        for name, value in zip(ptrace.ARGUMENTS, args, strict=False):
+            setattr(regs, name, value)
+        ptrace.set_registers(self.tid, regs)
+
+    def _run(self, may_block: bool) -> int:
+        if may_block:
+            ptrace.request(ptrace.INTERRUPT, self.tid)
+        ptrace.request(ptrace.CONT if may_block else ptrace.SYSCALL, self.tid)
+        return self._await_result()
+
+    def _await_result(self) -> int:
+        self.entered = False
+        if (status := self.thread.await_stop()) not in (ptrace.AT_CALL, ptrace.INTERRUPTED):
+            self.thread.scheduler.tracer.signals.halted(self.thread, status)
+        result: int = ptrace.registers(self.tid).rax
+        return result
+
+    def rewind(self, restart: int) -> None:
+        """Leaves the thread as a signal would that has interrupted the call."""
+        if self.entered:
+            self._load(-1, [])
+            self._run(may_block=True)
+        self.leave(-restart)
+
+    def leave(self, value: int) -> None:
+        regs = self.regs
+        regs.rax, regs.orig_rax = value, -1 if self.entered else self.number
+        ptrace.request(ptrace.SETREGS, self.tid, ctypes.byref(regs))
+
+    def answer(self, value: int = 0) -> None:
+        scheduler = self.thread.scheduler
+        if self._notice:
+            seccomp.respond(scheduler.listener, self._notice)
+            self._await_result()
+        hooks, self._hooks, self._notice = self._hooks, None, 0
+        for hook in hooks or ():
+            value = hook(value)
+        self.answered = True
+        self.leave(value)
+        scheduler.returned(self.thread, self.idle)
+
+    def carry_out(self) -> None:
+        if self._hooks or self._patches is not None:
+            self.idle = self.idle or Idle(self.number)
+            self.answer(self.run())
+        else:
+            self.answered = True
+            self.thread.unpaid += 1
+            self.thread.scheduler.tracer.ready(self.thread, 0)
+
+    def give(self, descriptor: int, cloexec: bool, number: int | None = None) -> int:
+        listener = self.thread.scheduler.listener
+        if not self._notice:
+            self._load(architecture().numbers["getppid"], [0] * 5 + [RECEIVING.lowest])
+            ptrace.request(ptrace.SYSCALL, self.tid)
+            self._notice = self._await_notice(listener)
+        return seccomp.add_descriptor(listener, self._notice, descriptor, cloexec, number)
+
+    def _await_notice(self, listener: int) -> int:
+        """A pending signal would take the thread out of its wait before we have seen it there."""
+        while not (_is_readable(listener) and (notification := seccomp.receive(listener))):
+            if ptrace.wait(self.tid, os.WNOHANG) is not None:
+                self.entered = False
+                raise OSError(ptrace.RESTART_ALWAYS, "a signal comes first")
+        return notification[0]
+
+
+def _is_readable(descriptor: int) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return any(events & select.POLLIN for _, events in poller.poll(1))

@@ -1,0 +1,229 @@
+"""Runs the threads of all of a lab's commands, one at a time, each up to its next stop.
+
+Each thread has a timer on the lab's heap, which gives it its turn. Every call takes a little lab
+time, drawn from the seed, so the heap fixes the order. A thread that must wait has no timer armed.
+"""
+
+import os
+import select
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import TYPE_CHECKING
+
+import trio
+
+from nodes.base.timers import MS, Callback, Timer, Timers
+from nodes.base.waiting import ignored_wait, outside_wait
+from nodes.kernel.linux import ptrace
+from nodes.kernel.linux.ptrace import Gone
+from nodes.kernel.linux.syscalls import libc, syscall
+from nodes.kernel.scheduler import Poller
+from nodes.kernel.tracer.calls.clocks import pack_time
+from nodes.kernel.tracer.calls.futexes import Futexes
+from nodes.kernel.tracer.calls.identity import Identities
+from nodes.kernel.tracer.idling import Idle
+from nodes.kernel.tracer.lifecycle import Lifecycle
+from nodes.kernel.tracer.running import TICK, run
+from nodes.kernel.tracer.signals import Signals
+from nodes.kernel.tracer.tracee import Parked, TracedCall, Tracee
+
+if TYPE_CHECKING:
+    from nodes.kernel.tracer.scheduler import LabScheduler
+
+_BURST = 256  # calls in a row, after which trio gets a chance to see to signals
+_MOST_UNPAID = 8
+_LOOK_FOR_SIGNALS = 50 * MS  # of the wall's, while a thread waits for the outside
+
+
+class Tracer:
+    """One for each lab, since a program on one node can wake one on another, through TCP."""
+
+    def __init__(
+        self, timers: Timers, epoch_ns: int, reserve: Callable[[], AbstractContextManager[str]]
+    ) -> None:
+        """`reserve` gives a block of loopback addresses that no other run uses."""
+        self.now, self.heap, self.epoch_ns = timers.now, timers.heap, epoch_ns
+        self._reserve, self._held = reserve, ExitStack()
+        self.real_block = ""
+        self.commands: list[LabScheduler] = []
+        self.threads: dict[int, Tracee] = {}
+        self.ids, self.futexes = Identities(), Futexes()
+        self.signals, self.lifecycle = Signals(self), Lifecycle(self)
+        self.next: deque[Callback] = deque()
+        """Work on other threads, for when the present one has been dealt with."""
+        self.hopeful: dict[Parked, None] = {}
+        """Calls that may now go through."""
+        self.unwatched: dict[Parked, None] = {}
+        """Calls that are tried after every turn, since nothing would tell us of a change."""
+        self.started = 0  # commands so far
+        self._current: Tracee | None = None
+        self._busy = False
+        self._outside = 0  # threads that wait for something outside the run
+        self._soon = Timer(timers, "the commands' threads", self.settle)
+        self._listening, self._scope = trio.StrictFIFOLock(), trio.CancelScope()
+
+    def join(self, command: "LabScheduler") -> None:
+        if not self.commands:
+            self.real_block = self._held.enter_context(self._reserve())
+            self.poller, self.ticker = Poller(), ptrace.Ticker()
+            self._alarm = syscall("timerfd_create", 1, os.O_CLOEXEC | os.O_NONBLOCK)
+            self.poller.watch(self._alarm, select.EPOLLIN, self._look_for_signals)
+            self.cores = os.sched_getaffinity(0)
+            with suppress(OSError):  # a stop is several times cheaper if all share one core
+                os.sched_setaffinity(0, {libc().sched_getcpu()})
+        self.commands.append(command)
+        self.started += 1
+
+    def leave(self, command: "LabScheduler") -> None:
+        self.commands.remove(command)
+        if self.commands:
+            self.notify_runnable()  # the end of one command's sockets may wake another
+            return
+        self._soon.stop()
+        self.next.clear()
+        self._held.close()
+        self.ticker.close()
+        self.poller.epoll.close()
+        os.close(self._alarm)
+        with suppress(OSError):
+            os.sched_setaffinity(0, self.cores)
+
+    # Turns
+
+    def ready(self, thread: Tracee, delay: int) -> None:
+        if thread is self._current:
+            thread.delay = delay
+        else:
+            thread.timer.start(delay)
+
+    def turn(self, thread: Tracee) -> None:
+        self._current, self._busy = thread, True
+        thread.scheduler.idlers.pop(thread, None)
+        self.ticker.set(TICK)
+        try:
+            self.guard(thread, self._go_on, thread)
+        finally:
+            self.ticker.set(0)
+            self._current, self._busy = None, False
+            if self.next or not thread.process.alive:
+                self.notify_runnable()
+
+    def guard(self, thread: Tracee, work: Callable[..., object], *args: object) -> None:
+        try:
+            try:
+                work(*args)
+            except Gone:
+                self.lifecycle.bury(thread.process)
+        except Exception as error:
+            thread.scheduler.on_crash(error)
+
+    def _go_on(self, thread: Tracee) -> None:
+        calls, advance, idlers = 0, self.heap.advance, thread.scheduler.idlers
+        while not thread.halted:
+            thread.delay = None
+            if work := thread.pending:
+                thread.pending = None
+                work()
+            else:
+                self._to_next_stop(thread)
+            self._settle()
+            if (delay := thread.delay) is None or not thread.process.alive:
+                return
+            calls += 1
+            if delay and (calls >= _BURST or not advance(self.now() + delay)):
+                thread.timer.start(delay)
+                return
+            idlers.pop(thread, None)
+        thread.overdue = True
+
+    def _to_next_stop(self, thread: Tracee) -> None:
+        progressed, thread.progressed = thread.progressed, False
+        status = run(thread)
+        if progressed:
+            thread.scheduler.stir()
+        if status is not None:
+            self.stopped(thread, status)
+
+    def stopped(self, thread: Tracee, status: int) -> None:
+        """Deals with a stop of any kind."""
+        if status == ptrace.AT_FILTER:
+            self._called(thread)
+        elif not os.WIFSTOPPED(status):
+            self.lifecycle.bury(thread.process, status)
+        elif status in (ptrace.INTERRUPTED, ptrace.AT_CALL):
+            self.ready(thread, 0)
+        elif status >> 16 in (0, ptrace.STOP):
+            self.signals.stopped(thread, status)
+        else:
+            self.lifecycle.event(thread, status >> 16)
+
+    def _called(self, thread: Tracee) -> None:
+        call = thread.call = TracedCall(thread, ptrace.registers(thread.tid))
+        rows = thread.scheduler.rows.get(call.number)
+        # The first is for the program's own filter, which has asked for a tracer.
+        if not rows or call.regs.cs == ptrace.COMPAT_CODE:
+            self.ready(thread, 0)
+            return
+        call.name, call.rows = rows[0].trap.name, iter(rows)
+        if thread.unpaid < _MOST_UNPAID:
+            call.attempt(call.proceed)
+        else:  # a loop of calls that we only pass on must let time move too
+            thread.pending = lambda: call.attempt(call.proceed)
+            thread.scheduler.hold(thread, Idle(None))
+
+    # What a turn has changed for others
+
+    def notify_runnable(self) -> None:
+        if self.commands and not self._soon.armed and (not self._busy or self.unwatched):
+            self._soon.start(0)
+
+    def settle(self) -> None:
+        if self._busy or not self.commands:
+            return
+        self._busy = True
+        self.ticker.set(TICK)
+        try:
+            self._settle()
+        finally:
+            self.ticker.set(0)
+            self._busy = False
+
+    def _settle(self) -> None:
+        """Signals come first: our own look at a program's epoll would disarm a signalfd in it."""
+        if self.unwatched:
+            self.hopeful |= self.unwatched
+        while self.next or self.poller.serve_ready() or self.hopeful:
+            if self.next:
+                self.next.popleft()()
+                continue
+            waits = sorted(self.hopeful, key=lambda wait: self.ids.shown(wait.call.tid))
+            self.hopeful.clear()
+            for wait in waits:
+                if (thread := self.threads.get(wait.call.tid)) and thread.wait is wait:
+                    self.guard(thread, self.signals.retry, thread)
+
+    # The world outside the run
+
+    def count_outside(self, change: int) -> None:
+        before, self._outside = self._outside, self._outside + change
+        if bool(before) != bool(self._outside):
+            period = pack_time(_LOOK_FOR_SIGNALS if self._outside else 0)
+            syscall("timerfd_settime", self._alarm, 0, period + period, 0)
+            self._scope.cancel()
+
+    def _look_for_signals(self, events: int) -> None:
+        """A parked thread does not notice Ctrl-C by itself."""
+        with suppress(BlockingIOError):
+            os.read(self._alarm, 8)
+        for command in self.commands:
+            for process in command.traced():
+                self.signals.sent(process)
+
+    async def serve(self) -> None:
+        async with self._listening:
+            while True:
+                declared = outside_wait() if self._outside else ignored_wait()
+                with declared, trio.CancelScope() as self._scope:
+                    await trio.lowlevel.wait_readable(self.poller.epoll.fileno())
+                    self.settle()

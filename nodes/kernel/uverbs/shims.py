@@ -1,0 +1,102 @@
+"""A few instructions that we put between a program and its provider, through function pointers.
+
+Polls and posts of receives only touch a ring. In virtual time a shim ends each with a marked
+system call, so that the lab sees it.
+"""
+
+import errno
+import struct
+from contextlib import suppress
+from typing import NamedTuple
+
+from nodes.kernel.call import Call
+from nodes.kernel.linux.memory import mappings, overwrite_code
+from nodes.kernel.linux.seccomp import Within
+from nodes.kernel.linux.syscalls import architecture
+from nodes.verbs.memory import MemoryFault
+
+
+class Verb(NamedTuple):
+    name: str
+    slot: int  # the offset of its pointer
+    nothing: int | None = None  # what it gives if the CQ is empty
+
+
+VERBS = (
+    Verb("poll_cq", 96, 0),
+    Verb("post_srq_recv", 168),
+    Verb("post_recv", 216),
+    Verb("poll_cq", 144, errno.ENOENT),  # ibv_start_poll, in ibv_cq_ex; the others in ibv_context
+)
+FREE_POLLS, COMMAND_FD = 256, 264
+"""The first is a slot of ibv_context that nothing has used since libibverbs 1.1."""
+RETURNED = Within(5, 0x52444D56, 0x52444D56)
+
+_POINTER = struct.Struct("Q")
+_SHIM, _ROOM = 80, 4 * 80  # bytes for each, and for all
+_NEAR = 1 << 20  # the provider's functions lie together
+
+
+def _shim(number: int, original: int) -> bytes:
+    # push rdi, rsi, rdx; mov rax, original; call rax; pop rdx, rsi, rdi
+    code = b"\x57\x56\x52\x48\xb8" + _POINTER.pack(original) + b"\xff\xd0\x5a\x5e\x5f"
+    if (nothing := VERBS[number].nothing) is not None:
+        # cmp eax, nothing; jne on; mov rcx, [rdi]; dec qword [rcx + FREE_POLLS]; js on; ret
+        code += b"\x83\xf8%c\x75\x0d\x48\x8b\x0f\x48\xff\x89" % nothing
+        code += struct.pack("<I", FREE_POLLS) + b"\x78\x01\xc3"
+    # mov r10d, eax; mov r8d, number; mov r9d, mark; mov eax, getppid; syscall; xor r9d, r9d; ret
+    marks = b"\x41\xb8", number, b"\x41\xb9", RETURNED.lowest, b"\xb8"
+    marked = struct.pack("<2sI2sIsI", *marks, architecture().numbers["getppid"])
+    return code + b"\x41\x89\xc2" + marked + b"\x0f\x05\x45\x31\xc9\xc3"
+
+
+class Shims:
+    """Those of one context."""
+
+    def __init__(self) -> None:
+        self.context = 0  # the address of its ibv_context, once that has been checked
+        self._place = self._provider = 0
+
+    def cover_context(self, call: Call, cq: int) -> None:
+        """`cq` is the address of a CQ that the program is creating."""
+        if self.context:
+            return
+        with suppress(MemoryFault, OSError):
+            context = _pointer(call, cq)
+            if call.read(context + COMMAND_FD, 4) != struct.pack("I", call.args[0] & 0xFFFFFFFF):
+                return  # it makes its commands without libibverbs
+            self.context, self._provider = context, _pointer(call, context + VERBS[0].slot)
+            call.write(context + FREE_POLLS, bytes(_POINTER.size))
+            for number, verb in enumerate(VERBS[:-1]):
+                original = _pointer(call, context + verb.slot)
+                self._put(call, number, context + verb.slot, _shim(number, original))
+
+    def cover_cq(self, call: Call, cq: int) -> None:
+        """For a CQ whose creation has returned. Only an extended one has pointers of its own."""
+        with suppress(MemoryFault, OSError):
+            slot, number = cq + VERBS[-1].slot, len(VERBS) - 1
+            start = _pointer(call, slot)
+            if self.context and abs(start - self._provider) < _NEAR:
+                self._put(call, number, slot, _shim(number, start))
+
+    def _put(self, call: Call, number: int, slot: int, code: bytes) -> None:
+        self._place = self._place or _find_room(call, self._provider)
+        overwrite_code(call.tid, self._place + number * _SHIM, code)
+        call.write(slot, _POINTER.pack(self._place + number * _SHIM))
+
+
+def _pointer(call: Call, address: int) -> int:
+    return int.from_bytes(call.read(address, _POINTER.size), "little")
+
+
+def _find_room(call: Call, provider: int) -> int:
+    """In the padding behind some library's code: the provider's own, if that has enough."""
+    mark = b"rdmalab\0"
+    code = [mapping for mapping in mappings(call.tid) if mapping.rights == b"r-xp" and mapping.name]
+    for mapping in sorted(code, key=lambda mapping: not mapping.start <= provider < mapping.end):
+        start = mapping.end - _ROOM - len(mark)
+        tail = call.read(start - 16, _ROOM + len(mark) + 16)
+        if tail.endswith(mark) or not any(tail):
+            overwrite_code(call.tid, start + _ROOM, mark)
+            return start
+    raise OSError(errno.ENOSPC, "no library has room for the shims")

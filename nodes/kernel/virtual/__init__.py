@@ -1,1 +1,0 @@
-"""Unmodified programs in virtual time."""
