@@ -98,7 +98,7 @@ FORMATS = {
         "{ struct ib_uverbs_cmd_hdr first; struct ib_uverbs_post_send post; }",
         "",
         "post.qp_handle",
-        "post.wqe_size",
+        "",
     ),
     "uverbs.sends.SEND_WR": (
         "rxe_send_wr",
@@ -106,6 +106,7 @@ FORMATS = {
         "wr_id reserved opcode send_flags ex wr.atomic",
         "wr.ud.av",
     ),
+    "uverbs.shims._POINTER": ("{ void *pointer; }", "", "pointer", ""),
     "uverbs.sends._DMA": ("rxe_dma_info", "", "length num_sge", "sge_offset"),
     "uverbs.sends._RDMA": ("rxe_send_wr", "wr.rdma", "remote_addr rkey", "reserved"),
     "uverbs.sends._ATOMIC": (
