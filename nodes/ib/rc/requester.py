@@ -164,14 +164,18 @@ class Requester:
         self._sent(count)
         self._asked = self._next
         if wr.opcode == _READ:
-            done = (psn - wqe.start) * out.mtu
-            va = (wr.remote_addr + done) & (1 << 64) - 1
-            reth = out.headers.reth(va, wr.rkey, wqe.memory.length - done)
-            self._batch.append(out.header(_READ_REQUEST, psn, 1) + reth)
+            self._batch.append(out.header(_READ_REQUEST, psn, 1) + self._read_from(wqe, psn))
             return True
         opcode, after = out.lone_request(wqe)
         out.send_headers([out.header(opcode, psn, 1) + after])
         return True
+
+    def _read_from(self, wqe: SendWqe, psn: int) -> bytes:
+        """The RETH that asks for the rest of a READ."""
+        done = (psn - wqe.start) * self._out.mtu
+        va = (wqe.wr.remote_addr + done) & (1 << 64) - 1
+        reth: bytes = self._out.headers.reth(va, wqe.wr.rkey, wqe.memory.length - done)
+        return reth
 
     def _sent(self, count: int) -> None:
         if self._next < self._fresh:

@@ -70,6 +70,7 @@ class Responder:
         recovery: Recovery,
     ) -> None:
         self._go_back_0 = recovery.method == "go-back-0"
+        self._selective = int(recovery.method == "selective-repeat")
         self._qp = qp
         self._out = out
         self._at_end_of_burst = at_end_of_burst
@@ -211,6 +212,12 @@ class Responder:
             fits = old.rkey == rkey and old.va <= va and va + length <= old.va + old.length
             if old.result is None and fits and (packet.psn - old.psn) & PSN_MASK < old.packets:
                 self._qp.log("duplicate", "a READ came again; reading again", psn=packet.psn)
+                if self._selective and packet.solicited:  # only that one response is wanted
+                    index = (packet.psn - old.psn) & PSN_MASK
+                    message = self._response(rkey, old.va, old.length, self._msn)
+                    self._backlog.insert(0, _Stream(message, old.psn, index + 1, True, index))
+                    self._resume()
+                    return
                 self._forget_from(packet.psn)
                 self._read(packet.psn, rkey, va, length, self._msn, again=True)
                 return
@@ -227,12 +234,15 @@ class Responder:
             self._flow.overran()
         self._backlog[:] = kept
 
+    def _response(self, rkey: int, va: int, length: int, msn: int) -> Message:
+        memory = remote_memory(self._qp, rkey, va, length, _REMOTE_READ)
+        aeth = self._out.headers.aeth(ACK_NO_CREDITS, msn)
+        return Message(READ_RESPONSE, memory, aeth, aeth, aeth, 0)
+
     def _read(
         self, psn: int, rkey: int, va: int, length: int, msn: int, again: bool = False
     ) -> None:
-        memory = remote_memory(self._qp, rkey, va, length, _REMOTE_READ)
-        aeth = self._out.headers.aeth(ACK_NO_CREDITS, msn)
-        message = Message(READ_RESPONSE, memory, aeth, aeth, aeth, 0)
+        message = self._response(rkey, va, length, msn)
         self._send_ack()
         self._backlog.append(_Stream(message, psn, self._out.packets(length), again))
         if not self._flow.waiting:
@@ -269,7 +279,7 @@ class Responder:
         except MemoryFault as fault:
             self._refuse(psn, out_of_reach(fault, remote=True))
             return 0
-        self._out.send(stream.message, stream.index, payloads, psn, 0)
+        self._out.send(stream.message, stream.index, payloads, psn, self._selective)
         stream.index += count
         if stream.index == stream.packets:
             del self._backlog[:1]

@@ -1,13 +1,18 @@
-"""Selective repeat for SENDs and WRITEs, after IRN (Mittal et al., SIGCOMM 2018).
+"""Selective repeat, after IRN (Mittal et al., SIGCOMM 2018).
 
-The responder keeps each packet that comes early, and answers it with a selective NAK: a sequence
+The responder keeps each request that comes early, and answers it with a selective NAK: a sequence
 NAK that has AckReq set, and the early PSN in place of the MSN. The requester sends again only what
-has been overtaken. Either end falls back on go-back-N with a peer that knows nothing of this.
+has been overtaken. Likewise it keeps early responses, and asks for a missing one alone by repeating
+the READ from there with the solicited bit set. AckReq on READ responses says that it may.
+Either end falls back on go-back-N with a peer that knows nothing of this.
 """
 
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
+
+from msgspec.structs import replace
 
 from nodes.base.env import Env
 from nodes.base.units import format_duration
@@ -20,9 +25,23 @@ from nodes.link.scheduler import Scheduler
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
-from wire.ib.opcodes import PSN_MASK, Nak, Op, Operation, psn_difference
+from nodes.verbs.types import Opcode
+from wire.ib.opcodes import (
+    PSN_MASK,
+    SYNDROME_ACK,
+    SYNDROME_CLASS,
+    Nak,
+    Op,
+    Operation,
+    psn_difference,
+)
 
-_ACK, _SEQUENCE = Op.ACK.value, Nak.SEQUENCE.value
+_ACK, _READ_REQUEST, _SEQUENCE = Op.ACK.value, Op.READ_REQUEST.value, Nak.SEQUENCE.value
+
+
+def _copy(packet: Incoming) -> Incoming:
+    data = memoryview(bytes(packet.data))
+    return replace(packet, data=data, payload=data[packet.start :][: len(packet.payload)])
 
 
 class SelectiveResponder(Responder):
@@ -62,18 +81,14 @@ class SelectiveResponder(Responder):
             return
         if not self._early:
             qp.log("nak", f"PSN {psn} came early, and is kept", nak="SEQUENCE", psn=self._expected)
-        data, start = memoryview(bytes(packet.data)), packet.start
-        payload = data[start : start + len(packet.payload)]
-        self._early[psn] = Incoming(
-            packet.path, packet.info, psn, packet.ackreq, packet.solicited, data, start, payload
-        )
+        self._early[psn] = _copy(packet)
         qp.counters["selective_naks_sent"] += 1
         self._send_ack()
         self._out.send_only(_ACK, self._expected, self._out.headers.aeth(_SEQUENCE, psn), ackreq=1)
 
 
 class SelectiveRequester(Requester):
-    """While a READ or an atomic is under way it goes back, as their responses are not kept."""
+    """It goes back for an atomic's response, and for a request that is lost behind a fetch."""
 
     def __init__(
         self, env: Env, qp: QueuePair, out: Outbound, scheduler: Scheduler, recovery: Recovery
@@ -86,14 +101,22 @@ class SelectiveRequester(Requester):
         self._lost: deque[int] = deque()
         self._resent: deque[tuple[int, int]] = deque()  # each PSN, and the new one that followed it
         self._round = 0  # what was suspected before a timeout or a going back no longer counts
+        self._judged_responses = self._heard = self._una  # the responder has got that far
+        self._responses: dict[int, Incoming] = {}  # beyond a gap
+        self._asked_again: dict[int, int] = {}  # when, by the response's PSN
+        self._repair_time = 0  # that the last of those took to come
+        self._repairs = False  # whether the responder can send one response alone
+        self._slowed_at = self._una  # losses below belong to one that has been reacted to
 
     def stop(self) -> None:
-        self._forget()
         super().stop()
+        self._forget()
 
     def _forget(self) -> None:
         self._round += 1
-        self._judged = self._una
+        self._judged = self._judged_responses = self._heard = self._una
+        self._responses.clear()
+        self._asked_again.clear()
         self._lost.clear()
         self._resent.clear()
 
@@ -115,8 +138,13 @@ class SelectiveRequester(Requester):
     # Finding what is lost
 
     def on_response(self, packet: Incoming) -> None:
-        selective = packet.ackreq and packet.info.operation is Operation.ACK and not packet.payload
-        if not selective or self._fetching:
+        is_ack = packet.info.operation is Operation.ACK
+        if packet.ackreq:
+            self._repairs = True
+        if self._fetching and self._repairs and not self._went_back and self._keep(packet, is_ack):
+            self._go_on()
+            return
+        if self._fetching or not (is_ack and packet.ackreq):
             super().on_response(packet)
             return
         syndrome, msn = self._out.headers.read_whole_aeth(packet.data, BTH_SIZE)
@@ -150,9 +178,84 @@ class SelectiveRequester(Requester):
         if round_ == self._round and (lost := list(filter(self._is_missing, suspects))):
             self._qp.log("retry", why, cause=cause, psn=lost[0] & PSN_MASK, packets=len(lost))
             if cause != "timeout":
-                self._flow.back_off(severe=False)
+                self._slow_down(lost[-1])
             self._lost.extend(lost)
             self._pump()
+
+    def _slow_down(self, psn: int) -> None:
+        if psn >= self._slowed_at:
+            self._slowed_at = self._next
+            self._flow.back_off(severe=False)
+
+    # READ responses
+
+    def on_middles(self, psn: int, data: memoryview, starts: range, size: int) -> bool:
+        return self._heard <= self._una and super().on_middles(psn, data, starts, size)
+
+    def _keep(self, packet: Incoming, is_ack: bool) -> bool:
+        """False for a response that has nothing to do with a gap, or is a NAK."""
+        una, now = self._una, self._env.now()
+        psn = una + psn_difference(packet.psn, una)
+        if not una <= psn < min(self._next, una + self._window) or max(psn, self._heard) <= una:
+            return False
+        if packet.info.headers:
+            (syndrome,) = self._out.headers.read_aeth(packet.data, BTH_SIZE)
+            if syndrome & SYNDROME_CLASS != SYNDROME_ACK:
+                return False
+        if not is_ack:
+            self._responses[psn] = _copy(packet)
+        if (asked := self._asked_again.pop(psn, None)) is not None:
+            self._repair_time = now - asked
+        self._heard = max(self._heard, psn + 1)
+        self._take_responses()
+        missing = self._missing_responses(range(self._judged_responses, self._heard))
+        self._judged_responses = self._heard
+        if self._repair_time:
+            for again, asked in self._asked_again.items():
+                if now - asked < 2 * self._repair_time + self._patience:
+                    break
+                missing.append(again)
+        if missing:
+            for again in missing:
+                self._asked_again.pop(again, None)
+            ask = partial(self._ask_again, self._round, missing)
+            self._env.later(self._patience, "a packet that may be late", ask)
+        return True
+
+    def _take_responses(self) -> None:
+        while self._una < self._heard:
+            wqe = self._qp.sends[0]
+            if kept := self._responses.pop(self._una, None):
+                self._on_data(kept, self._una)
+            elif wqe.fetches:
+                return
+            else:
+                self._advance(min(self._heard, wqe.end))
+
+    def _missing_responses(self, psns: range) -> list[int]:
+        return [
+            psn
+            for wqe in takewhile(lambda wqe: wqe.start < psns.stop, self._qp.sends)
+            if wqe.fetches
+            for psn in range(max(wqe.start, psns.start, self._una), min(wqe.end, psns.stop))
+            if psn not in self._responses
+        ]
+
+    def _ask_again(self, round_: int, psns: list[int]) -> None:
+        for psn in psns:
+            if round_ != self._round or psn < self._una or psn in self._responses:
+                continue
+            wqe = next(wqe for wqe in self._qp.sends if psn < wqe.end)
+            why = f"a later response came, so the response with PSN {psn & PSN_MASK} is missing"
+            self._slow_down(psn)
+            if wqe.wr.opcode != Opcode.RDMA_READ:
+                self._retry("implicit_nak", why)
+                self._go_on()
+                return
+            self._qp.log("retry", why, cause="selective_nak", psn=psn & PSN_MASK, packets=1)
+            self._qp.counters["retransmitted_psns"] += 1
+            self._asked_again[psn] = self._env.now()
+            self._out.send_only(_READ_REQUEST, psn, self._read_from(wqe, psn), b"", 1, 1)
 
     # Sending
 

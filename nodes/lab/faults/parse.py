@@ -34,7 +34,8 @@ def _table_of(line: str) -> dict[str, Any]:
             subject = "packet" if target is PacketFault else "node"
             name, value = "probability" if word.endswith("%") else subject, word
         if name in table:
-            raise InputError(f"{name} is given twice; write options as key=value")
+            link = "a link as A-B, and " if name == "node" else ""
+            raise InputError(f"{name} is given twice; write {link}options as key=value")
         table[name] = value
     return table
 

@@ -11,12 +11,12 @@ from wire.analysis import explain
 SELECTIVE = "selective-repeat"
 
 
-def places(*faults, packets=5, out=None, **top):
+def places(*faults, packets=5, kind="rc.write", out=None, **top):
     """The packets of one message as they were sent, by their places in it."""
     client = {"args": {"count": 1, "size": packets * 256}}
     settings = {"mtu": 256, "retransmission": SELECTIVE, "cm": {"starting_psn": 0xFFFFF6}}
     document = merge(pings(*faults, client=client, settings=settings), top)
-    sent = list(passing(document, out=out).trace.packets("rc.write"))
+    sent = list(passing(document, out=out).trace.packets(kind))
     return [(packet.psn - sent[0].psn) % (1 << 24) for packet in sent]
 
 
@@ -32,6 +32,18 @@ def places(*faults, packets=5, out=None, **top):
 )
 def test_only_what_is_missing_is_sent_again(faults, again):
     assert places(*faults) == [0, 1, 2, 3, 4, *again]
+
+
+@pytest.mark.parametrize(("lost", "again"), [("3", [2]), ("1,2,4", [0, 1, 3])])
+def test_only_the_missing_responses_of_a_read_are_sent_again(lost, again):
+    kind = "rc.read.response"
+    assert places(f"drop {kind} nth={lost}", kind=kind, network={}) == [0, 1, 2, 3, 4, *again]
+
+
+@pytest.mark.parametrize("old", ["server", "client"])
+def test_a_read_goes_back_with_an_older_peer(old):
+    kind, nodes = "rc.read.response", {old: {"retransmission": "go-back-n"}}
+    assert places(f"drop {kind} nth=3", kind=kind, nodes=nodes) == [0, 1, 2, 3, 4, 2, 3, 4]
 
 
 def test_each_early_packet_gets_a_nak_with_both_psns(tmp_path):
@@ -82,9 +94,9 @@ def test_every_byte_arrives_once_under_mixed_faults(clock, operations):
     assert result.nodes["server"].qps[0]["counters"]["selective_naks_sent"] > 10
 
 
-def share_at_one_percent(retransmission, seed, out=None):
+def share_at_one_percent(retransmission, seed, out=None, op="write"):
     """Of the link's goodput, with 1% of all packets lost in both directions."""
-    args = {"size": "1M", "messages": 4, "ack_timeout": 4}
+    args = {"size": "1M", "messages": 4, "ack_timeout": 4, "op": op}
     top = {"mtu": 1024, "seed": seed, "faults": ["drop rc 1%"], "capture": bool(out)}
     document = incast(args=args, retransmission=retransmission, **top)
     (flow,) = passing(document, out=out).result.network.flows
@@ -103,8 +115,12 @@ def test_at_one_percent_loss_it_keeps_the_link_and_go_back_n_follows_its_formula
     selective = [share_at_one_percent(SELECTIVE, seed) for seed in seeds]
     assert sum(back) / len(back) == pytest.approx(predicted, rel=0.15)
     assert min(selective) >= 0.9
+    assert min(share_at_one_percent(SELECTIVE, seed, op="read") for seed in (1, 2)) >= 0.9
 
 
-def test_explain_accuses_neither_end(tmp_path):
-    share_at_one_percent(SELECTIVE, 1, tmp_path)
-    assert {one.code for one in explain(tmp_path).findings} == {"rc-sequence-nak", "rc-retransmit"}
+@pytest.mark.parametrize("op", ["write", "read"])
+def test_explain_accuses_neither_end(tmp_path, op):
+    share_at_one_percent(SELECTIVE, 1, tmp_path, op)
+    assert {one.code for one in explain(tmp_path).findings} - {"rc-sequence-nak"} == {
+        "rc-retransmit"
+    }
