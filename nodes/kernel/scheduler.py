@@ -13,6 +13,7 @@ from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.obstacles import Obstacles
 from nodes.kernel.processes import Process, ProcessTable, Thread
+from nodes.kernel.stacks.origins import Origins
 
 
 class Poller:
@@ -64,6 +65,7 @@ class Scheduler(ABC):
         self.obstacles = Obstacles(env)
         self.copier = Copier(self.obstacles.forbidden)
         self.processes = ProcessTable()
+        self.origins = Origins(self.processes, self.copier)
         self.deaths = Deaths(env, self.processes)
         self.rows: dict[int, list[Row]] = {}  # by the number of the call
         self.closed = False

@@ -37,6 +37,11 @@ class Copier:
             raise self._fault("read", pid, copied)
         return self.view[:length].tobytes()
 
+    def read_some(self, pid: int, address: int, length: int) -> bytes:
+        """As far as it is mapped."""
+        self._aim(address, min(length, _CHUNK))
+        return self.view[: max(self._readv(pid, *self._arguments), 0)].tobytes()
+
     def write(self, pid: int, address: int, data: Buffer) -> None:
         if len(data) > _CHUNK:
             for at in range(0, len(data), _CHUNK):

@@ -73,6 +73,15 @@ def current_call(tid: int) -> list[int] | None:
     return [int(word, 0) for word in words[:7]] if len(words) > 7 else [-1]
 
 
+def pointers(tid: int, patient: bool = False) -> tuple[int, int] | None:
+    """The stack pointer and program counter of a thread that sleeps, or is just about to."""
+    for _ in range(1000 if patient else 1):
+        if (words := read(f"/proc/{tid}/syscall").split()) != [b"running"]:
+            return (int(words[-2], 0), int(words[-1], 0)) if words else None
+        os.sched_yield()
+    return None
+
+
 def descriptor_flags(tid: int, number: int) -> int:
     found = re.search(rb"flags:\s(\d+)", read(f"/proc/{tid}/fdinfo/{number}"))
     return int(found[1], 8) if found else 0

@@ -71,6 +71,7 @@ def _both_clocks(kernel: Kernel) -> Iterator[Row]:
     # libibverbs would ask netlink first, and so find the machine's real adapters.
     netlink = _is(0, socket.AF_NETLINK), _is(2, _NETLINK_RDMA)
     yield from _refused("socket", errno.EPROTONOSUPPORT, *netlink)
+    yield from _rows("openat", kernel.scheduler.origins.opening, _is(2, 0, os.O_CREAT))
     # In virtual time always, so that a replay meets the same stops as the search did.
     if kernel.stand_ins.active or kernel.scheduler.virtual:
         yield from _rows(stand_ins.CALLS, kernel.stand_ins.prepare)

@@ -50,6 +50,12 @@ def _shim(number: int, original: int) -> bytes:
     return code + b"\x41\x89\xc2" + marked + b"\x0f\x05\x45\x31\xc9\xc3"
 
 
+def pushed_at(address: int, end: int) -> int:
+    """The bytes that a shim has on the stack at that address. `end` is that of its mapping."""
+    at = (address - (end - _ROOM - _POINTER.size)) % _SHIM
+    return _POINTER.size * max(0, min(at, 3, 18 - at))
+
+
 class Shims:
     """Those of one context."""
 

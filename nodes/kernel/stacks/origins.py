@@ -1,0 +1,82 @@
+"""Records where a thread stands, in a few microseconds. Only what is reported is ever resolved."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from nodes.base.stacks import Stack, stack_of
+from nodes.kernel.call import Call
+from nodes.kernel.linux import procfs
+from nodes.kernel.linux.memory import Copier
+from nodes.kernel.linux.ptrace import Registers
+from nodes.kernel.processes import Process, ProcessTable, Thread
+
+NEAR, WHOLE = 4096, 1 << 20
+"""Bytes of a stack: enough for the innermost frames, and for all of them."""
+
+
+class Image(NamedTuple):
+    """What a process had mapped."""
+
+    program: str
+    maps: bytes
+
+
+class Origin(NamedTuple):
+    """It stays good after its process has ended."""
+
+    thread: int
+    image: Image
+    registers: Registers | tuple[int, int]  # or only the stack pointer and the program counter
+    memory: bytes  # from the stack pointer up
+
+    def stack(self, what: str) -> Stack:
+        """The first takes some 0.1 s, and later ones of the same binaries 1 ms."""
+        from nodes.kernel.stacks.unwinding import unwind  # drgn is slow to import
+
+        frames = unwind(self.image.maps, self.registers, self.memory)
+        return stack_of(what, self.image.program, self.thread, frames)
+
+
+class Origins:
+    """Those of one command."""
+
+    def __init__(self, processes: ProcessTable, copier: Copier) -> None:
+        self._processes, self._copier = processes, copier
+        self._images: dict[Process, Image] = {}
+        self._pointers: dict[int, tuple[object, tuple[int, int]]] = {}  # by thread
+
+    def opening(self, call: Call) -> None:
+        """The file may be a library, or the first that a new program loads."""
+        self._images.pop(self._processes.thread(call.tid).process, None)
+        self._pointers.pop(call.tid, None)
+        call.proceed()
+
+    def of(self, call: Call, depth: int = NEAR) -> Origin:
+        """For a call that has not been answered yet."""
+        thread = self._processes.thread(call.tid)
+        return self.at(thread, getattr(call, "regs", None) or self._pointers_of(call), depth)
+
+    def at(self, thread: Thread, registers: Registers | tuple[int, int], depth: int) -> Origin:
+        if depth > NEAR or not (image := self._images.get(thread.process)):
+            image = self._images[thread.process] = image_of(thread.tid)
+        pointer = registers[0] if isinstance(registers, tuple) else registers.rsp
+        memory = self._copier.read_some(thread.tid, pointer, depth)
+        return Origin(thread.number, image, registers, memory)
+
+    def _pointers_of(self, call: Call) -> tuple[int, int]:
+        """/proc is slow. A command that lies at the same place on the stack has the same depth."""
+        key, known = (call.name, call.args[1]), self._pointers.get(call.tid)
+        if known and known[0] == key:
+            return known[1]
+        pointers = procfs.pointers(call.tid, patient=True) or (0, 0)
+        if 0 <= call.args[1] - pointers[0] < NEAR:
+            self._pointers[call.tid] = key, pointers
+        return pointers
+
+
+def image_of(tid: int) -> Image:
+    maps, status = b"", procfs.status(tid)
+    with suppress(OSError):
+        maps = Path(f"/proc/{tid}/maps").read_bytes()
+    return Image(procfs.name(status.pid if status else tid), maps)
