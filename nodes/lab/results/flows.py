@@ -72,7 +72,11 @@ class FlowMeter:
     def __init__(self, node: Node, network: TimedNetwork, mtu: int) -> None:
         self._network, self._mtu = network, mtu
         self._iwarp = node.fabric == "iwarp"
-        self._name, self._directory, self._now = node.name, node.port.directory, node.env.now
+        self._name, self._directory, self._now = (
+            node.port.host.name,
+            node.port.directory,
+            node.env.now,
+        )
         self._flows: dict[tuple[QueuePair, str], _Flow] = {}
         self._posted: dict[int, _Flow] = {}  # by the id of each request under way
         node.device.observers.append(self)

@@ -121,6 +121,7 @@ def test_at_one_percent_loss_it_keeps_the_link_and_go_back_n_follows_its_formula
 @pytest.mark.parametrize("op", ["write", "read"])
 def test_explain_accuses_neither_end(tmp_path, op):
     share_at_one_percent(SELECTIVE, 1, tmp_path, op)
+    assert "repeated selectively" in explain(tmp_path).find("rc-retransmit")[0].text
     assert {one.code for one in explain(tmp_path).findings} - {"rc-sequence-nak"} == {
         "rc-retransmit"
     }

@@ -155,7 +155,8 @@ class _LossWriter(Writer):
             f"{fmt.duration(resends.stalled_ns)}."
         )
         if psns_hold:
-            text += f" It went back after {', and '.join(reasons)}."
+            verb = "repeated selectively" if self._recovery.selective else "went back"
+            text += f" It {verb} after {', and '.join(reasons)}."
         lost = resends.lost_frame if psns_hold else None
         if lost:
             timed_out = next(iter(causes)) is Cause.TIMEOUT

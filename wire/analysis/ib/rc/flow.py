@@ -4,7 +4,7 @@ from wire.analysis import formatting as fmt
 from wire.analysis.congestion import LONG_PAUSE_NS, PAUSE_REACTION_NS, Congestion
 from wire.analysis.evidence import REORDER_NS, Holes, NumberedTally, Traffic
 from wire.analysis.ib.rc.fetches import Fetches, SeenMtu
-from wire.analysis.ib.rc.recovery import Recovery
+from wire.analysis.ib.rc.recovery import Recovery, asks_for_one_response
 from wire.analysis.ib.rc.requests import FETCHES, FULL, HEAD_SIZE, STARTS, Request, Requests
 from wire.analysis.ib.rc.sightings import Sightings
 from wire.analysis.ib.rc.violations import Clash, Violations
@@ -216,6 +216,7 @@ class Flow(Traffic):
     def _earlier(self, packet: Packet, request: Request) -> bool:
         """A PSN below the highest: sent again, overtaken, or seen twice."""
         psn, recovery, lag_ns = request.psn, self.recovery, self._mirror.since(packet)
+        recovery.selective |= asks_for_one_response(packet)
         continues = recovery.continues(packet, psn, lag_ns is not None)
         doubtful = lag_ns is not None and not continues
         if doubtful and self._sightings.is_second_request(packet, psn, lag_ns or 0):
@@ -263,6 +264,8 @@ class Flow(Traffic):
         if packet.opcode == _ACK:
             self.recovery.answer_frame = packet.number
         if is_nak:
+            if packet.ackreq and psn < requests.unwrap(msn) < requests.next:
+                self.recovery.selective = True  # it names a later packet that has arrived
             self.recovery.refused(packet, psn, syndrome, self.unseen.find(psn))
         return True
 

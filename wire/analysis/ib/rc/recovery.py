@@ -14,6 +14,7 @@ from wire.ib.opcodes import RNR_DELAY_US, SYNDROME_CLASS, SYNDROME_RNR, Nak
 
 TIMER_SLACK = 0.9  # a capture may show a wait this much shorter than the timer behind it
 _UNKNOWN_TIMEOUT_NS = 10**9
+_SOLICITED = 0x80
 
 
 class Cause(Enum):
@@ -78,6 +79,7 @@ class Recovery:
         self.attempt: Attempt | None = None
         self.cursor: int | None = None  # the PSN that would continue a retransmission
         self.failed = self.has_resent = False
+        self.selective = False  # the ends repeat single packets, and only timeouts spend retries
         self.progress_ns = 0  # when an ACK last covered something new
         self.answer_frame = 0  # of the latest ACK or NAK
         self._requests, self._fetches, self._congestion = requests, fetches, congestion
@@ -119,7 +121,8 @@ class Recovery:
         attempt = self.attempt
         stall = max(now - max(sent_ns, self.progress_ns, attempt.resent_ns if attempt else 0), 0)
         cause = self._cause(packet, psn, stall)
-        if attempt is None or attempt.psn != psn:
+        free = self.selective and cause in (Cause.SEQUENCE_NAK, Cause.RESPONSE_LOST)
+        if attempt is None or attempt.psn != psn or free:
             attempt = self.attempt = Attempt(
                 psn=psn, request=original, messages=self._requests.messages
             )
@@ -174,6 +177,10 @@ class Recovery:
     def _cause(self, packet: Packet, psn: int, stall: int) -> Cause:
         requests, nak = self._requests, self.nak
         timeout = requests.limits.timeout_ns
+        if asks_for_one_response(packet):
+            return Cause.RESPONSE_LOST
+        if self.selective and not nak and timeout and stall < timeout // 2:
+            return Cause.SEQUENCE_NAK  # an earlier one has shown this gap too
         if nak:
             waited = packet.time_ns - nak.time_ns
             if nak.wait_ns:
@@ -208,6 +215,11 @@ class Recovery:
             naks.psn, naks.syndrome, naks.request, naks.skipped = psn, syndrome, request, bool(hole)
         if evidence := hole or seen:
             naks.cite(evidence.frame)
+
+
+def asks_for_one_response(packet: Packet) -> bool:
+    """A repeated READ with the solicited bit, as rdmalab's selective repeat sends it."""
+    return packet.opcode == READ and bool(packet.data[packet.transport + 1] & _SOLICITED)
 
 
 def rnr_wait_ns(syndrome: int) -> int:

@@ -23,7 +23,7 @@ class Sightings:
         nak, timeout = self._recovery.nak, self._requests.limits.timeout_ns
         if self._mirror.certain and (self._mirrored or not nak):
             return False
-        if timeout and lag_ns >= timeout:
+        if self._recovery.selective or (timeout and lag_ns >= timeout):
             return True
         if nak and nak.wait_ns:
             return packet.time_ns - nak.time_ns >= nak.wait_ns * TIMER_SLACK
@@ -41,6 +41,6 @@ class Sightings:
             second = self._recovery.failed or self._recovery.nak is not None
         else:  # a resent request draws the same answer
             second = self._mirrored or not self._recovery.has_resent
-        second |= self._mirror.certain
+        second = self._mirror.certain or (second and not self._recovery.selective)
         self._mirrored |= second
         return second
