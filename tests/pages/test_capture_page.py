@@ -270,6 +270,7 @@ def test_without_packets_a_page_has_its_events_and_only_a_success_is_green(visit
     events += [{"time_ns": n, "node": "a", "layer": "cq", "event": "wc"} for n in range(1000)]
     page = visit(tmp_path / "empty.pcap", {CLIENT: "a"}, events)
     assert page.text(".collapsed").strip().startswith("45 uneventful rows")
+    assert page.text("#verdict").startswith("No verdict")
     assert "945 repeated node events" in page.text("#notes")
     good, failed, drop, *others = page.each(".tag", "getComputedStyle(one).color")
     assert drop == failed and good not in (drop, *others)

@@ -42,13 +42,16 @@ def name_pauses(report: Report, run: RunFolder, whole: bool) -> None:
 
 def network_findings(run: RunFolder, report: Report) -> Iterator[Finding]:
     for victim in run.network.victims[:_MOST]:
-        device, peer = victim.congested
+        held_at, congested = (" to ".join(port) for port in (victim.held_at, victim.congested))
         text = (
-            f"The flow from {victim} was a victim of PFC: it was paused for "
-            f"{fmt.duration(victim.paused_ns)}, though it does not cross the congested link from "
-            f"{device} to {peer}. The flow from {victim.culprit} filled that link, and the pauses "
-            "spread back. Slow it with congestion control, or give the two different priorities."
+            f"The flow from {victim} was a victim of PFC. It does not cross the congested link "
+            f"from {congested}, which the flow from {victim.culprit} filled. But the pauses spread "
+            f"back, and held it for {fmt.duration(victim.paused_ns)} at the port from {held_at}. "
         )
+        own = [port for port in run.network.ports if port.device == victim.sender]
+        if victim.held_at[0] != victim.sender and len(own) == 1 and own[0].paused_ns:
+            text += f"Its sender was paused for {fmt.duration(own[0].paused_ns)} in all. "
+        text += "Slow the other flow with congestion control, or give the two different priorities."
         details: dict[str, object] = {
             "paused_ns": victim.paused_ns,
             "culprit": victim.culprit.sender,

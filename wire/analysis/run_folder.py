@@ -65,6 +65,7 @@ class FlowName(msgspec.Struct):
 
 class Victim(FlowName):
     paused_ns: int
+    held_at: tuple[str, str]
     congested: tuple[str, str]
     culprit: FlowName
 

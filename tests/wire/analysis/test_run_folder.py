@@ -144,4 +144,5 @@ def test_the_victim_of_a_pause_leads_and_names_its_culprit(tmp_path):
     first = report.findings[0]
     assert (first.code, first.details["paused_ns"]) == ("pfc-victim", victim.paused_ns)
     assert first.text.index("victim to idle") < first.text.index("culprit to slow")
+    assert "sender was paused for 720 us" in first.text
     assert report.connections[first.connection - 1].client.host == first.hosts[0]

@@ -150,7 +150,7 @@ def _relevant(packets: Iterable[Packet], report: Report, selection: Selection) -
 def _tone(report: Report, table: PacketTable) -> str:
     if report.problems:
         return "error" if report.errors else "warning"
-    return "info" if report.findings or table.has_drops else "good"
+    return "info" if report.findings or table.has_drops or not report.frames else "good"
 
 
 def _notes(report: Report, names: Mapping[str, str], packets: int, events: int) -> Iterator[str]:

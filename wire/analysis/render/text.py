@@ -94,6 +94,8 @@ def headline(report: Report, first_file: str) -> str:
 
 
 def verdict(report: Report) -> str:
+    if not report.problems and not report.frames:
+        return "No verdict: no packet was captured."
     if not report.problems and report.find("capture-truncated"):
         return "No verdict: the snap length hides too much."
     if not report.problems and report.find("mpa-closed-early"):

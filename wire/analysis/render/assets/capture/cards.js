@@ -75,6 +75,7 @@ function drawReport() {
   byId("problems").append(first ?? "", others.length ? element("details", "", element("summary", "", `${counted(others.length)} more`), ...others) : "");
   byId("notes").append(...data.notes.map((note) => element("p", "hint", note)));
   byId("findings").append(...(data.findings.length ? findingCards() : ["None."]));
+  byId("of-connections").hidden = !data.connections.length;
   byId("connections").append(...data.connections.map(connectionCard));
   byId("connection").append(new Option("All connections", 0), ...data.connections.map(({ id, title }) => new Option(title, id)));
 }

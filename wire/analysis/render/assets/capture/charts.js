@@ -45,7 +45,7 @@ function timelineChart(kind, series) {
   }));
   const which = lines.length < MOST_LINES ? "" : `, the ${MOST_LINES} largest`;
   const chart = makeChart({
-    margin: { l: 108, r: 26, t: 6, b: 22 }, lines, pick: moveCursor, snap: Math.round,
+    margin: { l: Object.keys(data.network.timeline.pauses ?? {}).length ? 108 : 52, r: 26, t: 6, b: 22 }, lines, pick: moveCursor, snap: Math.round,
     caption: (time) => [element("b", "", title), ` (${unit}${which}). Figures: ${time === null ? summary : `at ${timeText(time)}`}`],
     read: (line, time) => (time === null ? overText(over(line)) : text(valueAt(line, time))),
   });

@@ -87,7 +87,7 @@ function arrow(from, to, label, isLost) {
   const made = element("div", to < from ? "arrow back" : "arrow");
   made.style.left = `${Math.min(from, end)}%`;
   made.style.width = `${Math.abs(end - from)}%`;
-  return [made, tag("label", (from + to) / 2, label)];
+  return [made, tag("label", ladder.lanes ? (from + to) / 2 : 0, label)];
 }
 
 function packetRow(packet) {
@@ -130,6 +130,7 @@ function drawHeading() {
   const gaps = Math.max(hosts.length - 1, 1);
   const fits = gaps === 1 || lanes.clientWidth / gaps >= LEAST_PITCH;
   ladder.lanes = fits ? new Map(hosts.map((host, index) => [host, (100 * index) / gaps])) : null;
+  byId("ladder").classList.toggle("pairs", !fits);
   byId("ladder").style.setProperty("--pitch", `calc((100% - 2px) / ${fits ? gaps : 1})`);
   const names = ladder.lanes ?? [["from", 0], ["to", 100]];
   lanes.append(...[...names].map(([host, place]) => tag("host", place, host)));

@@ -43,12 +43,12 @@ const OUTAGE_COLUMNS = [
   { title: "rule", value: ({ rule }) => rule },
 ];
 
-// A node's own port has the colour of its flow, if it has just one.
+// A port from or to a node has the colour of the node's flow, if it has just one.
 function colourOf(name) {
   const { colours } = network;
   if (!colours.has(name)) {
     const port = data.network.ports.find((one) => portName(one) === name);
-    const own = new Set(data.network.flows.filter(({ sender, receiver }) => sender === port?.device || name === `into ${receiver}`).map(flowName));
+    const own = new Set(data.network.flows.filter(({ sender, receiver }) => sender === port?.device || receiver === port?.peer).map(flowName));
     colours.set(name, own.size === 1 ? colourOf([...own][0]) : new Set(colours.values()).size);
   }
   return colours.get(name);

@@ -1,17 +1,26 @@
 // The picture of a timed network. Each half of a link stands for the port at its end.
 const NAME_PIXELS = 6.5; // of a character
+const DEEP_QUEUE = 256 * 1024; // squares are scaled to at least this, so that a frame or two make none
+const ROW_PIXELS = 75;
 
-// Rows of switches above the nodes, by their distance from them. A loop in a row makes a circle.
-// `pitch` gives the part of the width that a device has for its name, and `side` its place.
+// The nodes, then the switches by their distance from them.
+function rowsOf(devices, peersOf, hosts) {
+  const distances = new Map(devices.filter((device) => hosts.has(device)).map((host) => [host, 0]));
+  for (const [device, distance] of distances) for (const peer of peersOf(device)) if (!distances.has(peer)) distances.set(peer, distance + 1);
+  // An edge switch that has no nodes still belongs beside the other edge switches.
+  const stem = (device) => (hosts.has(device) ? "" : `${device.replace(/\d+$/, "")}#`);
+  const stems = Map.groupBy(devices, stem);
+  const tiered = devices.every((device) => peersOf(device).every((peer) => stem(peer) !== stem(device)));
+  const level = (device) => Math.min(...(tiered ? stems.get(stem(device)) : [device]).map((one) => distances.get(one) ?? devices.length));
+  return [...Map.groupBy(devices, level)].sort(([a], [b]) => a - b).map(([, row]) => row);
+}
+
+// In rows, or in a circle if a row has a loop. `pitch` gives the part of the width that a device
+// has for its name, and `side` the name's place.
 function placeDevices(ports, hosts) {
   const peers = Map.groupBy(ports, ({ device }) => device);
   const peersOf = (device) => peers.get(device).map(({ peer }) => peer);
-  const rows = [[...peers.keys()].filter((device) => hosts.has(device))];
-  for (const seen = new Set(rows[0]); seen.size < peers.size;) {
-    const next = [...new Set(rows.at(-1).flatMap(peersOf))].filter((device) => !seen.has(device));
-    rows.push(next.length ? next : [...peers.keys()].filter((device) => !seen.has(device)));
-    for (const device of rows.at(-1)) seen.add(device);
-  }
+  const rows = rowsOf([...peers.keys()], peersOf, hosts);
   for (const row of rows.slice(1)) row.sort(new Intl.Collator("en", { numeric: true }).compare);
   const switches = rows.slice(1).flat();
   const homeOf = (host) => switches.indexOf(peersOf(host)[0]);
@@ -21,8 +30,8 @@ function placeDevices(ports, hosts) {
   if (!rows.slice(1).some(skips)) {
     for (const [y, row] of rows.entries()) row.forEach((device, at) => places.set(device, [(at + 0.5) / row.length, y / (rows.length - 1)]));
     const pitch = (device) => 1 / rows.find((row) => row.includes(device)).length;
-    const side = (device) => (hosts.has(device) ? "bottom center" : rows.at(-1).includes(device) ? "top center" : "middle right");
-    return { places, pitch, side };
+    const side = (device) => (hosts.has(device) ? "bottom center" : rows.at(-1).includes(device) || pitch(device) < 0.25 ? "top center" : "middle right");
+    return { places, pitch, side, height: Math.max(ROW_PIXELS * rows.length, 210) };
   }
   const around = (turn, radius) => [0.5 + 0.8 * radius * Math.sin(2 * Math.PI * turn), 0.5 + radius * Math.cos(2 * Math.PI * turn)];
   switches.forEach((device, at) => places.set(device, around(at / switches.length, 0.33)));
@@ -30,8 +39,11 @@ function placeDevices(ports, hosts) {
     own.forEach((host, at) => places.set(host, around((home + (at + 0.5) / own.length - 0.5) / switches.length, 0.55)));
   }
   // Nodes have their names outside the circle, and switches inside.
-  const side = (device) => ((places.get(device)[1] > 0.5) === hosts.has(device) ? "top center" : "bottom center");
-  return { places, pitch: () => 1 / Math.max(rows[0].length, switches.length), side, isRound: true };
+  const side = (device) => {
+    const [x, y] = places.get(device).map((place) => (place - 0.5) * (hosts.has(device) ? 1 : -1));
+    return Math.abs(x) > Math.abs(y) ? `middle ${x > 0 ? "right" : "left"}` : `${y > 0 ? "top" : "bottom"} center`;
+  };
+  return { places, pitch: () => 1 / Math.max(rows[0].length, switches.length), side, height: 310 };
 }
 
 function portText(port) {
@@ -41,8 +53,8 @@ function portText(port) {
 
 function drawTopology(box) {
   const { ports, outages = [] } = data.network;
-  const { places, pitch, side, isRound } = (network.layout ??= placeDevices(ports, network.hosts));
-  box.classList.toggle("round", Boolean(isRound));
+  const { places, pitch, side, height } = (network.layout ??= placeDevices(ports, network.hosts));
+  box.style.height = `${height}px`;
   const along = ({ device, peer }, part) => places.get(device).map((from, axis) => from + part * (places.get(peer)[axis] - from));
   const columns = (points) => ({ x: points.map(([x]) => x), y: points.map(([, y]) => y) });
   const lines = (name, chosen, line, reach = 0.5) => ({
@@ -53,14 +65,20 @@ function drawTopology(box) {
     ...columns(chosen.map((port) => along(port, part))), name, showlegend: Boolean(name), mode: "markers", marker,
     hoverinfo: "text", text: chosen.map(portText), customdata: chosen.map(portName),
   });
+  // Crowded nodes have their names on two lines by turns. A name that still lacks room is left out.
+  const fits = (name, room = 1) => (name.length + 1) * NAME_PIXELS < room * box.clientWidth * pitch(name);
+  const labels = (names) => {
+    const staggered = names.every((name) => network.hosts.has(name)) && !names.every((name) => fits(name));
+    return names.map((name, at) => (fits(name, staggered ? 2 : 1) ? (staggered && at % 2 ? "&nbsp;<br>" : "") + literal(name) : ""));
+  };
   const devices = (names, marker) => ({
     ...columns(names.map((name) => places.get(name))), showlegend: false, marker, cliponaxis: false,
     mode: "markers+text", textposition: names.map(side), textfont: { color: colour("ink") }, hoverinfo: "text", hovertext: names.map(literal),
-    text: names.map((name) => (name.length * NAME_PIXELS < box.clientWidth * pitch(name) ? literal(name) : "")),
+    text: labels(names),
   });
   const struck = (how) => ports.filter(({ device, peer }) =>
     outages.some(({ state: was, ends }) => was === how && ends.every((end) => end === device || end === peer)));
-  const deepest = ports.reduce((most, port) => Math.max(most, port.peak_queue_bytes), 1);
+  const deepest = ports.reduce((most, port) => Math.max(most, port.peak_queue_bytes), DEEP_QUEUE);
   const queued = ports.filter((port) => port.peak_queue_bytes > deepest / 20);
   const sizes = queued.map((port) => 4 + 11 * Math.sqrt(port.peak_queue_bytes / deepest));
   const [hosts, switches] = [true, false].map((isHost) => [...places.keys()].filter((device) => network.hosts.has(device) === isHost));
@@ -89,7 +107,7 @@ function drawTopology(box) {
   ].filter(({ x }) => x.length), {
     margin: { l: 4, r: 4, t: 4, b: 4 }, hovermode: "closest", dragmode: false, showlegend: true,
     legend: { orientation: "h", y: 0, yanchor: "top", itemsizing: "constant" },
-    xaxis: { visible: false, range: [0, 1] }, yaxis: { visible: false, range: [-0.14, 1.16] },
+    xaxis: { visible: false, range: [0, 1] }, yaxis: { visible: false, range: [-45 / (height - 100), 1 + 28 / (height - 100)] },
   });
   if (isNew) box.on("plotly_click", ({ points: [{ customdata }] }) => customdata && isolate(customdata));
 }
