@@ -23,7 +23,7 @@ function colour(name) {
 
 function swatch(index) {
   const made = element("i", "swatch");
-  made.style.borderTop = `4px ${index < COLOURS ? "solid" : "dotted"} var(--${lineTone(index)})`;
+  made.style.borderTop = `4px ${["solid", "dashed", "dotted", "double"][Math.floor(index / COLOURS) % DASHES.length]} var(--${lineTone(index)})`;
   return made;
 }
 
