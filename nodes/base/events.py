@@ -40,6 +40,7 @@ CommonEvent = Literal[
     "bad-completion",
     "qp-state",
     "strict",
+    "misuse",
     # Transports
     "drop",
     "retry",
@@ -161,6 +162,7 @@ CounterName = Literal[
     "kernel_drops",
     "cm_retries",
     "bad_completions",
+    "misuses",
     # Commands
     "device_opens",
     "deaths",

@@ -24,6 +24,7 @@ class Adapter:
         self.device = device = Device(env, settings.mtu, pollers, settings.adapter)
         if settings.adapter.strict:
             device.strict = Strictness(env, clock.virtual)
+        device.misuses.ignored = settings.checks.ignore
         device.receive_queue = receive_queues(settings.adapter, env)
         device.stack = port.stack = fabric.stack(env, port, device, settings)
         self.gids = [device.stack.gid] * (1 if fabric.name == "iwarp" else 2)

@@ -14,6 +14,7 @@ from nodes.link.congestion.dcqcn import DcqcnSettings
 from nodes.link.congestion.timely import TimelySettings
 from nodes.link.ethernet.settings import EthernetSettings
 from nodes.verbs.cm_interface import CmSettings
+from nodes.verbs.misuse.report import ChecksSettings
 from nodes.verbs.settings import AdapterSettings
 from wire.ib.mtu import MTUS
 
@@ -43,6 +44,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     retransmission: Retransmission = "go-back-n"
     selective_repeat: SelectiveRepeatSettings = field(default_factory=SelectiveRepeatSettings)
     adapter: AdapterSettings = field(default_factory=AdapterSettings)
+    checks: ChecksSettings = field(default_factory=ChecksSettings)
     cm: CmSettings = field(default_factory=CmSettings)
     ethernet: EthernetSettings = field(default_factory=EthernetSettings)
     ib: IbSettings = field(default_factory=IbSettings)

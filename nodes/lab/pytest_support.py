@@ -93,6 +93,9 @@ class LabTest:
 
     def _aftermath(self) -> str:
         problems = list(map(str, self._checks.close())) if self._checks else []
+        if self._lab:
+            events = (e for e in self._lab.network.recording.events() if e["layer"] == "verbs")
+            problems[:0] = [f"{e['node']}: {e['why']}" for e in events if e["event"] == "misuse"]
         # A loss may keep the packet that a rule waits for from ever being sent.
         if self._lab and not (self._plan and self._plan.steps):
             problems += [f"the rule '{fault.text}' never fired" for fault in self._lab.unfired()]

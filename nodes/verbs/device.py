@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 
 from nodes.base.env import Env
 from nodes.verbs.memory import Grant, MemoryRegion
+from nodes.verbs.misuse.report import Misuses
 from nodes.verbs.multicast import Attachments
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.provider import NoFaults, Observer, Stack, VerbFaults
@@ -74,6 +75,7 @@ class Device:
         self.receive_queue: Callable[[int, int], ReceiveQueue] = FifoQueue
         self.strict: Strictness | None = None
         self.faults: VerbFaults | None = None
+        self.misuses = Misuses(env)
         self.removed = False
         self.observers: list[Observer] = []
         self.state_observers: list[Callable[[QueuePair], None]] = []  # told of each new state

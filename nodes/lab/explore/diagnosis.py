@@ -15,12 +15,13 @@ _GIVING_UP = (WcStatus.RETRY_EXC_ERR, WcStatus.WR_FLUSH_ERR)
 _FLUSHED = {"event": "completion", "status": WcStatus.WR_FLUSH_ERR}
 _NO_FAILURE = ("ok", "killed", *UNFINISHED)
 _ENDLESS = {ProblemKind.STALLED: "hang", ProblemKind.TIME_LIMIT: "time-limit"}
+_NEVER_CLEAN = (ProblemKind.DIED, ProblemKind.MISUSE)
 _LAST_LINES = 3  # of a command's output
 _UNMET = (ProblemKind.UNMET_EXPECTATION, ProblemKind.UNFIRED_RULE)
 
 
 class Violation(NamedTuple):
-    kind: str  # data, completion, crash, program, hang, time-limit, expectation or leak
+    kind: str  # misuse, data, completion, crash, program, hang, time-limit, expectation or leak
     text: str
 
 
@@ -37,7 +38,7 @@ def diagnose(
         if not (harmed and problem.kind is ProblemKind.UNFIRED_RULE)
     ]
     clean_error = ""
-    if problems and all(problem.kind is not ProblemKind.DIED for problem in problems):
+    if problems and all(problem.kind not in _NEVER_CLEAN for problem in problems):
         clean_error = _clean_error(
             reports, history_of(events_before_teardown(scenario, run), checks.deserted)
         )
@@ -45,6 +46,7 @@ def diagnose(
     if not clean_error:
         problems.sort(key=lambda problem: _remoteness(problem, result))
         violations += _classified(problems, result, cut_off)
+        violations.sort(key=lambda violation: violation.kind != "misuse")
     violations += [
         Violation("leak", f"{name} never freed {', '.join(report.leaks[:8])}")
         for name, report in reports.items()
@@ -116,6 +118,8 @@ def _remoteness(problem: Problem, result: Result) -> int:
     """A program that fails takes its connections with it, so its peers' errors say less."""
     if problem.node is None or problem.kind in (*_UNMET, ProblemKind.MISNAMED_FIELD):
         return 3
+    if problem.kind is ProblemKind.MISUSE:
+        return -2
     if problem.kind is ProblemKind.DIED:
         return -1
     report = result.nodes[problem.node]
@@ -133,6 +137,8 @@ def _classified(problems: list[Problem], result: Result, cut_off: bool) -> Itera
             yield Violation("time-limit", f"the run kept busy without end{waiting}")
         elif problem.kind in _ENDLESS:
             yield Violation(_ENDLESS[problem.kind], problem.text + waiting)
+        elif problem.kind is ProblemKind.MISUSE:
+            yield Violation("misuse", problem.text)
         elif problem.kind in _UNMET:
             yield Violation("expectation", problem.text)
         elif problem.kind is not ProblemKind.WAITING:

@@ -25,6 +25,7 @@ class ProblemKind(StrEnum):
     HUNG = "hung"
     BAD_INPUT = "bad-input"
     BAD_COMPLETION = "bad-completion"
+    MISUSE = "misuse"
     STALLED = "stalled"
     TIME_LIMIT = "time-limit"
     INTERRUPTED = "interrupted"

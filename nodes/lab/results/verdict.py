@@ -45,7 +45,8 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
     reports = ending.reports
     expectations = _check_expectations(scenario.expectations, ending, trace)
     faults = _check_faults(scenario, ending)
-    problems = [
+    problems = _misuses(scenario.expectations, reports, trace)
+    problems += [
         problem
         for name, report in reports.items()
         if (problem := _program_problem(name, report, scenario.expectations))
@@ -130,6 +131,20 @@ def _deaths(
         for name, report in reports.items()
         if report.counters.get("deaths") and not wanted & {None, name}
         for why in dict.fromkeys(event["why"] for event in trace.events("died", name))
+    ]
+
+
+def _misuses(
+    expectations: list[Expectation], reports: dict[str, NodeReport], trace: Trace
+) -> list[Problem]:
+    """A scenario may be about one. They come first, since other problems follow from them."""
+    wanted = [e for e in expectations if e.event == "misuse" and not e.accepts(0)]
+    if not any(report.counters.get("misuses") for report in reports.values()):
+        return []
+    return [
+        Problem(ProblemKind.MISUSE, event["node"], f"{event['node']}: {event['why']}")
+        for event in trace.events("misuse")
+        if not any(expectation.fits_event(event) for expectation in wanted)
     ]
 
 
