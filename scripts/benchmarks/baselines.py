@@ -14,7 +14,7 @@ DATAGRAM = 4112  # a BTH, 4,096 bytes and an ICRC
 LOOPBACK = "127.0.0.1"
 
 
-def iperf3_goodput(seconds: float) -> float:
+def iperf3_goodput(seconds: float) -> dict[str, float]:
     """Gbit/s that arrive, with the same socket buffers that a node asks for."""
     if not shutil.which("iperf3"):
         sys.exit("the write row's baseline needs iperf3")
@@ -33,16 +33,16 @@ def iperf3_goodput(seconds: float) -> float:
         finally:
             server.kill()
     total = json.loads(done.stdout)["end"]["sum"]
-    return float(total["bits_per_second"] * (1 - total["lost_percent"] / 100) / 1e9)
+    return {"value": total["bits_per_second"] * (1 - total["lost_percent"] / 100) / 1e9}
 
 
-def udp_round_trip(seconds: float) -> float:
+def udp_round_trip(seconds: float) -> dict[str, float]:
     """The median in microseconds, for 64 bytes between two processes on trio's sockets."""
     command = [sys.executable, __file__, str(seconds + 60)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as echo:
         try:
             assert echo.stdout
-            return trio.run(_ping, int(echo.stdout.readline()), seconds)
+            return {"value": trio.run(_ping, int(echo.stdout.readline()), seconds)}
         finally:
             echo.kill()
 

@@ -1,31 +1,47 @@
-"""Node programs that measure what perftest does not, and a way to run them."""
+"""Runs scenarios for the benchmarks, with node programs that measure what perftest does not."""
 
 import gc
 import resource
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 import trio
 
 from nodes import api
-from nodes.lab.results.model import Result
-from nodes.lab.scenario.model import build_scenario
-from nodes.lab.scenario.run import run_scenario
+from nodes.lab import Result, load_scenario, run_scenario
 from nodes.programs import perftest
 
+Figures = dict[str, float]
+"""`value`, and any other figures, which are shown beside it."""
+Measure = Callable[[float], Figures]
+
+MIB = 1 << 20
 PORT = 7000
+
+
+def scenario(document: dict[str, Any]) -> Any:
+    with tempfile.NamedTemporaryFile(suffix=".toml") as file:
+        tomli_w.dump(document, file)
+        file.flush()
+        return load_scenario(file.name)
 
 
 def run(nodes: dict[str, Any], **document: Any) -> Result:
     """Exits if the run fails, since a figure for a broken run means nothing."""
-    document = {"capture": False, "nodes": nodes} | document
     with tempfile.TemporaryDirectory() as out:
-        result = run_scenario(build_scenario("bench", document, Path(__file__).parent), out).result
+        result = run_scenario(scenario({"capture": False, "nodes": nodes} | document), out).result
     if not result.ok:
         sys.exit("\n".join(result.problems))
     return result
+
+
+def cpu_seconds() -> float:
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
 def pair(program: str = "perftest", **args: Any) -> dict[str, Any]:
@@ -33,6 +49,33 @@ def pair(program: str = "perftest", **args: Any) -> dict[str, Any]:
         "server": {"program": program, "args": {"listen": True}},
         "client": {"program": program, "args": {"connect": "server", **args}},
     }
+
+
+def kernel_drops(result: Result) -> int:
+    return sum(node.counters["kernel_drops"] for node in result.nodes.values())
+
+
+def bandwidth(seconds: float, args: dict[str, Any] | None = None, **document: Any) -> Figures:
+    result = run(pair(duration=seconds, **args or {}), **document)
+    rate = result.nodes["client"].result[0]["gbit_per_s"]
+    return {"value": rate, "kernel_drops": kernel_drops(result)}
+
+
+def latency(seconds: float) -> Figures:
+    result = run(pair(duration=seconds, test="send", latency=True, size=64))
+    return {"value": result.nodes["client"].result[0]["typical_us"]}
+
+
+def connections(count: int, seconds: float) -> Figures:
+    count = round(count * min(seconds, 1))  # runs under a second only show that the row works
+    server = {"program": f"{__file__}:hold", "args": {"count": count}}
+    client = server | {"args": {"count": count, "connect": "server"}}
+    ends = [node.result for node in run({"server": server, "client": client}).nodes.values()]
+    return {"value": ends[1]["seconds"], "kib_each": max(end["kib_each"] for end in ends)}
+
+
+def peak_resident() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def resident() -> int:
@@ -69,5 +112,4 @@ async def watched(node: api.Node, **args: Any) -> dict[str, Any]:
         await trio.sleep(0.01)
         rows = await perftest.main(node, **args)
         nursery.cancel_scope.cancel()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {"rows": rows, "samples": samples, "peak": peak}
+    return {"rows": rows, "samples": samples, "peak": peak_resident()}

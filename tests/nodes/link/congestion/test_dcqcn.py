@@ -1,18 +1,16 @@
 """DCQCN's rules, and whole runs against the HPCC authors' simulator."""
 
-import runpy
 from itertools import pairwise
 from random import Random
 
 import pytest
 
 from nodes.link.congestion.dcqcn import DcqcnSettings, ReactionPoint
+from scripts.benchmarks.network import CORRECTION, REFERENCE, last_flow_done
 from tests.support.networks import incast, port, report
 from tests.support.runs import passing
-from tests.support.tools import ROOT
 
 LINE, US = 100 * 10**9, 1000
-BENCH = runpy.run_path(str(ROOT / "scripts" / "bench-network"))
 
 
 def test_one_cnp_nearly_halves_the_rate_which_then_recovers_by_halves():
@@ -81,10 +79,10 @@ def test_read_responses_are_slowed_too():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", BENCH["REFERENCE"], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", REFERENCE, ids=lambda case: case.name)
 def test_the_reference_results(case):
-    microseconds, network = BENCH["last_flow_done"](case, seeds=3)
-    assert microseconds == pytest.approx(case.microseconds * BENCH["CORRECTION"], rel=0.15)
+    microseconds, network = last_flow_done(case, seeds=3)
+    assert microseconds == pytest.approx(case.microseconds * CORRECTION, rel=0.15)
     assert not any(one.drops for one in network.ports)
     assert any(one.pauses_sent for one in network.ports) == (case.control == "pfc")
     if case.control == "pfc":

@@ -1,29 +1,12 @@
-#!/usr/bin/env python3
-"""Times `rdmalab explain` against tshark on long captures of four kinds of traffic.
+"""Writes long captures of four kinds of traffic."""
 
-Both read the same file in the same run. explain's standard error is a terminal, so it draws its
-progress bar. Exits with 1 if explain is under twice as fast on any of them, by CPU time, or if its
-memory grows with the number of frames.
-"""
-
-import argparse
-import json
-import os
-import pty
 import random
-import shutil
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import count, islice
-from pathlib import Path
 from typing import NamedTuple
 
-from rich.console import Console
-from rich.progress import track
-
+from scripts.benchmarks.explaining import CAPTURE, frames_for
+from scripts.benchmarks.workloads import Figures
 from wire.capture.writer import LINKTYPE_ETHERNET, file_header, packet_block
 from wire.codec.checksum import checksum
 from wire.codec.compiler import FAST
@@ -45,8 +28,7 @@ from wire.layers.iwarp import DDPTagged, DDPUntagged
 from wire.layers.overlay import ACK, SYN, TCPHeader
 from wire.layers.transport import AETH, BTH, RETH
 
-GOAL = 2.0
-MOST_GROWTH = 1.1
+MTU = 1024
 MESSAGE = 64 * 1024
 ACK_EVERY = 16
 QPS = 8
@@ -61,11 +43,6 @@ tagged = FAST.packer(DDPTagged, "last", "to")
 untagged = FAST.packer(DDPUntagged, "msn")
 
 
-class Cost(NamedTuple):
-    cpu: float
-    mebibytes: float
-
-
 def frame(src: str, dst: str, transport: bytes) -> bytes:
     front = udp_headers(
         src, dst, ROCE_PORT, len(transport) + ICRC_SIZE, envelope=Envelope(sport=49152)
@@ -74,9 +51,9 @@ def frame(src: str, dst: str, transport: bytes) -> bytes:
     return ethernet_header(src, dst) + packet + roce_icrc(packet)
 
 
-def bulk(mtu: int) -> Iterator[bytes]:
+def bulk() -> Iterator[bytes]:
     """64 KiB WRITEs without end. The PSN soon wraps."""
-    packets, payload = MESSAGE // mtu, b"\x55" * mtu
+    packets, payload = MESSAGE // MTU, b"\x55" * MTU
     for index in count():
         psn, place = (index - 5000) & PSN_MASK, index % packets
         opcode = {0: Op.WRITE_FIRST, packets - 1: Op.WRITE_LAST}.get(place, Op.WRITE_MIDDLE)
@@ -87,7 +64,7 @@ def bulk(mtu: int) -> Iterator[bytes]:
             yield frame(SERVER, CLIENT, bth(Op.ACK, 0x11, 0, psn) + aeth(0))
 
 
-def messages(mtu: int) -> Iterator[bytes]:
+def messages() -> Iterator[bytes]:
     """One-packet SENDs, WRITEs and READs of up to 256 bytes on several QPs, each answered."""
     draw, sent = random.Random(1), [0] * QPS
     while True:
@@ -127,7 +104,7 @@ class Stream:
             yield self.segment(side, bytes(StartupFrame(reply=side == 1, crc=True)))
 
 
-def iwarp_bulk(mtu: int) -> Iterator[bytes]:
+def iwarp_bulk() -> Iterator[bytes]:
     """64 KiB Writes with one FPDU in each segment, and an ACK for every second segment."""
     stream, room = Stream(), mulpdu(MSS, False) - TAGGED_SIZE
     yield from stream.connect()
@@ -139,7 +116,7 @@ def iwarp_bulk(mtu: int) -> Iterator[bytes]:
                 yield stream.segment(1)
 
 
-def iwarp_messages(mtu: int) -> Iterator[bytes]:
+def iwarp_messages() -> Iterator[bytes]:
     """A ping-pong of Sends of up to 256 bytes."""
     stream, draw = Stream(), random.Random(1)
     yield from stream.connect()
@@ -150,7 +127,7 @@ def iwarp_messages(mtu: int) -> Iterator[bytes]:
 
 
 class Traffic(NamedTuple):
-    frames: Callable[[int], Iterator[bytes]]
+    frames: Callable[[], Iterator[bytes]]
     field: str  # that tshark prints
     share: float  # of the frames that have this field, at least
 
@@ -163,96 +140,9 @@ TRAFFIC = {
 }
 
 
-def write_capture(path: Path, traffic: Traffic, frames: int, mtu: int) -> None:
-    console, chosen = Console(stderr=True), islice(traffic.frames(mtu), frames)
-    with path.open("wb") as out:
+def write(traffic: str, seconds: float) -> Figures:
+    with open(CAPTURE, "wb") as out:
         out.write(file_header(LINKTYPE_ETHERNET, "bench"))
-        for number, data in enumerate(
-            track(chosen, "Writing", frames, console=console, transient=True)
-        ):
+        for number, data in enumerate(islice(TRAFFIC[traffic].frames(), frames_for(seconds))):
             out.write(packet_block(1_700_000_000 * 10**9 + 1000 * number, data))
-
-
-def measure(command: list[str], out: Path) -> Cost:
-    """Runs a command with a terminal for its standard error, and passes on what it draws there."""
-    ours, theirs = pty.openpty()
-    with out.open("wb") as stdout:
-        child = subprocess.Popen(command, stdout=stdout, stderr=theirs)
-    os.close(theirs)
-    with suppress(OSError):  # reading fails once the child has gone
-        while drawn := os.read(ours, 4096):
-            if sys.stderr.isatty():
-                os.write(2, drawn)
-    os.close(ours)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
-        sys.exit(f"{' '.join(command)} exited with {child.returncode}")
-    cpu = usage.ru_utime + usage.ru_stime
-    return Cost(cpu, usage.ru_maxrss / 1024)
-
-
-def explain(capture: Path, frames: int) -> Cost:
-    out = capture.with_suffix(".json")
-    command = [sys.executable, "-c", "from nodes.cli.main import main; main()"]
-    cost = measure([*command, "explain", "--json", str(capture)], out)
-    report = json.loads(out.read_text())
-    if report["findings"] or sum(c["packets"] for c in report["connections"]) != frames:
-        sys.exit(f"explain misread the transfer: {report}")
-    return cost
-
-
-def tshark(capture: Path, frames: int, traffic: Traffic) -> Cost:
-    out = capture.with_suffix(".txt")
-    cost = measure(["tshark", "-r", str(capture), "-T", "fields", "-e", traffic.field], out)
-    if len(out.read_bytes().split()) < frames * traffic.share:
-        sys.exit("tshark did not decode every frame")
-    return cost
-
-
-def compare(name: str, frames: int, mtu: int) -> bool:
-    """Prints one row, and says whether explain was fast and small enough."""
-    traffic = TRAFFIC[name]
-    with tempfile.TemporaryDirectory() as folder:
-        capture = Path(folder, "bench.pcapng")
-        write_capture(capture, traffic, frames // 10, mtu)
-        short = explain(capture, frames // 10)
-        write_capture(capture, traffic, frames, mtu)
-        ours, theirs = explain(capture, frames), tshark(capture, frames, traffic)
-    ratio = theirs.cpu / ours.cpu
-    print(
-        f"{name:16}{ours.cpu:>8.1f}{theirs.cpu:>8.1f}{ratio:>8.2f}"
-        f"{ours.mebibytes:>8.0f}{theirs.mebibytes:>8.0f}{short.mebibytes:>12.0f}",
-        flush=True,
-    )
-    return ratio >= GOAL and ours.mebibytes / short.mebibytes <= MOST_GROWTH
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="TRAFFIC", help=", ".join(TRAFFIC))
-    parser.add_argument("--frames", type=int, default=1_000_000)
-    parser.add_argument(
-        "--mtu", type=int, default=1024, choices=[256, 512, 1024, 2048, 4096], help="of bulk"
-    )
-    options = parser.parse_args()
-    if options.frames < 1000:
-        parser.error("--frames must be at least 1000")
-    if not shutil.which("tshark"):
-        parser.error("tshark is not installed")
-    if unknown := set(options.names) - set(TRAFFIC):
-        parser.error(f"there is no traffic {min(unknown)}; choose from {', '.join(TRAFFIC)}")
-    print(f"{'':16}{'CPU seconds':>16}{'':8}{'peak MiB':>16}{'explain at':>12}")
-    print(
-        f"{'':16}{'explain':>8}{'tshark':>8}{'ratio':>8}{'explain':>8}{'tshark':>8}{'a tenth':>12}"
-    )
-    met = [compare(name, options.frames, options.mtu) for name in options.names or TRAFFIC]
-    print(
-        f"The ratio must reach {GOAL:.0f}, "
-        f"and memory may grow {MOST_GROWTH} times with ten times the frames."
-    )
-    sys.exit(not all(met))
-
-
-if __name__ == "__main__":
-    main()
+    return {}
