@@ -61,6 +61,9 @@ CommonEvent = Literal[
     "note",
     "listening",
     "died",
+    "preempted",
+    "delay-socket",
+    "reset-socket",
     # Programs
     "started",
     "ended",

@@ -142,6 +142,9 @@ class TimerHeap:
                     heappush(entries, (timer.deadline, next(self._order), timer))
         return NEVER
 
+    def due_by(self, time_ns: int) -> list[Timer]:
+        return [timer for _, _, timer in self._entries if timer.deadline <= time_ns]
+
     def fire_next(self, now: int) -> bool:
         """Runs the earliest timer if it is due."""
         if self.next_deadline() > now:

@@ -42,8 +42,20 @@ def explore(
         Option(
             "--break",
             metavar="KIND",
-            help="Only these: cut, link-down, fail-qp, restart, link, switch.",
+            help="Only these: cut, link-down, fail-qp, restart, socket, link, switch.",
         ),
+    ] = None,
+    races: Annotated[
+        bool | None,
+        Option(
+            "--races/--no-races",
+            help="Preempt threads and delay sockets too.  [default: for commands]",
+            show_default=False,
+        ),
+    ] = None,
+    after: Annotated[
+        str | None,
+        Option(metavar="REGEX", help="Add faults only once some node's output has matched."),
     ] = None,
     orders: Annotated[
         int, Option(metavar="N", min=1, help="Repeat it all under N seeds, each a task order.")
@@ -64,7 +76,7 @@ def explore(
     sets: options.Sets = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a scenario under every loss, and shrink what fails."""
+    """Run a scenario under every loss and race, and shrink what fails."""
     from nodes.base.config import within
     from nodes.base.units import parse_duration
     from nodes.cli.execute import flag_options, in_free_folder, show_lines
@@ -96,6 +108,8 @@ def explore(
         random,
         max_runs,
         within("--break", lambda: parse_breaks(some_breaks) if some_breaks else breaks),
+        races,
+        after,
     )
     flags = flag_options(seed, fabric, None, False, False)
     with prints_aside(as_json):

@@ -11,6 +11,7 @@ from nodes.base.timers import SECOND, TimerHeap
 
 class Clock:
     virtual = False
+    firing = False  # while a virtual clock runs a timer's callback
     heap: TimerHeap | None = None
     """The timers of all nodes, if the clock fires them. Otherwise each node fires its own."""
 
@@ -29,6 +30,10 @@ class Clock:
     def idle(self) -> bool:
         """Whether no passing of time can wake anything in this process."""
         return trio.lowlevel.current_statistics().seconds_to_next_deadline == float("inf")
+
+    def pass_time(self, delay: int) -> None:
+        """From inside a task: the timers fire, and all tasks stand still."""
+        raise NotImplementedError("only a virtual clock can")
 
     def stop(self) -> None:
         """Ends the clock's own task, if it has one."""

@@ -13,6 +13,7 @@ from nodes.base.scratch import scratch_folder
 from nodes.base.timers import SECOND, Callback
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
+from nodes.host.races import Races
 from nodes.kernel.command import Command
 from nodes.kernel.deaths import signal_name
 from nodes.kernel.kernel import Kernel
@@ -62,6 +63,8 @@ class Execution:
         self._node = node
         self._command = command
         self._tracer = tracer
+        self._races = node.part(Races)
+        self._races.has_commands = True
         self._streams = streams
         self._on_ready = on_ready
         self._hang_limit = max(hang_limit, _LEAST_HANG_LIMIT)
@@ -122,7 +125,7 @@ class Execution:
     def _new_scheduler(self) -> Scheduler:
         events = self._changed.wake, self._crashed
         if self._tracer:
-            return LabScheduler(self._tracer, self._node.env, self._hang_limit, *events)
+            return LabScheduler(self._tracer, self._node, self._hang_limit, *events)
         return LinuxScheduler(self._node, *events)
 
     def _launch(self, kernel: Kernel, executable: str) -> launch.Child:
@@ -175,8 +178,11 @@ class Execution:
             self._became_ready()
 
     def _printed(self) -> None:
+        assert self._output
+        for watcher in self._races.on_output:
+            watcher(self._output.recent)
         ready = self._command.ready
-        if ready and not self.is_ready and self._output and ready.search(self._output.recent):
+        if ready and not self.is_ready and ready.search(self._output.recent):
             self._became_ready()
 
     def _became_ready(self) -> None:

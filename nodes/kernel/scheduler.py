@@ -32,6 +32,11 @@ class Poller:
         if self._watched.pop(descriptor, None):
             self.epoll.unregister(descriptor)
 
+    def has_news(self) -> bool:
+        """Uses up no edge."""
+        (poller := select.poll()).register(self.epoll, select.POLLIN)
+        return bool(poller.poll(0))
+
     def serve_ready(self) -> bool:
         ready = self.epoll.poll(0, 64)
         for descriptor, events in ready:

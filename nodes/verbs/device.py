@@ -13,7 +13,7 @@ from nodes.verbs.memory import Grant, MemoryRegion
 from nodes.verbs.misuse.report import Misuses
 from nodes.verbs.multicast import Attachments
 from nodes.verbs.pd import ProtectionDomain
-from nodes.verbs.provider import NoFaults, Observer, Stack, VerbFaults
+from nodes.verbs.provider import NoFaults, Observer, Preemptor, Stack, VerbFaults
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.cq import CompletionQueue, Pollers
 from nodes.verbs.queues.receive import FifoQueue, ReceiveQueue
@@ -76,6 +76,7 @@ class Device:
         self.strict: Strictness | None = None
         self.faults: VerbFaults | None = None
         self.misuses = Misuses(env)
+        self.preemptor: Preemptor | None = None
         self.removed = False
         self.observers: list[Observer] = []
         self.state_observers: list[Callable[[QueuePair], None]] = []  # told of each new state

@@ -63,6 +63,14 @@ class Stack(Receiver, Protocol):
         """Raises VerbsError if QPs connect only through the connection manager."""
 
 
+class Preemptor(Protocol):
+    """May set a program aside as its verb returns. `empty` is for a poll that found nothing."""
+
+    def verb_returned(self, verb: str, empty: bool) -> None: ...
+
+    async def awaited_verb_returned(self, verb: str, empty: bool) -> None: ...
+
+
 class VerbFaults(Protocol):
     """Fault rules that act on verbs rather than on packets."""
 

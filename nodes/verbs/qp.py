@@ -151,6 +151,8 @@ class QueuePair(Resource):
         if device.faults and (status := device.faults.forced_status("send", self)):
             wqe.spoil(status, "a fault rule failed it")
         self._enqueue(wqe)
+        if device.preemptor:
+            device.preemptor.verb_returned("post_send", False)
 
     def bind_mw(
         self,
@@ -211,6 +213,8 @@ class QueuePair(Resource):
         queue.post(self.device.admit_recv(self, queue, self._recv_slots, wr, size, sges))
         if self.state is _ERR:
             self._flush_receives()
+        if self.device.preemptor:
+            self.device.preemptor.verb_returned("post_recv", False)
 
     def attach_mcast(self, gid: bytes, lid: int = 0) -> None:
         """Has this UD QP receive a group's datagrams. Attaching twice is harmless."""

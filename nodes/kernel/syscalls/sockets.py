@@ -156,8 +156,8 @@ class Sockets:
                 name, size, table, entries, control, length = _MESSAGE.unpack(header)
                 if entries > _MOST_PIECES:
                     break
-                pieces = list(_PIECE.iter_unpack(call.read(table, entries * _PIECE.size)))
-                datagrams.append(_Datagram((name, size), pieces, (control, length)))
+                parts = list(_PIECE.iter_unpack(call.read(table, entries * _PIECE.size)))
+                datagrams.append(_Datagram((name, size), parts, (control, length)))
         return self._send_moved(call, datagrams, flags)
 
     def _send_moved(self, call: Call, datagrams: list[_Datagram], flags: int) -> list[int]:
@@ -193,6 +193,16 @@ def read_address(call: Call, at: int, size: int) -> Address | None:
     with suppress(MemoryFault):
         return sockaddr.parse(call.read(at, min(size & 0xFFFF, _LONGEST)))
     return None
+
+
+def pieces(call: Call) -> list[tuple[int, int]]:
+    """The address and length of each buffer of a read or a write."""
+    table, count = call.args[1:3]
+    if call.name in ("sendmsg", "recvmsg"):
+        table, count = _PIECE.unpack(call.read(table + 16, _PIECE.size))
+    elif call.name not in ("writev", "readv"):
+        return [(table, count)]
+    return list(_PIECE.iter_unpack(call.read(table, min(count, _MOST_PIECES) * _PIECE.size)))
 
 
 def _rewrite(call: Call, at: int, size: int, address: Address) -> None:

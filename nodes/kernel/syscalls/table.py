@@ -13,11 +13,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from nodes.host.races import Races
 from nodes.kernel.call import Call, Row
 from nodes.kernel.linux import ptrace, stand_ins
 from nodes.kernel.linux.seccomp import ERRNO, NOTIFY, UNTRAPPED_SEND, Trap, Within
 from nodes.kernel.linux.syscalls import architecture
 from nodes.kernel.realtime.scheduler import LinuxScheduler
+from nodes.kernel.syscalls.socket_faults import SocketFaults
 from nodes.kernel.tracer.calls import clocks, identity, verbs
 from nodes.kernel.tracer.calls.addresses import Addresses
 from nodes.kernel.tracer.calls.blocking import Blocking
@@ -85,6 +87,10 @@ def _both_clocks(kernel: Kernel) -> Iterator[Row]:
         yield from _rows("write", kernel.write, others, *_COMMAND_SIZED)
     yield from _rows("write", kernel.scheduler.deaths.wrote_error, _is(0, 2), Within(2, 16))
     yield from _rows("listen", kernel.sockets.listen)
+    if kernel.scheduler.virtual or kernel.node.part(Races).on_write:
+        faults = SocketFaults(kernel.node, kernel.scheduler, kernel.sockets)
+        kernel.cleanups.callback(faults.close)
+        yield from _rows("write writev sendto sendmsg shutdown", faults.write)
 
 
 def _real_time(kernel: Kernel, scheduler: LinuxScheduler) -> Iterator[Row]:
@@ -163,3 +169,5 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield from _rows("pause rt_sigsuspend", blocking.pause)
     yield from _rows("wait4 waitid", blocking.wait)
     yield from _rows("rt_sigtimedwait semtimedop mq_timedsend mq_timedreceive", blocking.timed)
+    # The first is the first call of each new thread, so a preemption there delays its start.
+    yield from _rows(["set_robust_list", *sorted(scheduler.races.named_calls)], Call.proceed)

@@ -67,6 +67,7 @@ class Lifecycle:
             regs.rax = self._tracer.ids.shown(regs.rax)
             ptrace.set_registers(thread.tid, regs)
             thread.scheduler.hold(thread, None)
+            thread.scheduler.may_preempt(thread, "clone", False, regs.rsp)
 
     def _left_parent(self, process: TracedProcess) -> None:
         if process.on_leaving:

@@ -11,9 +11,10 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
-from nodes.base.env import Env
 from nodes.base.errors import InputError
 from nodes.base.timers import US, Callback
+from nodes.host.node import Node
+from nodes.host.races import Races
 from nodes.kernel.call import Call
 from nodes.kernel.linux import launch, procfs, ptrace
 from nodes.kernel.linux.launch import Child, Launch
@@ -21,10 +22,12 @@ from nodes.kernel.linux.seccomp import TRACE
 from nodes.kernel.linux.syscalls import architecture, syscall
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.scheduler import Scheduler, Wait
+from nodes.kernel.tracer import preemption
 from nodes.kernel.tracer.calls.clocks import STEADY_CLOCKS, UPTIME, WALL_CLOCKS, answer_rdtsc
 from nodes.kernel.tracer.idling import Idle, Streak
 from nodes.kernel.tracer.tracee import Parked, TracedCall, TracedProcess, Tracee
 from nodes.kernel.tracer.tracer import Tracer
+from nodes.kernel.uverbs.shims import RETURNED
 
 _LEAST_COST, _COST_BITS = 256, 8  # a call takes 256 to 511 ns
 _LEAST_WAKING, _WAKING_BITS = US, 11  # and a thread that has waited, 1 to 3 µs
@@ -39,7 +42,7 @@ class LabScheduler(Scheduler):
     def __init__(
         self,
         tracer: Tracer,
-        env: Env,
+        node: Node,
         hang_limit: int,
         on_exit: Callback,
         on_crash: Callable[[Exception], None],
@@ -47,7 +50,8 @@ class LabScheduler(Scheduler):
         """`hang_limit` is the CPU time for which a thread may compute with no call."""
         if architecture().name != "x86_64":
             raise InputError("commands in virtual time need x86-64; run them in real time")
-        super().__init__(env, on_exit, on_crash)
+        super().__init__(env := node.env, on_exit, on_crash)
+        self.races = node.part(Races)
         tracer.join(self)
         self.tracer, self.poller, self.hang_limit = tracer, tracer.poller, hang_limit
         self.chance = env.stream(f"threads/{tracer.started}")
@@ -117,6 +121,28 @@ class LabScheduler(Scheduler):
             self.tracer.ready(thread, _LEAST_WAKING + self.chance.getrandbits(_WAKING_BITS))
         else:
             self.hold(thread, idle)
+        if self.races.on_return and (call := thread.call):
+            self.may_preempt(thread, call.name, idle is not None, call.regs.rsp)
+
+    def may_preempt(self, thread: Tracee, name: str, empty: bool, place: int) -> bool:
+        if order := preemption.chance(thread, name, empty, place):
+            preemption.set_aside(thread, name, order)
+        return order is not None
+
+    def passed_on(self, call: TracedCall) -> None:
+        """The real kernel makes it as the thread goes on, at no cost."""
+        thread = call.thread
+        thread.unpaid += 1
+        self.tracer.ready(thread, 0)
+        if self.races.on_return and self.may_preempt(thread, call.name, False, call.regs.rsp):
+            call.run(may_block=True)
+
+    def preempts_after_polls(self, thread: Tracee) -> bool:
+        """Its last empty poll may have made no stop, so the call after it stands in for that."""
+        streak, call = thread.streak, thread.call
+        if not (self.races.on_return and streak and streak.free_polls and call):
+            return False
+        return call.args[5] != RETURNED.lowest and self.may_preempt(thread, "poll_cq", True, 0)
 
     def hold(self, thread: Tracee, idle: Idle | None) -> None:
         cost, thread.unpaid = _LEAST_COST + self.chance.getrandbits(_COST_BITS), 0
@@ -147,8 +173,8 @@ class LabScheduler(Scheduler):
             self.tracer.ready(thread, hold)
 
     def stir(self) -> None:
+        self.tracer.stirred = now = self.tracer.now()
         if self.idlers:
-            now = self.tracer.now()
             for thread in self.idlers:
                 if thread.streak:
                     thread.streak.tries.clear()
@@ -186,7 +212,7 @@ class LabScheduler(Scheduler):
         watch: Iterable[tuple[int, int]] | None = (),
     ) -> Parked:
         """It is tried again if a descriptor of `watch` shows its events; with None, always."""
-        tracer, thread.wait = self.tracer, wait
+        tracer, thread.wait, wait.since = self.tracer, wait, self.tracer.now()
         if expire and wait.deadline is not None:
             work = partial(tracer.guard, thread, wait.call.attempt, expire)
             wait.timer = self.env.later(max(wait.deadline - tracer.now(), 0), wait.what, work)

@@ -49,6 +49,7 @@ class Parked(Wait):
 
     restart: int = ptrace.RESTART  # what a signal makes of the call
     deadline: int | None = None
+    since: int = 0
     tried: bool = False  # only the real kernel knows whether it would still block
     asleep: bool = False  # in the real kernel, in a call that we do not play
     outside: bool = False  # for something that is no part of the run
@@ -215,8 +216,7 @@ class TracedCall(Call):
             self.answer(self.run())
         else:
             self.answered = True
-            self.thread.unpaid += 1
-            self.thread.scheduler.tracer.ready(self.thread, 0)
+            self.thread.scheduler.passed_on(self)
 
     def give(self, descriptor: int, cloexec: bool, number: int | None = None) -> int:
         listener = self.thread.scheduler.listener

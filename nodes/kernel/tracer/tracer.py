@@ -56,6 +56,7 @@ class Tracer:
         """Calls that may now go through."""
         self.unwatched: dict[Parked, None] = {}
         """Calls that are tried after every turn, since nothing would tell us of a change."""
+        self.stirred = 0  # when a thread, a completion or an event last changed anything
         self.started = 0  # commands so far
         self._current: Tracee | None = None
         self._busy = False
@@ -166,7 +167,9 @@ class Tracer:
             self.ready(thread, 0)
             return
         call.name, call.rows = rows[0].trap.name, iter(rows)
-        if thread.unpaid < _MOST_UNPAID:
+        if thread.scheduler.preempts_after_polls(thread):
+            thread.pending = lambda: call.attempt(call.proceed)
+        elif thread.unpaid < _MOST_UNPAID:
             call.attempt(call.proceed)
         else:  # a loop of calls that we only pass on must let time move too
             thread.pending = lambda: call.attempt(call.proceed)

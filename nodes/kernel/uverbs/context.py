@@ -18,19 +18,29 @@ from nodes.verbs.types import AsyncEvent, AsyncEventType, VerbsError, invalid
 
 T = TypeVar("T")
 _ASYNC_EVENT = struct.Struct("QI4x")
+_EVENTS = {"get_cq_event": "a completion event", "get_async_event": "an asynchronous event"}
 _PORT_EVENTS = AsyncEventType.PORT_ACTIVE, AsyncEventType.PORT_ERR
 
 
 class EventFile:
     """A completion channel or the asynchronous one. Each record starts with an object's handle."""
 
-    def __init__(self, services: Services, call: Call, record_size: int, what: str) -> None:
+    def __init__(self, services: Services, call: Call, record_size: int, verb: str) -> None:
         descriptors = services.descriptors
-        self.pipe = Pipe(descriptors, lambda: descriptors.names.pop(self.pipe.inode, None))
+        self.pipe = Pipe(descriptors, self._release)
         self.number = self.pipe.hand_over(partial(call.give, cloexec=True))
         self._size = record_size
         self._sent: Counter[int] = Counter()
-        descriptors.names[self.pipe.inode] = what
+        self._descriptors, self._verb = descriptors, verb
+        descriptors.names[self.pipe.inode] = _EVENTS[verb]
+        descriptors.readers[self.pipe.inode] = lambda call: call.then(partial(self._named, call))
+
+    def _named(self, call: Call, result: int) -> int:
+        call.name = self._verb
+        return result
+
+    def _release(self) -> None:
+        del self._descriptors.names[self.pipe.inode], self._descriptors.readers[self.pipe.inode]
 
     def put(self, user_handle: int, record: bytes) -> None:
         if self.pipe.put(record):
@@ -112,7 +122,7 @@ class Context:
         return self.events.withdraw(destroyed.user_handle) if self.events else 0
 
     def open_events(self, call: Call) -> int:
-        self.events = EventFile(self.services, call, _ASYNC_EVENT.size, "an asynchronous event")
+        self.events = EventFile(self.services, call, _ASYNC_EVENT.size, "get_async_event")
         return self.events.number
 
     def _end_channels(self) -> None:

@@ -67,7 +67,7 @@ def granted(context: Context, wanted: int, limit: int) -> int:
 def create_comp_channel(request: Request) -> Any:
     context = request.context
     context.channels = {n: file for n, file in context.channels.items() if file.pipe.open}
-    channel = EventFile(context.services, request.call, _EVENT.size, "a completion event")
+    channel = EventFile(context.services, request.call, _EVENT.size, "get_cq_event")
     context.channels[channel.pipe.inode] = channel
     return abi.Handle(handle=channel.number)
 

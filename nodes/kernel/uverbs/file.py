@@ -24,7 +24,7 @@ _HEADER = struct.Struct("IHH")  # the command, and the lengths of request and re
 _EXTENDED_HEADER = struct.Struct("8xQHHI")
 _ADDRESS = struct.Struct("Q")
 _LONGEST = _EXTENDED_HEADER.size + 2 * 8 * 0xFFFF
-_COMMANDS = (
+COMMANDS = (
     device_commands.COMMANDS
     | memory_commands.COMMANDS
     | cq_commands.COMMANDS
@@ -57,7 +57,7 @@ class UverbsFile(DeviceFile):
             if number == data_path.POST_SEND:
                 name = call.name = "post_send"
                 data_path.post_send(self._context, call, data)
-            elif command := _COMMANDS.get(number):
+            elif command := COMMANDS.get(number):
                 name = call.name = command.name
                 self._carry_out(command, call, data)
             else:

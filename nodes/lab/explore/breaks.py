@@ -12,7 +12,7 @@ from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import QpType
 from wire.ib.opcodes import timeout_ns
 
-BREAKS = ("cut", "link-down", "fail-qp", "restart")
+BREAKS = ("cut", "link-down", "fail-qp", "restart", "socket")
 NETWORK_BREAKS = ("link", "switch")
 """Between the nodes of a timed network, where routes may avoid them."""
 RESTART_AFTER = "1s"

@@ -63,7 +63,7 @@ def _is_break(event: Event) -> bool:
         return False
     if event["event"] in ("cut", "link-down"):
         return event["for_ns"] is None or bool(event["for_ns"] >= LONG_OUTAGE)
-    return event["event"] in ("killed", "fail-qp", "remove-device")
+    return event["event"] in ("killed", "fail-qp", "remove-device", "reset-socket")
 
 
 def really_spent(events: Iterable[Event], deserted: Collection[Event] = ()) -> set[str]:
@@ -86,7 +86,7 @@ def really_spent(events: Iterable[Event], deserted: Collection[Event] = ()) -> s
             outage = True
         elif name == "paused":
             paused.setdefault(node, now)
-        elif name == "resumed":
+        elif name == "resumed" and node in paused:
             behind_until = max(behind_until, now + (now - paused.pop(node, now)) // 100)
         elif name == "cm-state" and event["new"] in _CLOSED:
             closed.add(node)

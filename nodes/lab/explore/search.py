@@ -4,10 +4,13 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
+from nodes.base.config import within
 from nodes.base.errors import InputError
 from nodes.base.scratch import guarded
+from nodes.kernel.command import parse_regex
 from nodes.lab.explore.breaks import outage, parse_breaks, time_for_breaks
 from nodes.lab.explore.plan import (
     MOST_RANDOM_BREAKS,
@@ -18,9 +21,10 @@ from nodes.lab.explore.plan import (
     deepen,
     random_plan,
 )
+from nodes.lab.explore.races import SOCKET_DELAYS
 from nodes.lab.explore.report import CleanError, Exploration, Failure, Level, Met, reached_in
 from nodes.lab.explore.shrink import shrink
-from nodes.lab.explore.sites import Frame
+from nodes.lab.explore.sites import Frame, Opening, Watch
 from nodes.lab.explore.trial import Outcome, attempt, general
 from nodes.lab.explore.workers import INTERRUPTED, WorkerDied, spread
 from nodes.lab.results.verdict import version
@@ -47,6 +51,8 @@ class Space:
     random: int = 0
     max_runs: int | None = None
     breaks: bool | tuple[str, ...] = False  # all kinds, or those named
+    races: bool | None = None  # None tries them for commands, unless `only` names packets
+    after: str | None = None  # faults are added once some node's output has matched this
 
 
 Progress = Callable[[Level], object]
@@ -84,6 +90,12 @@ class _Search:
             parse_breaks(space.breaks, bool(scenario.options.network)),
         )
         self._scenario = scenario_for_breaks(scenario) if self._breaks else scenario
+        races = False if space.races is None and space.only != "*" else space.races
+        self._delays = SOCKET_DELAYS if races is not False else ()
+        after = (
+            None if space.after is None else within("--after", partial(parse_regex, space.after))
+        )
+        self._watch = Watch(races, races is not False or "socket" in self._breaks, after)
         self._own_limit = scenario.options.time_limit
         self._executor, self._progress = executor, progress
         self._found = Exploration(
@@ -139,7 +151,10 @@ class _Search:
         if not roots[0].ran_through and (space.depth or space.random):
             found.stopped = "the scenario fails with no fault added"
             return
-        choices = Choices(space.harms, space.only, self._breaks, outage(roots[0].retries_ns))
+        if space.after and not any(isinstance(site, Opening) for site in sites):
+            raise InputError(f"--after: no node's output matches {space.after!r}")
+        breaks = self._breaks, outage(roots[0].retries_ns)
+        choices = Choices(space.harms, space.only, *breaks, self._delays)
         starts = list(map(_tried, roots))
         if sites and space.only != "*" and not any(choices.after(*start) for start in starts):
             raise InputError(f"--only: the scenario sends no packet of the kinds {space.only}")
@@ -149,8 +164,10 @@ class _Search:
             self._scenario = scenario_for_breaks(self._scenario, extra_time)
         deepen(starts, choices, space.depth, self._deeper)
         if space.random and not found.stopped:
-            breaks = choices._replace(harms=()).after(Plan(seed), sites)
-            mixes = (random_plan(seed, n, sites, space.only, breaks) for n in range(space.random))
+            steps = choices._replace(harms=()).after(Plan(seed), sites)
+            races = [step for step in steps if step.harm.action in ("preempt", "delay socket")]
+            others = [step for step in steps if step not in races], races
+            mixes = (random_plan(seed, n, sites, space.only, *others) for n in range(space.random))
             deque(self._level(Level(None, space.random), mixes, frames=False), maxlen=0)
 
     def _deeper(self, level: Level, plans: Iterable[Plan]) -> Iterable[Tried]:
@@ -165,7 +182,7 @@ class _Search:
             plans = islice(plans, most - found.runs)
             found.stopped = f"it reached the limit of {most:,} runs"
         self._progress(level)
-        arguments = self._scenario, plans, self._budget, frames, bool(self._breaks)
+        arguments = self._scenario, plans, self._budget, frames, bool(self._breaks), self._watch
         for outcome in spread(self._executor, attempt, *arguments, chunk=self._chunk):
             found.runs += 1
             level.runs += 1

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from nodes.lab.explore.plan import Harm, Plan, Step, by_kind
+from nodes.lab.explore.sites import Frame
 from nodes.lab.explore.trial import Outcome, attempt
 from nodes.lab.scenario.model import Scenario
 
@@ -39,18 +40,18 @@ def _simpler(outcome: Outcome, own_seed: int) -> Iterator[Plan]:
     if plan.seed != own_seed:
         yield Plan(own_seed, plan.steps)
     for index, step in enumerate(plan.steps):
-        if step.harm != Harm() and not step.on_node:
+        if step.harm != Harm() and step.kind is Frame:
             steps = *plan.steps[:index], step._replace(harm=Harm()), *plan.steps[index + 1 :]
             yield Plan(plan.seed, steps)
 
 
 def _closed_up(steps: tuple[Step, ...], kept: tuple[int, ...]) -> tuple[Step, ...]:
     """Guesses that each fault taken away had cost its node one more packet."""
-    gone = [step for index, step in enumerate(steps) if index not in kept]
+    gone = [step for index, step in enumerate(steps) if index not in kept and not step.call]
 
     def moved(step: Step) -> Step:
         earlier = {other.nth for other in gone if other.node == step.node and other.nth < step.nth}
-        return step._replace(nth=step.nth - len(earlier))
+        return step if step.call else step._replace(nth=step.nth - len(earlier))
 
     return tuple(moved(steps[index]) for index in kept)
 

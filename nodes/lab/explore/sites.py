@@ -1,12 +1,16 @@
 """Lists the places in a run where a fault could strike, counted as the fault rules count them."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from nodes.base.env import Event
 from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
+from nodes.host.races import Races, Return
 from nodes.lab.explore.breaks import longest_retries, rc_retries
+from nodes.lab.explore.races import Returned, is_candidate
 from nodes.lab.faults.actions import connected_qps
 from nodes.link.faults.matcher import Rule
 from nodes.link.network.host_port import NetworkMedium
@@ -37,7 +41,29 @@ class Passage(NamedTuple):
     first: bool = False  # whether it is the first of its kind there
 
 
-Site = Frame | Passage
+class Write(NamedTuple):
+    """The `nth` write of a node's commands to their own TCP."""
+
+    node: str
+    nth: int
+
+
+class Opening(NamedTuple):
+    """The output has matched, and from here on faults may be added."""
+
+    node: str
+    nth: int = 0
+
+
+Site = Frame | Passage | Returned | Write | Opening
+
+
+class Watch(NamedTuple):
+    """What to list beside packets."""
+
+    races: bool | None = False  # None is for commands alone
+    writes: bool = False
+    after: re.Pattern[str] | None = None
 
 
 class FaultSites:
@@ -47,12 +73,17 @@ class FaultSites:
     """
 
     def __init__(
-        self, passages: bool = False, restartable: Callable[[str], bool] = lambda name: True
+        self,
+        passages: bool = False,
+        restartable: Callable[[str], bool] = lambda name: True,
+        watch: Watch = Watch(),  # noqa: B008
     ) -> None:
         self.found: list[Site] = []
         self.retries_ns = 0  # how long the most patient engine of the run would retry
         self._passages, self._restartable = passages, restartable
+        self._watch, self._is_open = watch, watch.after is None
         self._sent: Counter[str] = Counter()
+        self._calls: Counter[tuple[object, ...]] = Counter()
         self._passed: Counter[str] = Counter()
         self._seen: set[tuple[str, tuple[str, ...]]] = set()
 
@@ -70,12 +101,43 @@ class FaultSites:
             self.found.append(Passage(name, self._passed[name], packet.kinds, qps, restartable))
 
         interceptor.faults.listeners.append(sent)
+        self._watch_threads(node)
         if self._passages and name not in load_fabric(node.fabric).services:
             interceptor.watchers.append(passed)
             node.device.state_observers.append(self._note_qp)
             if isinstance(medium := node.port.medium, NetworkMedium):
                 medium.watch_network(self._crossed)
             self.retries_ns = max(self.retries_ns, longest_retries(node))
+
+    def _watch_threads(self, node: Node) -> None:
+        name, races, watch, calls = node.name, node.part(Races), self._watch, self._calls
+
+        def returned(call: Return) -> None:
+            calls[key := (name, call.thread, call.call)] += 1
+            wanted = self._is_open and (watch.races or races.has_commands)
+            if wanted and is_candidate(call.call, call.alone):
+                self.found.append(Returned(name, calls[key], *call[:4], call.could_differ()))
+
+        def wrote(to: str | None) -> None:
+            calls[name,] += 1
+            self.found.append(Write(name, calls[name,]))
+
+        def printed(text: str) -> None:
+            if not self._is_open and watch.after and watch.after.search(text):
+                self._is_open = True
+                self.found.append(Opening(name))
+
+        def heard(event: Event) -> None:
+            if (event["layer"], event["event"]) == ("program", "output"):
+                printed(event["text"])
+
+        if watch.races is not False:
+            races.watch_returns(returned)
+        if watch.writes:
+            races.on_write.append(wrote)
+        if watch.after:
+            races.on_output.append(printed)
+            node.env.observers.append(heard)
 
     def _crossed(self, port: LinkPort, packet: Summary) -> None:
         """A node's own link is that node's to break."""

@@ -20,7 +20,7 @@ from nodes.lab.explore.diagnosis import Violation, diagnose, events_before_teard
 from nodes.lab.explore.folders import own_folder
 from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.report import Met, met_in
-from nodes.lab.explore.sites import FaultSites, Site
+from nodes.lab.explore.sites import FaultSites, Site, Watch
 from nodes.lab.explore.workers import alone
 from nodes.lab.faults.parse import parse_fault
 from nodes.lab.faults.rules import Fault
@@ -95,6 +95,7 @@ def attempt(
     budget: int = 0,
     frames: bool = False,
     passages: bool = False,
+    watch: Watch = Watch(),  # noqa: B008
     out: Path | None = None,
 ) -> Outcome:
     """`budget` bounds the meter's ticks. With `frames`, it lists where more faults could strike."""
@@ -103,7 +104,11 @@ def attempt(
         scenario.options, seed=plan.seed, virtual=True, capture=capture
     )
     faults = [*scenario.faults, *map(_fault, plan.rules)]
-    meter, checks, sites = _Meter(budget, options.time_limit), Checks(), FaultSites(passages)
+    meter, checks, sites = (
+        _Meter(budget, options.time_limit),
+        Checks(),
+        FaultSites(passages, watch=watch),
+    )
     observers = [meter.attach, checks.attach, *([sites.attach] if frames else [])]
 
     with alone(), own_folder(scenario) as (moved, as_users), ExitStack() as stack:

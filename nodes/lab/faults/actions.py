@@ -7,7 +7,15 @@ from typing import Any, NamedTuple, Protocol
 from nodes.api.hotplug import change_address, remove_device
 from nodes.base.events import EventName
 from nodes.host.node import Node
-from nodes.lab.faults.rules import Fault, NetworkFault, NodeFault, VerbFault, WorkFault
+from nodes.lab.faults.rules import (
+    Fault,
+    NetworkFault,
+    NodeFault,
+    PreemptFault,
+    SocketFault,
+    VerbFault,
+    WorkFault,
+)
 from nodes.link.faults.spec import PacketFault
 from nodes.link.network.outages import Outages
 from nodes.verbs.qp import QueuePair
@@ -124,6 +132,9 @@ ACTIONS = {
     "fail-qp": Action(NodeFault, ("qp",), _soon(_fail_qps)),
     "remove-device": Action(NodeFault, (), _remove),
     "change-address": Action(NodeFault, (), _readdress),
+    "preempt": Action(PreemptFault),
+    "delay socket": Action(SocketFault, ("by",)),
+    "reset socket": Action(SocketFault),
     "fail-wr": Action(WorkFault),
     "fail-verb": Action(VerbFault),
 }

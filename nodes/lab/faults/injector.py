@@ -7,10 +7,20 @@ from functools import partial
 
 import trio
 
+from nodes.base.errors import InputError
 from nodes.host.node import Node
+from nodes.host.races import Preemption, Races, Return, SocketHarm
 from nodes.lab.faults.actions import ACTIONS
 from nodes.lab.faults.counts import FaultCounts, total
-from nodes.lab.faults.rules import Fault, NodeFault, VerbFault, WorkFault, in_network
+from nodes.lab.faults.rules import (
+    Fault,
+    NodeFault,
+    PreemptFault,
+    SocketFault,
+    VerbFault,
+    WorkFault,
+    in_network,
+)
 from nodes.link.faults.matcher import Faults, Rule, Tally
 from nodes.link.faults.spec import PacketFault
 from nodes.link.port import Port
@@ -96,7 +106,18 @@ class Injector:
             return
         armed = Armed(fault, *count)
         self._rules.append(armed)
-        if fault.node == node.name or _shared(fault):
+        if isinstance(fault, SocketFault):
+            if fault.from_ in (None, node.name):
+                self._armed.append(armed)
+                node.part(Races).on_write.append(partial(self._wrote, armed, fault))
+        elif isinstance(fault, PreemptFault):
+            if not node.virtual:
+                raise InputError(f"'{fault.text}' needs virtual time; add --virtual")
+            if fault.node == node.name:
+                self._armed.append(armed)
+                node.part(Races).watch_returns(partial(self._returned, armed, fault))
+                node.part(Races).named_calls.update(filter(None, [fault.call]))
+        elif fault.node == node.name or _shared(fault):
             self._armed.append(armed)
             if not isinstance(fault, NodeFault):
                 node.device.faults = self
@@ -188,6 +209,17 @@ class Injector:
                 armed.takes_turn()
                 restart_after = fault.after
         self._kill(restart_after)
+
+    # Threads and their sockets
+
+    def _returned(self, armed: Armed, fault: PreemptFault, call: Return) -> Preemption | None:
+        fits = fault.call in (None, call.call) and fault.thread in (None, call.thread)
+        hit = fits and armed in self._armed and armed.takes_turn()
+        return Preemption(fault.for_, fault.text) if hit else None
+
+    def _wrote(self, armed: Armed, fault: SocketFault, to: str | None) -> SocketHarm | None:
+        hit = fault.to in (None, to) and armed in self._armed and armed.takes_turn()
+        return SocketHarm(fault.by, fault.text) if hit else None
 
     # Verbs
 

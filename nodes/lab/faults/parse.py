@@ -26,6 +26,8 @@ from nodes.link.network.topology import Topology
 
 def _table_of(line: str) -> dict[str, Any]:
     action, *words = re.sub(r"\s*([=,])\s*", r"\1", line).split() or [""]
+    if words and f"{action} {words[0]}".lower() in ACTIONS:
+        action = f"{action} {words.pop(0)}".lower()
     table = {"action": action}
     for word in words:
         name, equals, value = word.partition("=")
@@ -77,6 +79,9 @@ def placed(fault: Fault, names: Collection[str], topology: Topology | None) -> F
 
 
 def _build(given: Mapping[str, Any], text: str, key: str) -> Fault:
+    if given.get("packet") == "socket":  # a table's way to write 'delay socket'
+        given = {name: value for name, value in given.items() if name != "packet"}
+        given["action"] = f"{given.get('action')} socket"
     action = next((value for name, value in given.items() if fold(name) == "action"), None)
     if action is None:
         raise at(key, f"'action' is missing (choices: {', '.join(ACTIONS)})")

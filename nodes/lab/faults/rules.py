@@ -97,7 +97,41 @@ class VerbFault(Struct, frozen=True, kw_only=True):
     nth: Positive = 1
 
 
-Fault = PacketFault | NodeFault | WorkFault | VerbFault
+def parse_call(value: object) -> str:
+    from nodes.kernel.syscalls.names import call_names  # slow to import
+
+    name, known = fold(value), call_names()
+    name = name if name in known else name.removeprefix("ibv_").removeprefix("rdma_")
+    call: str = choose("call", name, {call: call for call in known})
+    return call
+
+
+class PreemptFault(Struct, frozen=True, kw_only=True):
+    action: str
+    text: str = ""
+    node: str
+    thread: Positive | None = None
+    call: Annotated[str, parse_call] | None = None
+    nth: Positive = 1
+    for_: Duration | None = None
+
+
+class SocketFault(Struct, frozen=True, kw_only=True):
+    """At a write of a command to its own TCP."""
+
+    action: str
+    text: str = ""
+    from_: str | None = None
+    to: str | None = None
+    nth: Positive = 1
+    by: Duration | None = None
+
+    def __post_init__(self) -> None:
+        if self.action == "delay socket" and self.by is None:
+            raise InputError("delay needs by=, as in 'delay socket nth=1 by=5ms'")
+
+
+Fault = PacketFault | NodeFault | WorkFault | VerbFault | PreemptFault | SocketFault
 
 
 def in_network(fault: Fault) -> bool:

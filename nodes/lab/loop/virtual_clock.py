@@ -37,11 +37,11 @@ class VirtualClock(Clock):
         self.start_ns = round(self._start * SECOND)  # by trio's clock
         self._time = 0
         self._errors: Mailbox[BaseException] = Mailbox("an error in the lab's own timers")
-        self._firing = self._ahead = False
+        self.firing = self._ahead = False
         self._deadline, self._deadline_ns = -1.0, 0  # trio's next, and that in lab time
 
     def _now(self) -> int:
-        if not self._firing and (seen := self._mock.current_time()) != self._seen:
+        if not self.firing and (seen := self._mock.current_time()) != self._seen:
             self._seen = seen
             self._time = max(self._time, self.lab_time(seen))
         return self._time
@@ -65,6 +65,17 @@ class VirtualClock(Clock):
             mock.jump(ahead)
             self._seen = mock.current_time()
 
+    def pass_time(self, delay: int) -> None:
+        end, self.firing = self._now() + delay, True
+        horizon, self.horizon = self.horizon, 0  # so that no callback moves the clock past it
+        try:
+            while (due := self.heap.next_deadline()) <= end:
+                self.move_to(max(due, self._time))
+                self.heap.fire()
+            self.move_to(end)
+        finally:
+            self.firing, self.horizon = False, horizon
+
     def _may_reach(self, time_ns: int) -> bool:
         rounds = self._rounds
         if rounds is None or time_ns > self.horizon or rounds.runnable or rounds.awaiting_idle:
@@ -85,7 +96,7 @@ class VirtualClock(Clock):
     def fire_timers(self) -> bool:
         """Those that are due, and later ones while nothing else comes first. False if none."""
         heap, now = self.heap, self._now()
-        self._firing = True
+        self.firing = True
         try:
             for fired in range(_BURST):
                 if (due := heap.next_deadline()) > now:
@@ -99,7 +110,7 @@ class VirtualClock(Clock):
         except BaseException as error:  # a node's errors go to its driver, and not here
             self._errors.put(error)
         finally:
-            self._firing = False
+            self.firing = False
         return True
 
     async def run(self) -> None:

@@ -149,6 +149,12 @@ class CompletionQueue(Resource):
 
     def poll_nowait(self, most: int = MAX_CQE) -> list[WorkCompletion]:
         """ibv_poll_cq. A loop on this alone never lets the node run: loop on `poll`."""
+        polled = self._take(most)
+        if self.device.preemptor:
+            self.device.preemptor.verb_returned("poll_cq", not polled)
+        return polled
+
+    def _take(self, most: int) -> list[WorkCompletion]:
         entries = self._entries
         if not entries:
             self._check_usable()
@@ -167,13 +173,18 @@ class CompletionQueue(Resource):
             await self._waiters.give_way()
         else:
             await self._waiters.found_nothing()
-        return self.poll_nowait(most)
+        polled = self._take(most)
+        if self.device.preemptor:
+            await self.device.preemptor.awaited_verb_returned("poll_cq", not polled)
+        return polled
 
     async def wait(self) -> WorkCompletion:
         """The next completion, whatever its status."""
         await self._filled()
         wc = self._entries.popleft()
         self.note_polled()
+        if self.device.preemptor:
+            await self.device.preemptor.awaited_verb_returned("poll_cq", False)
         return wc
 
     def put_back(self, wc: WorkCompletion) -> None:
@@ -218,6 +229,8 @@ class CompletionQueue(Resource):
         """Arms one notification, for the next completion (or next solicited or failed one)."""
         self.device.begin("req_notify_cq")
         self._armed = solicited_only and self._armed is not False
+        if self.device.preemptor:
+            self.device.preemptor.verb_returned("req_notify_cq", False)
 
     async def get_event(self) -> None:
         """Waits for a notification that `req_notify` armed."""
@@ -227,6 +240,8 @@ class CompletionQueue(Resource):
             self.device.check_present()
             await self._waiters.wait()
         self._events -= 1
+        if self.device.preemptor:
+            await self.device.preemptor.awaited_verb_returned("get_cq_event", False)
 
     def destroy(self) -> None:
         if self.users:

@@ -17,15 +17,16 @@ from nodes.kernel.descriptors import Descriptors
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.output import Output
+from nodes.kernel.syscalls.sockets import pieces
 from nodes.kernel.tracer.calls.clocks import REALTIME, pack_time, read_time, usage
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.scheduler import LabScheduler
 from nodes.kernel.tracer.tracee import Parked, TracedCall
 from nodes.verbs.memory import MemoryFault
 
-_POLLFD, _IOVEC = struct.Struct("ihh"), struct.Struct("QQ")
+_POLLFD = struct.Struct("ihh")
 _SELECT_EVENTS = select.POLLIN, select.POLLOUT, select.POLLPRI
-_MOST_DESCRIPTORS, _MOST_PIECES = 1 << 16, 1024
+_MOST_DESCRIPTORS = 1 << 16
 _RANDOM = os.makedev(1, 8), os.makedev(1, 9)
 _MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and their kin
 _FLAGS_AT = {"recvfrom": 3, "sendto": 3, "recvmsg": 2, "sendmsg": 2}
@@ -103,16 +104,6 @@ def _members(tid: int, number: int) -> list[int]:
     return [number, *map(int, listed)]
 
 
-def _pieces(call: TracedCall) -> list[tuple[int, int]]:
-    """The address and length of each buffer of a read or a write."""
-    table, count = call.args[1:3]
-    if call.name in ("sendmsg", "recvmsg"):
-        table, count = _IOVEC.unpack(call.read(table + 16, _IOVEC.size))
-    elif call.name not in ("writev", "readv"):
-        return [(table, count)]
-    return list(_IOVEC.iter_unpack(call.read(table, min(count, _MOST_PIECES) * _IOVEC.size)))
-
-
 class _Whole(_Attempt):
     """A write, or a read with MSG_WAITALL, which Linux would not end before its last byte."""
 
@@ -125,7 +116,7 @@ class _Whole(_Attempt):
             blocked = result in (-errno.EINTR, -ptrace.RESTART)
             return result if blocked or not self._done else self._done
         self._done = self.on_timeout = self._done + result
-        if self._done == sum(length for _, length in _pieces(call)) or not self._blocks():
+        if self._done == sum(length for _, length in pieces(call)) or not self._blocks():
             return self._done
         if call.thread.wait:
             call.thread.scheduler.tracer.hopeful[call.thread.wait] = None
@@ -141,7 +132,7 @@ class _Whole(_Attempt):
 
     def _rest(self) -> int:
         call, skipped = self.call, self._done
-        for start, length in _pieces(call):  # noqa: B007 (the last is used)
+        for start, length in pieces(call):  # noqa: B007 (the last is used)
             if skipped < length:
                 break
             skipped -= length
@@ -171,9 +162,9 @@ class Blocking:
         file = procfs.descriptor(call.tid, signed(call.args[0]))
         if file is None or not _may_block(file):
             if file and file.st_rdev in _RANDOM and call.name in ("read", "readv"):
-                for start, length in (pieces := _pieces(call)):
+                for start, length in (parts := pieces(call)):
                     call.write(start, self._scheduler.entropy.randbytes(length))
-                call.answer(sum(length for _, length in pieces))
+                call.answer(sum(length for _, length in parts))
             elif file and stat.S_ISCHR(file.st_mode):  # an interrupt would cut /dev/zero short
                 call.answer(call.run())
             else:
@@ -198,8 +189,9 @@ class Blocking:
         elif self._output and (sink := self._output.sinks.get((file.st_dev, file.st_ino))):
             if call.name not in ("write", "writev"):
                 raise OSError(errno.ENOTSOCK, "the output is no socket")
-            data = b"".join(call.read(*piece) for piece in _pieces(call))
+            data = b"".join(call.read(*piece) for piece in pieces(call))
             self._output.take(sink, data)
+            call.name = "print"
             call.answer(len(data))
         elif stat.S_ISCHR(file.st_mode) or self._scheduler.leads_outside(file):
             call.answer(call.run())  # a slow reader of the output must not let lab time pass

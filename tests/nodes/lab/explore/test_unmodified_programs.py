@@ -34,7 +34,7 @@ BUGS = [
 
 @pytest.mark.parametrize(("name", "kind", "text", "lost"), BUGS)
 def test_finds_the_one_loss_that_shows_each_bug(name, kind, text, lost):
-    found = explore(ours(name))
+    found = explore(ours(name), Space(races=False))
     assert found.complete and found.levels[0].failed == 0
     failure = next(failure for failure in found.failures if failure.kind == kind)
     assert text in failure.text
@@ -71,7 +71,7 @@ def test_an_exit_after_a_break_is_clean_but_an_abort_is_not():
 @slow
 def test_finds_the_two_losses_that_stock_rping_does_not_handle():
     line = stock("rping -a {server} -C 1 -V")
-    found = explore(pair(f"{line} -s", f"{line} -c"))
+    found = explore(pair(f"{line} -s", f"{line} -c"), Space(races=False))
     assert found.complete and found.runs == found.frames + 1
     assert {failure.kind: failure.faults for failure in found.failures} == {
         # The client fills its send buffer again on the server's answer, not on its completion.

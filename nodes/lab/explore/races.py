@@ -1,0 +1,79 @@
+"""Chooses, of all the calls of a run, those at which a preemption could change something."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+SOCKET_DELAYS = "10ms", "1s"
+"""Longer than any RDMA exchange, and longer than the usual retries of a QP."""
+
+# After these a bug is likeliest: the thread has yet to act on what it has done or learnt.
+_LIKELY = "post_send", "get_cq_event", "get_cm_event", "get_async_event", "req_notify_cq"
+# Others can tell when these happen. A delay between two of them is a delay after the first.
+_SEEN_BY_OTHERS = frozenset(
+    "poll_cq post_recv post_srq_recv modify_qp destroy_qp dereg_mr attach_mcast "  # noqa: SIM905
+    "connect accept accept4 listen disconnect reject notify destroy_id join_multicast "
+    "read readv write writev recvfrom recvmsg sendto sendmsg poll ppoll select pselect6 "
+    "epoll_wait epoll_pwait futex clone set_robust_list nanosleep clock_nanosleep sched_yield "
+    "kill tgkill".split()
+) | {*_LIKELY}
+# These may only pass between two steps that other threads of the process could tell apart.
+_SETTING_UP = frozenset(
+    "reg_mr create_qp create_cq create_ah destroy_cq destroy_ah dealloc_pd create_id "  # noqa: SIM905
+    "resolve_addr resolve_route bind_addr print".split()
+)
+_IN_A_ROW, _FEW_ENOUGH, _MOST_REPEATS = 4, 250, 16
+
+
+class Returned(NamedTuple):
+    """The `nth` return of a thread from a call, at which a rule can preempt it."""
+
+    node: str
+    nth: int
+    thread: int
+    call: str
+    empty: bool
+    place: int
+    could_differ: bool
+
+
+def is_likely(site: Returned) -> bool:
+    return site.call in _LIKELY or (site.empty and site.call == "poll_cq")
+
+
+def is_candidate(call: str, alone: bool) -> bool:
+    return call in _SEEN_BY_OTHERS or (not alone and call in _SETTING_UP)
+
+
+def worth_trying(sites: Sequence[Returned]) -> set[Returned]:
+    """A loop's first rounds and its last stand for the rest, the more so the longer the run is."""
+    kept = [site for site in _ends_of_loops(sites) if site.could_differ]
+    by_place: defaultdict[Hashable, list[Returned]] = defaultdict(list)
+    for site in kept:
+        by_place[site.node, site.thread, site.call, site.empty, site.place].append(site)
+    chosen, repeats = set(kept), _MOST_REPEATS
+    while len(chosen) > _FEW_ENOUGH and repeats:
+        chosen = {site for same in by_place.values() for site in (*same[:repeats], same[-1])}
+        repeats //= 2
+    return chosen
+
+
+def _ends_of_loops(sites: Sequence[Returned]) -> list[Returned]:
+    threads: defaultdict[Hashable, list[Returned]] = defaultdict(list)
+    for site in sites:
+        threads[site.node, site.thread].append(site)
+    kept = {site for own in threads.values() for loop in _loops(own) for site in _ends(loop)}
+    return [site for site in sites if site in kept]
+
+
+def _loops(sites: list[Returned]) -> Iterator[list[Returned]]:
+    """Runs of one call, and runs of calls that find nothing."""
+    for _, loop in groupby(sites, key=lambda site: site.empty or site.call):
+        yield list(loop)
+
+
+def _ends(loop: list[Returned]) -> Iterator[Returned]:
+    for call in {site.call for site in loop}:
+        same = [site for site in loop if site.call == call]
+        yield from (*same[: 1 if loop[0].empty else _IN_A_ROW], same[-1])

@@ -1,0 +1,177 @@
+"""The rules for threads and sockets, and the search for races with them."""
+
+from pathlib import Path
+
+import pytest
+
+from nodes.base.errors import InputError
+from nodes.base.timers import MS, US
+from nodes.lab.explore.races import Returned, worth_trying
+from nodes.lab.explore.search import Space, explore
+from nodes.lab.faults.parse import parse_fault
+from nodes.lab.scenario.model import build_scenario
+from tests.support.commands import commands, compiled, outputs, succeeding
+from tests.support.runs import run, write
+
+
+def document(name, variant="", *faults):
+    line = f"{compiled('races')} {name} {{}} {{{{server}}}} {variant}"
+    return commands(server=line.format("server"), client=line.format("client")) | {"faults": faults}
+
+
+def explored(name, variant="", **space):
+    return explore(build_scenario("test", document(name, variant), Path.cwd()), Space(**space))
+
+
+def rules_of(found):
+    return [rule for failure in found.failures for rule in failure.faults]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("adaptive", "preempt client thread=1 call=poll_cq"),
+        ("slow_start", "preempt client thread=2 call=set_robust_list nth=1"),
+        ("two_ways", "delay socket from=client nth=1 by=10ms"),
+    ],
+)
+def test_each_race_is_found_and_replays_and_its_fix_is_clean(name, rule):
+    (found,) = [one for one in rules_of(explored(name)) if one.startswith(rule)]
+    assert not run(document(name, "", found)).result.ok
+    succeeding(document(name, "fixed", found))
+    fixed = explored(name, "fixed")
+    assert (fixed.failures, fixed.complete) == ([], True)
+
+
+@pytest.mark.slow
+def test_no_races_leaves_only_the_losses():
+    found = explored("adaptive", races=False)
+    assert found.ok and found.runs == found.frames + 1
+
+
+@pytest.mark.slow
+def test_after_spares_all_that_comes_before_the_output():
+    found = explored("two_ways", after="^told$")
+    assert found.ok and 3 < found.runs < 20
+    with pytest.raises(InputError, match="--after: no node's output matches"):
+        explored("two_ways", after="never")
+
+
+@pytest.mark.parametrize(
+    ("lasting", "least", "most"), [("", 50 * US, MS), ("for=3s", 3000 * MS, 3001 * MS)]
+)
+def test_a_preemption_lasts_until_all_is_quiet_or_as_it_is_told(lasting, least, most):
+    done = succeeding(document("adaptive", "fixed", f"preempt client call=ibv_post_send {lasting}"))
+    (began,), (ended,) = done.trace.events("preempted"), done.trace.events("resumed")
+    assert (began["thread"], began["call"]) == (1, "post_send")
+    assert least <= ended["time_ns"] - began["time_ns"] < most
+    (ack,) = done.trace.packets("rc.ack")
+    assert ack.time_ns - done.result.epoch_ns < ended["time_ns"]
+
+
+def test_a_rule_may_name_a_call_that_is_not_trapped_otherwise():
+    done = succeeding(document("two_ways", "fixed", "preempt client call=close nth=2 for=1s"))
+    assert done.result.duration_ns > 1000 * MS
+
+
+@pytest.mark.parametrize("clock", ["virtual", "udp"])
+def test_a_late_write_keeps_its_order_and_outlives_its_writer(clock):
+    done = succeeding(document("two_ways", "fixed", "delay socket to=server by=300ms"), clock)
+    ended = {event["node"]: event["time_ns"] for event in done.trace.events("ended")}
+    assert ended["server"] >= done.trace.events("delay-socket")[0]["time_ns"] + 300 * MS
+
+
+@pytest.mark.parametrize("clock", ["virtual", "udp"])
+def test_a_reset_reaches_the_writer(clock):
+    done = run(document("two_ways", "fixed", "reset socket from=client nth=2"), clock)
+    assert "Connection reset by peer" in done.trace.output("client"), outputs(done)
+
+
+def test_a_socket_rule_that_meets_no_write_has_not_fired():
+    result = run(document("two_ways", "fixed", "delay socket from=server by=1ms")).result
+    assert "never fired" in result.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "why"),
+    [
+        ("preempt a call=pol_cq", "poll_cq"),
+        ("delay socket nth=1", "needs by="),
+        ("reset socket by=1ms", "by= goes with delay socket"),
+        ("delay socket from=b by=1ms", "node 'b'"),
+    ],
+)
+def test_a_bad_rule_is_refused_with_its_cause(rule, why):
+    with pytest.raises(InputError, match=why):
+        parse_fault(rule, names=["a"])
+
+
+def test_a_table_is_the_same_as_a_line():
+    table = parse_fault({"action": "delay", "packet": "socket", "nth": 2, "by": "1ms"})
+    assert table == parse_fault("delay socket nth=2 by=1ms")
+
+
+def test_real_time_cannot_preempt():
+    with pytest.raises(InputError, match="needs virtual time"):
+        run(document("adaptive", "", "preempt client nth=1"), "udp")
+
+
+PYTHON = """
+    from nodes import api
+
+    async def server(node):
+        with api.listen(node, 7000) as listener:
+            connection = await listener.get_request()
+        connection.qp.post_recv(api.RecvWR(0, []))
+        await connection.accept()
+        await connection.qp.recv_cq.wait()
+
+    async def client(node, fixed: bool):
+        connection = await api.resolve(node, "server", 7000)
+        await connection.connect()
+        cq = connection.qp.send_cq
+        connection.qp.post_send(api.SendWR(0, api.Opcode.SEND, [], api.SendFlags.SIGNALED))
+        if not cq.poll_nowait():
+            cq.req_notify()
+            if not (fixed and cq.poll_nowait()):
+                await cq.get_event()
+"""
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_python_program_is_preempted_at_its_verbs(tmp_path, fixed):
+    write(tmp_path / "p.py", PYTHON)
+    client = {"program": "p.py:client", "args": {"fixed": fixed}}
+    nodes = {"nodes": {"server": {"program": "p.py:server"}, "client": client}}
+    found = explore(build_scenario("test", nodes, tmp_path), Space(races=True, only="rc.ack"))
+    hangs = [failure.faults for failure in found.failures if failure.kind != "leak"]
+    assert hangs == ([] if fixed else [["preempt client thread=1 call=poll_cq nth=1"]])
+
+
+def sites(*calls):
+    return [
+        Returned("a", nth, 1, call.rstrip("?"), call.endswith("?"), 0, call != "alone")
+        for nth, call in enumerate(calls, 1)
+    ]
+
+
+def test_of_a_loop_only_its_ends_are_tried_and_nothing_where_all_else_rests():
+    calls = sites(*["post_recv"] * 100, *["poll_cq?", "read?"] * 50, "alone", "post_send")
+    assert sorted(site.nth for site in worth_trying(calls)) == [
+        1,
+        2,
+        3,
+        4,
+        100,
+        101,
+        102,
+        199,
+        200,
+        202,
+    ]
+
+
+def test_a_long_run_keeps_the_first_rounds_and_the_last_of_each_place():
+    chosen = sorted(site.nth for site in worth_trying(sites(*["post_send", "poll_cq"] * 500)))
+    assert chosen == [*range(1, 33), 999, 1000]
