@@ -120,7 +120,7 @@ def test_each_break_strikes_at_the_very_packet_that_it_names(fabric):
     scenario = scenario_for_breaks(load_scenario("mixed-ops", sets=sets, fabric=fabric))
     sites = attempt(scenario, Plan(1), frames=True, passages=True).frames
     steps = Choices((), breaks=BREAKS, outage_ns=outage(0)).after(Plan(1), sites)
-    assert {step.harm.action for step in steps} == set(BREAKS)
+    assert {step.harm.action for step in steps} == {*BREAKS} - {"socket"}  # which needs commands
     for step in steps[::17]:
         plan = Plan(1, (step,))
         # Without the census, so that only the rule looks at single packets.
