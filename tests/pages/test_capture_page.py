@@ -2,8 +2,10 @@
 
 import re
 
+import msgspec
 import pytest
 
+from nodes.base.stacks import Frame, stack_of
 from tests.support.tools import LINUX_CAPTURES, tshark
 from tests.support.traffic import CLIENT, CLIENT_QP, EPOCH, MS, SERVER, Iwarp, Rc, Tap, pcap
 from wire.analysis.render import page as page_module
@@ -114,6 +116,21 @@ def test_findings_keys_and_the_plot_lead_to_packets(visit):
     assert axis(page)[0] >= 0
     page.press("+", "ESCAPE")
     assert axis(page) == whole and chosen(page) == 21
+
+
+def test_tab_reaches_every_control_and_back_returns_from_a_link(visit):
+    page, stops = visit(LOST_MIDDLE), []
+    while "ladder" not in stops:
+        page.press("TAB")
+        stops += page.each(":focus", "one.id || one.innerText")
+        outline = page.each(":focus", "getComputedStyle(one).outlineStyle")
+        assert (outline == ["solid"] or stops[-1] == "ladder") and len(stops) < 60
+    assert {"warning rc-retransmit", "Copy", "zoom-in", "search", "next-drop"} <= set(stops)
+    page.until(lambda: page.driver.current_url.endswith("#frame=18"))
+    page.click("#findings a", "23")
+    assert chosen(page) == 23
+    page.run("history.back()")
+    page.until(lambda: page.count("#frame-18.chosen"))
 
 
 def test_search_finds_what_tshark_finds(large, large_capture):
@@ -274,3 +291,23 @@ def test_without_packets_a_page_has_its_events_and_only_a_success_is_green(visit
     assert "945 repeated node events" in page.text("#notes")
     good, failed, drop, *others = page.each(".tag", "getComputedStyle(one).color")
     assert drop == failed and good not in (drop, *others)
+
+
+def test_threads_calls_a_preemption_and_a_misuse_stand_on_the_ladder(visit, tmp_path):
+    rc = Rc().connect()
+    (tmp_path / "one.pcap").write_bytes(pcap(rc.tap.records))
+    stack = stack_of("armed CQ 3", "app", 2, (Frame("arm", "/src/app.c", 12),))
+    calls = [{"event": "call", "call": "poll_cq", "thread": 1 + n % 2} for n in range(600)]
+    calls[300] = {"event": "preempted", "call": "poll_cq", "thread": 2, "why": "preempt a nth=150"}
+    calls[304] = {"event": "misuse", "check": "missed-completion", "thread": 2}
+    calls[304] |= {"locations": ["app.c:12", "app.c:40"], "stacks": msgspec.to_builtins([stack])}
+    events = [{"time_ns": MS + n, "node": "a", **call} for n, call in enumerate(calls)]
+    page = visit(tmp_path / "one.pcap", {CLIENT: "a", SERVER: "b"}, events)
+    assert page.text(".chosen .tag") == "thread 2: misuse missed-completion"
+    assert page.text(".chosen .remark") == "app.c:12, app.c:40"
+    assert page.text("#fields .stack").split("\n") == ["thread 2 armed CQ 3", "arm at app.c:12"]
+    tags = page.texts(".event .tag")
+    at = tags.index("thread 2: preempted at poll_cq")
+    assert tags[at - 2 : at] == ["thread 1: poll_cq", "thread 2: poll_cq"]
+    first, second = page.boxes(".event .tag")[at - 2 : at]
+    assert first["left"] < second["left"]

@@ -90,6 +90,7 @@ class _Result(msgspec.Struct):
     seed: int = 0
     duration_ns: int = 0
     problems: list[str] = []
+    problem_details: list[dict[str, Any]] = []
     network: dict[str, Any] | None = None
 
 
@@ -102,7 +103,7 @@ class RunFolder:
     epoch_ns: int | None = None  # the time in the trace from which events count
     title: str = ""
     duration_ns: int = 0
-    problems: list[str] = field(default_factory=list)  # why the run failed
+    problems: list[dict[str, Any]] = field(default_factory=list)  # each has a `text`
     network: Network = field(default_factory=Network)
     whole_network: dict[str, Any] | None = None  # as result.json has it
 
@@ -111,7 +112,8 @@ class RunFolder:
         if (result := _stored(path / _RESULT, _Result)) is None:
             return cls(path)
         title = result.scenario and f"{result.scenario}, seed {result.seed}"
-        run = cls(path, result.nodes, result.epoch_ns, title, result.duration_ns, result.problems)
+        problems = result.problem_details or [{"text": text} for text in result.problems]
+        run = cls(path, result.nodes, result.epoch_ns, title, result.duration_ns, problems)
         with suppress(msgspec.ValidationError):
             run.network = msgspec.convert(result.network, Network)
             run.whole_network = result.network

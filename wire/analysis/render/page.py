@@ -16,6 +16,7 @@ from wire.analysis.render.document import assets, document
 from wire.analysis.render.packet_table import PacketTable
 from wire.analysis.render.page_events import Event, Owners, event_row, sample_events
 from wire.analysis.render.plot import network_data
+from wire.analysis.render.stacks import stacks_of
 from wire.analysis.report import Connection, Endpoint, Finding, Report
 from wire.analysis.run_folder import RunFolder
 from wire.capture.reader import Progress, Source
@@ -88,7 +89,7 @@ def render_page(
         "headline": fmt.plain(text.headline(report, title) if report.frames else title),
         "verdict": "The run failed." if problems else text.verdict(report),
         "tone": "error" if problems else _tone(report, table),
-        "problems": [list(map(fmt.plain, problem.splitlines())) for problem in problems],
+        "problems": list(map(_problem, problems)),
         "notes": list(map(fmt.plain, _notes(report, names, left_out, omitted))),
         "left_out": left_out,
         "hosts": _lanes(table.hosts(), names, kept),
@@ -190,6 +191,11 @@ def _connection(connection: Connection, names: Mapping[str, str]) -> dict[str, A
         "parameters": text.parameter_text(connection.parameters),
         "hosts": [fmt.plain(names.get(end.host, end.host)) for end in ends],
     }
+
+
+def _problem(problem: Mapping[str, Any]) -> dict[str, Any]:
+    lines = map(fmt.plain, str(problem.get("text")).splitlines())
+    return {"text": "\n".join(lines), "stacks": [stack.lines() for stack in stacks_of(problem)]}
 
 
 def _finding(report: Report, finding: Finding, names: Mapping[str, str]) -> dict[str, Any]:

@@ -7,42 +7,54 @@ from typing import Any
 
 from wire.analysis import formatting as fmt
 from wire.analysis.packets.packet import FATES
+from wire.analysis.render.stacks import stacks_of
 from wire.analysis.report import Connection, Endpoint
 
 _MAX_KINDS = 200
 _FIRST, _LAST = 50, 5  # of each kind
+_AROUND, _MOST_MOMENTS = 100, 20  # events kept on either side of each of so many moments
+_MOMENTS = ("preempted", "resumed", "misuse")
 _LOSSES = (
-    "drop",
-    "dropped",
-    "killed",
-    "link-down",
-    "fail-wr",
-    "fail-verb",
-    "tcp-failed",
-    "pfc-deadlock",
-)
-_SETBACKS = ("retry", "tcp-retransmit", "nak", "duplicate", "reject", "cnp", "paused", *FATES)
+    "drop", "dropped", "killed", "link-down", "fail-wr", "fail-verb", "tcp-failed", "pfc-deadlock",
+    "misuse",
+)  # fmt: skip
+_SETBACKS = (
+    "retry", "tcp-retransmit", "nak", "duplicate", "reject", "cnp", "paused", "preempted", *FATES,
+)  # fmt: skip
+_KIND = ("node", "layer", "event", "status", "call")  # fields in which like events agree
 _OF_A_CONNECTION = frozenset({"qp", "comm_id", "connection", "id"})  # fields of an event
 
 Event = Mapping[str, Any]
 
 
 def sample_events(events: Iterable[Event]) -> tuple[list[Event], int]:
-    """The first and last events of each kind, and how many others there were."""
+    """The first and last events of each kind, and how many others there were.
+
+    All are kept around a preemption or a misuse, where their order is the explanation.
+    """
     seen: Counter[str] = Counter()
-    first: list[tuple[int, Event]] = []
+    kept: dict[int, Event] = {}
     last: defaultdict[str, deque[tuple[int, Event]]] = defaultdict(lambda: deque(maxlen=_LAST))
+    recent: deque[tuple[int, Event]] = deque(maxlen=_AROUND)
+    moments, keep_until = 0, -1
     for index, event in enumerate(events):
         if event.get("layer") == "fault" and "packet" in event:
             continue  # the packet's own row tells its fate
-        kind = repr([event.get(key) for key in ("node", "layer", "event", "status")])
+        kind = repr([event.get(key) for key in _KIND])
         if kind not in seen and len(seen) >= _MAX_KINDS:
             kind = "the rest"
         seen[kind] += 1
-        (first if seen[kind] <= _FIRST else last[kind]).append((index, event))
-    kept = first + [pair for tail in last.values() for pair in tail]
-    kept.sort(key=lambda pair: (pair[1].get("time_ns", 0), pair[0]))
-    return [event for _, event in kept], seen.total() - len(kept)
+        if event.get("event") in _MOMENTS and moments < _MOST_MOMENTS:
+            moments, keep_until = moments + 1, index + _AROUND
+            kept.update(recent)
+        if seen[kind] <= _FIRST or index <= keep_until:
+            kept[index] = event
+        else:
+            last[kind].append((index, event))
+        recent.append((index, event))
+    kept.update(pair for tail in last.values() for pair in tail)
+    order = sorted(kept, key=lambda index: (kept[index].get("time_ns", 0), index))
+    return [kept[index] for index in order], seen.total() - len(kept)
 
 
 class Owners:
@@ -80,21 +92,34 @@ class Owners:
 
 
 def event_row(event: Event, offset_ns: int, connections: list[int] | None) -> dict[str, Any]:
-    fields = [(fmt.plain(str(k)), fmt.plain(str(v)[:500])) for k, v in event.items()]
-    said = dict(fields)
-    name = said.get("event", "")
-    label = " ".join(said[key] for key in ("opcode", "event", "name") if key in said)
-    if "new" in said:
-        label = f"{name.removesuffix('-state').upper()} \N{RIGHTWARDS ARROW} {said['new']}"
+    said = {fmt.plain(str(k)): fmt.plain(str(v)[:500]) for k, v in event.items() if k != "stacks"}
+    stacks = stacks_of(event)
+    given = event.get("locations")
+    places = given if isinstance(given, list) else [stack.location for stack in stacks]
+    where = fmt.plain(", ".join(dict.fromkeys(map(str, filter(None, places))))[:500])
+    if "locations" in said:
+        said["locations"] = where or said["locations"]
     return {
         "time": event.get("time_ns", 0) + offset_ns,
         "node": said.get("node", ""),
-        "label": f"{label} ({said['status']})" if event.get("status") else label,
+        "name": said.get("event", ""),
+        "thread": said["thread"] if event.get("thread") else "",
+        "label": _label(said) + (f" ({said['status']})" if event.get("status") else ""),
         "tone": _tone(event),
-        "remark": said.get("why", "") or said.get("text", ""),
+        "remark": ": ".join(filter(None, (where, said.get("why") or said.get("text")))),
         "connections": connections,
-        "fields": fields,
+        "fields": list(said.items()),
+        "stacks": [stack.lines() for stack in stacks],
     }
+
+
+def _label(said: Mapping[str, str]) -> str:
+    name = said.get("event", "")
+    if "new" in said:
+        return f"{name.removesuffix('-state').upper()} \N{RIGHTWARDS ARROW} {said['new']}"
+    if "call" in said:
+        return said["call"] if name == "call" else f"{name} at {said['call']}"
+    return " ".join(said[key] for key in ("opcode", "event", "name", "check") if key in said)
 
 
 def _tone(event: Event) -> str:

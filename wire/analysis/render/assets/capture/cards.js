@@ -70,7 +70,7 @@ function findingCards() {
 }
 
 function drawReport() {
-  const [first, ...others] = data.problems.map((lines) => element("p", "problem", lines.join("\n")));
+  const [first, ...others] = data.problems.map(({ text, stacks }) => element("div", "problem", text, ...stacks.map(stackBox)));
   byId("problems").hidden = !first;
   byId("problems").append(first ?? "", others.length ? element("details", "", element("summary", "", `${counted(others.length)} more`), ...others) : "");
   byId("notes").append(...data.notes.map((note) => element("p", "hint", note)));

@@ -52,12 +52,14 @@ function sectionsOf(packet) {
   return [...sections, ["Payload", payload]].filter(([, fields]) => fields.length);
 }
 
-function showFields(title, where, remark, sections) {
+const stackBox = ([heading, ...frames]) => element("div", "stack", element("h2", "", heading), frames.join("\n"));
+
+function showFields(title, where, remark, sections, stacks = []) {
   byId("fields").replaceChildren(
     element("b", "", title),
     element("p", "hint", where),
     element("p", "", remark),
-    element("div", "sections", ...sections.flatMap(([name, fields]) => [
+    element("div", "sections", ...stacks.map(stackBox), ...sections.flatMap(([name, fields]) => [
       element("h2", "", name),
       ...fields.map(([field, value]) => element("dl", "", element("dt", "", field), element("dd", "", value))),
     ])),

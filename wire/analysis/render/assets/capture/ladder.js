@@ -4,6 +4,7 @@ const TALLEST = 8e6; // browsers cap an element's height, so beyond this the scr
 const QUIET_RUN = 24; // so many uneventful rows in a row start out folded
 const CONTEXT = 5;
 const LEAST_PITCH = 90;
+const THREAD_PITCH = 28;
 
 // An item is a packet, or packets.count plus the index of an event.
 const ladder = {
@@ -13,6 +14,7 @@ const ladder = {
   top: 0, // in pixels, as if all rows existed
   scrolled: 0, // where this script last put the scroll bar
   lanes: null, // each host's place in per cent, or null if there is no room for so many
+  threads: null, // of each node, in the order of their first events
   digits: 6, // of a time
   event: -1, // the chosen item, if it is an event
 };
@@ -104,6 +106,22 @@ function packetRow(packet) {
   return row;
 }
 
+// Each thread of a node has its own colour, and its own distance from the node's line.
+function eventRow({ time, node, thread, label, tone, remark }) {
+  const place = ladder.lanes?.get(node);
+  const text = `${place === undefined ? `${node}: ` : ""}${thread && `thread ${thread}: `}${label}`;
+  const made = tag("tag", place ?? 0, text);
+  if (thread) {
+    const threads = ladder.threads.get(node);
+    const index = threads.indexOf(thread);
+    const indent = index * Math.min(THREAD_PITCH, (4 * THREAD_PITCH) / threads.length);
+    made.style.marginLeft = `${place > 50 ? -indent : indent}px`;
+    made.style.maxWidth = `calc(100% - ${indent}px)`;
+    made.style[place > 50 ? "borderRight" : "borderLeft"] = `3px solid var(--${lineTone(index)})`;
+  }
+  return ladderRow(`event ${tone}`, "", seconds(time), [made], remark);
+}
+
 function drawRow(item, index) {
   let row;
   if (item.to) {
@@ -112,9 +130,7 @@ function drawRow(item, index) {
   } else if (item < packets.count) {
     row = packetRow(item);
   } else {
-    const { time, node, label, tone, remark } = eventOf(item);
-    const picture = ladder.lanes?.has(node) ? tag("tag", ladder.lanes.get(node), label) : tag("tag", 0, `${node}: ${label}`);
-    row = ladderRow(`event ${tone}`, "", seconds(time), [picture], remark);
+    row = eventRow(eventOf(item));
   }
   row.classList.toggle("chosen", item === chosenItem());
   row.classList.toggle("match", search.found.has(item));
@@ -181,10 +197,17 @@ function stepBy(rows) {
 
 function startLadder() {
   const pane = byId("ladder");
+  const byNode = Map.groupBy(data.events.filter(({ thread }) => thread), ({ node }) => node);
+  ladder.threads = new Map([...byNode].map(([node, events]) => [node, [...new Set(events.map(({ thread }) => thread))]]));
   // At line rate many packets share a microsecond.
-  if (column.time.at(-1) < 1e9 && column.time.some((time) => time % 1000)) ladder.digits = 9;
+  const isFine = column.time.some((time) => time % 1000) || data.events.some(({ time }) => time % 1000);
+  if (column.time.at(-1) < 1e9 && isFine) ladder.digits = 9;
   ladder.opened = new Uint8Array(packets.count + data.events.length).map((_, item) => isEventful(item));
   for (const frame of data.findings.flatMap(({ frames }) => frames)) ladder.opened[packetAt(frame)] = 1;
+  for (const [index, { name }] of data.events.entries()) {
+    const item = packets.count + index;
+    if (name === "preempted" || name === "misuse") ladder.opened.fill(1, Math.max(item - QUIET_RUN, packets.count), item + QUIET_RUN);
+  }
   pane.onscroll = () => {
     if (pane.scrollTop === ladder.scrolled) return;
     ladder.scrolled = pane.scrollTop;

@@ -70,9 +70,9 @@ function choose(item, toMiddle) {
     showPacketFields(item);
     followInPlot(item);
   } else {
-    const { node, label, remark, fields } = eventOf(item);
+    const { node, thread, label, remark, fields, stacks } = eventOf(item);
     ladder.event = item;
-    showFields(`${node}: ${label}`, "", remark, [["Event", fields]]);
+    showFields(`${node}${thread && `, thread ${thread}`}: ${label}`, "", remark, [["Event", fields]], stacks);
   }
   reveal(item, toMiddle);
   writeAddress();
@@ -220,6 +220,12 @@ openPage(async () => {
   startControls();
   if (readAddress()) return;
   const gravest = data.findings.find(({ severity }) => severity !== "info");
-  if (state.onNetwork && busySpan()) zoom(busySpan());
-  else if (!state.onNetwork && gravest && packets.count) cite(gravest);
+  const [misuse, preemption] = ["misuse", "preempted"].map((wanted) => data.events.findIndex(({ name }) => name === wanted));
+  if (state.onNetwork) {
+    if (busySpan()) zoom(busySpan());
+  } else if (Math.max(misuse, preemption) >= 0) {
+    choose(packets.count + (misuse < 0 ? preemption : misuse), true);
+  } else if (gravest && packets.count) {
+    cite(gravest);
+  }
 });

@@ -16,7 +16,7 @@ const TERM = new RegExp(String.raw`(?:(frame|psn|qpn?|seq)[\s:=#]*)?(${NUMBER})(
 const FOREIGN = /==|!=|&&|\|\||^([<>]=?|!.*|or)$|^(frame|psn|qpn?|seq)([:=#<>]|$)/;
 const FORMS = "Search for words, numbers, addresses, kinds such as rc.nak, or frame, psn, qp or seq with a number.";
 const wordsOf = (text) => text.toLowerCase().replace(/(?<=\d),(?=\d{3})/g, "").split(/[\s;,()"']+|[:.](?:\s|$)/);
-const eventWords = (event) => (event.words ??= wordsOf([event.label, event.remark, ...event.fields.map(([, value]) => value)].join(" ")));
+const eventWords = (event) => (event.words ??= wordsOf([event.label, event.remark, event.thread && "thread", ...event.stacks.flat(), ...event.fields.map(([, value]) => value)].join(" ")));
 const anyItem = (ofPacket, ofEvent) => (item) => (item < packets.count ? ofPacket(item) : ofEvent(eventOf(item)));
 
 // Whether a row has a word that fits, in its summary, its remark, its hosts or its event's fields.
