@@ -136,23 +136,13 @@ class Execution:
         if output:
             environment["TERM"] = "dumb"
         environment |= command.env
-        how = executable, command.argv, environment, kernel.seccomp_filter, self._prepare
+        streams = output.theirs if output else None
+        how = executable, command.argv, environment, kernel.seccomp_filter, command.cwd, streams
         try:
-            return kernel.scheduler.start(launch.Launch(*how, has_terminal=not output))
+            return kernel.scheduler.start(launch.Launch(*how))
         finally:
             if output:
                 output.handed_over()
-
-    def _prepare(self) -> None:
-        """In the child."""
-        if self._output:
-            os.setpgid(0, 0)  # out of the reach of Ctrl-C, which ends the run in good order
-            for number, source in enumerate(
-                (os.open(os.devnull, os.O_RDONLY), *self._output.theirs)
-            ):
-                os.dup2(source, number)
-        if self._command.cwd:
-            os.chdir(self._command.cwd)
 
     async def _await_end(self, kernel: Kernel) -> None:
         while self.is_running and not self._crash:

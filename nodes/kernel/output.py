@@ -36,9 +36,9 @@ class Output:
         self._on_text = on_text
         self._recent = b""
         (out, their_out), (err, their_err) = _terminal(), os.pipe()
-        self.theirs = [their_out, their_err]
+        self.theirs = [os.open(os.devnull, os.O_RDONLY), their_out, their_err]
         self._sources = {out: stdout, err: stderr}
-        files = zip(map(os.fstat, self.theirs), (stdout, stderr), strict=True)
+        files = zip(map(os.fstat, self.theirs[1:]), (stdout, stderr), strict=True)
         self.sinks = {(file.st_dev, file.st_ino): sink for file, sink in files}
         """By the file that a program writes to."""
         for ours in self._sources:

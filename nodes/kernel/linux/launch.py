@@ -9,18 +9,23 @@ import struct
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from nodes.base.errors import InputError
-from nodes.base.timers import Callback
 from nodes.kernel.linux import procfs
 from nodes.kernel.linux.seccomp import UNTRAPPED_SEND, install_filter
 from nodes.kernel.linux.syscalls import ARCHITECTURES, syscall
 
-_FILTER, _EXEC = b"f", b"x"  # the step that failed
-_RESET = ("SIGPIPE", "SIGXFSZ", "SIGINT", "SIGTERM")  # Python or a node process ignores these
+FILTER, EXEC = b"f", b"x"  # the step that failed
+RESET_SIGNALS = (
+    "SIGPIPE",
+    "SIGXFSZ",
+    "SIGINT",
+    "SIGTERM",
+)  # Python or a node process ignores these
 _CHILD_SUBREAPER = 36
 _adopters: list[None] = []
 
@@ -30,8 +35,9 @@ class Launch(NamedTuple):
     argv: Sequence[str]
     environment: Mapping[str, str]
     seccomp_filter: bytes
-    prepare: Callback  # runs in the child, before the filter is in force
-    has_terminal: bool  # our own standard input and output
+    cwd: Path | None
+    streams: Sequence[int] | None
+    """Its standard descriptors, which also put it out of the reach of Ctrl-C. None is for ours."""
 
 
 class Child(NamedTuple):
@@ -56,8 +62,8 @@ def require_support() -> None:
         )
 
 
-def launch(how: Launch, seize: Callable[[int, Callback], None], prepare: Callback) -> Child:
-    """`seize` gets the child's ID, and a call that lets it go on. `prepare` is its last step.
+def launch(how: Launch, forked: Callable[[int], None]) -> Child:
+    """In real time. The child waits until `forked` has been given its ID.
 
     subprocess cannot do this: it makes trapped calls in the child before anyone could answer them.
     """
@@ -66,25 +72,15 @@ def launch(how: Launch, seize: Callable[[int, Callback], None], prepare: Callbac
         warnings.simplefilter("ignore", DeprecationWarning)  # the child takes no lock
         if (pid := os.fork()) == 0:
             ours.close()
-            _become(how, prepare, theirs)
-    descriptors: list[int] = []
+            _become(how, theirs)
     try:
-        ended = False
-        try:
-            seize(pid, partial(ours.send, b"go"))
-        except ChildProcessError:
-            ended = True
+        forked(pid)
+        ours.send(b"go")
         message, descriptors, _, _ = socket.recv_fds(ours, 64, 1)
-        if ended or not descriptors:
-            raise _refusal(ours.recv(64) if descriptors else message, how.executable)
+        if not descriptors:
+            raise _told(message, how.executable)
     except BaseException:
         ours.close()
-        for descriptor in descriptors:
-            os.close(descriptor)
-        with suppress(ChildProcessError):
-            if not os.waitpid(pid, os.WNOHANG)[0]:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
         raise
     os.set_inheritable(descriptors[0], False)
     return Child(pid, descriptors[0], ours)
@@ -110,22 +106,25 @@ def check_started(child: Child, executable: str) -> None:
     except BlockingIOError:
         return
     if message:
-        raise _refusal(message, executable)
+        raise _told(message, executable)
 
 
-def _refusal(message: bytes, executable: str) -> InputError:
-    number = int(message[1:] or errno.EIO)
-    if message[:1] == _FILTER and number == errno.EBUSY:
+def _told(message: bytes, executable: str) -> InputError:
+    return refusal(message[:1], int(message[1:] or errno.EIO), executable)
+
+
+def refusal(step: bytes, number: int, executable: str) -> InputError:
+    if step == FILTER and number == errno.EBUSY:
         return InputError(
             "this process is under a seccomp listener already, and Linux allows only one; "
             "run rdmalab outside the other supervisor, such as rdmalab exec or WSL's mirrored mode"
         )
-    if message[:1] == _FILTER and number == errno.EINVAL:  # not by version, for backports' sake
+    if step == FILTER and number == errno.EINVAL:  # not by version, for backports' sake
         return InputError(
             f"commands need Linux 5.19 or newer, and this is {platform.release()}, whose seccomp "
             "lacks WAIT_KILLABLE_RECV, so that a signal could make a verb run twice; upgrade it"
         )
-    if message[:1] == _FILTER:
+    if step == FILTER:
         return InputError(
             f"commands need seccomp user notification, which is refused here "
             f"({os.strerror(number)}); use a kernel or container runtime that has it"
@@ -137,20 +136,24 @@ def _refusal(message: bytes, executable: str) -> InputError:
     return InputError(f"cannot run {executable}: {os.strerror(number)}{hint}")
 
 
-def _become(how: Launch, prepare: Callback, parent: socket.socket) -> NoReturn:
-    step = _EXEC
+def _become(how: Launch, parent: socket.socket) -> NoReturn:
+    step = EXEC
     try:
-        for name in _RESET:
+        for name in RESET_SIGNALS:
             signal.signal(getattr(signal, name), signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if not parent.recv(2):
             raise SystemExit
-        how.prepare()
-        step = _FILTER
+        if how.streams:
+            os.setpgid(0, 0)
+            for number, source in enumerate(how.streams):
+                os.dup2(source, number)
+        if how.cwd:
+            os.chdir(how.cwd)
+        step = FILTER
         listener = struct.pack("i", install_filter(how.seccomp_filter))
         parent.sendmsg([b"ok"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, listener)], UNTRAPPED_SEND)
-        step = _EXEC
-        prepare()
+        step = EXEC
         os.execve(how.executable, list(how.argv), how.environment)
     except OSError as error:
         parent.send(step + str(error.errno).encode())

@@ -4,7 +4,7 @@ import ctypes
 import fcntl
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -80,14 +80,21 @@ def compile_filter(traps: tuple[Trap, ...], usual: int) -> bytes:
     return b"".join([*program, _instruction(_RETURN, 0, 0, _ALLOW)])
 
 
-def install_filter(program: bytes) -> int:
-    """Filters this process and all its descendants, for good. Gives the listener's descriptor."""
-    code = ctypes.create_string_buffer(program, len(program))
-    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-    syscall("prctl", _NO_NEW_PRIVS, 1, 0, 0, 0)
+def header(program: bytes, address: int) -> bytes:
+    return struct.pack("HP", len(program) // 8, address)
+
+
+def install(call: Callable[..., int], header: object) -> int:
+    """Filters a process and all its descendants, for good. Gives the listener's descriptor."""
+    call("prctl", _NO_NEW_PRIVS, 1, 0, 0, 0)
     # A signal must not end a call that we have begun, or its restart would run it twice.
     flags = _NEW_LISTENER | _SPEC_ALLOW | _WAIT_KILLABLE_RECV
-    return syscall("seccomp", _SET_MODE_FILTER, flags, header)
+    return call("seccomp", _SET_MODE_FILTER, flags, header)
+
+
+def install_filter(program: bytes) -> int:
+    code = ctypes.create_string_buffer(program, len(program))
+    return install(syscall, header(program, ctypes.addressof(code)))
 
 
 def enable_sync_wakeup(listener: int) -> None:

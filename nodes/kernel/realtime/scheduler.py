@@ -61,13 +61,12 @@ class LinuxScheduler(Scheduler):
         self.poller.watch(self._bell, select.EPOLLIN, self._do_posted)
 
     def start(self, how: Launch) -> Child:
-        def seize(pid: int, go: Callback) -> None:
+        def forked(pid: int) -> None:
             self._descendants.add(pid)
             self.monitor.start(pid)
             self.thread(pid)
-            go()
 
-        child = launch.launch(how, seize, lambda: None)
+        child = launch.launch(how, forked)
         self.listener, node, cleanups = child.listener, self._node, self._cleanups
         cleanups.callback(os.close, self.listener)
         seccomp.enable_sync_wakeup(self.listener)

@@ -16,15 +16,16 @@ from nodes.base.timers import US, Callback
 from nodes.host.node import Node
 from nodes.host.races import Races
 from nodes.kernel.call import Call
-from nodes.kernel.linux import launch, procfs, ptrace
+from nodes.kernel.linux import procfs
 from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.linux.seccomp import TRACE
-from nodes.kernel.linux.syscalls import architecture, syscall
+from nodes.kernel.linux.syscalls import architecture
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.scheduler import Scheduler, Wait
 from nodes.kernel.tracer import preemption
-from nodes.kernel.tracer.calls.clocks import STEADY_CLOCKS, UPTIME, WALL_CLOCKS, answer_rdtsc
+from nodes.kernel.tracer.calls.clocks import STEADY_CLOCKS, UPTIME, WALL_CLOCKS
 from nodes.kernel.tracer.idling import Idle, Streak
+from nodes.kernel.tracer.spawn import spawn
 from nodes.kernel.tracer.tracee import Parked, TracedCall, TracedProcess, Tracee
 from nodes.kernel.tracer.tracer import Tracer
 from nodes.kernel.uverbs.shims import RETURNED
@@ -32,7 +33,6 @@ from nodes.kernel.uverbs.shims import RETURNED
 _LEAST_COST, _COST_BITS = 256, 8  # a call takes 256 to 511 ns
 _LEAST_WAKING, _WAKING_BITS = US, 11  # and a thread that has waited, 1 to 3 µs
 _POLLS_IN_A_ROW = 3  # that show a loop of nothing else
-_NO_RANDOM_ADDRESSES, _PR_SET_TSC, _TSC_TRAPS = 0x40000, 26, 2
 _TERMINAL = os.makedev(5, 0)  # /dev/tty
 
 
@@ -73,7 +73,7 @@ class LabScheduler(Scheduler):
         return UPTIME + self.tracer.now() if clock in STEADY_CLOCKS else None
 
     def start(self, how: Launch) -> Child:
-        child = launch.launch(how, self._seize, _prepare)
+        child = spawn(how, self.copier)
         self.listener = child.listener
         thread = self.tracer.lifecycle.add(child.pid, TracedProcess(child.pid, self, None))
         if not procfs.read(f"/proc/{child.pid}/personality").strip().endswith(b"40000"):
@@ -83,30 +83,12 @@ class LabScheduler(Scheduler):
                 why="the command's addresses differ from run to run, since personality() may not "
                 "fix them here; in Docker, add --security-opt seccomp=unconfined",
             )
-        if how.has_terminal:
+        if not how.streams:
             numbers = map(int, os.listdir(f"/proc/{child.pid}/fd"))
             files = (procfs.descriptor(child.pid, number) for number in numbers)
             self._inherited = {(file.st_dev, file.st_ino) for file in files if file}
         self.tracer.lifecycle.execed(thread)
         return child
-
-    def _seize(self, pid: int, go: Callback) -> None:
-        """Returns once it has become the program, or has failed to."""
-        try:
-            ptrace.request(ptrace.SEIZE, pid, ptrace.CONTROL)
-        except PermissionError:
-            raise InputError(
-                "virtual time needs ptrace, which is forbidden here; run in real time, or allow "
-                "ptrace in the container's seccomp profile, and do not run rdmalab itself under "
-                "strace -f"
-            ) from None
-        go()
-        while (status := os.waitpid(pid, ptrace.ALL_CHILDREN)[1]) >> 16 != ptrace.EXEC:
-            if not os.WIFSTOPPED(status):
-                raise ChildProcessError
-            # The child is still Python, which reads the cycle counter if it is being profiled.
-            is_ours = status >> 16 or answer_rdtsc(self, pid)
-            ptrace.request(ptrace.CONT, pid, 0 if is_ours else os.WSTOPSIG(status))
 
     async def serve(self) -> None:
         await self.tracer.serve()
@@ -305,13 +287,6 @@ class LabScheduler(Scheduler):
         if self.listener >= 0:
             os.close(self.listener)
         self.tracer.leave(self)
-
-
-def _prepare() -> None:
-    """In the child, just before it becomes the program."""
-    with suppress(OSError):
-        syscall("personality", _NO_RANDOM_ADDRESSES)
-    syscall("prctl", _PR_SET_TSC, _TSC_TRAPS, 0, 0, 0)
 
 
 def _doing(thread: Tracee) -> str:

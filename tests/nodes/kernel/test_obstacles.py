@@ -36,15 +36,18 @@ def failing(monkeypatch, module, name, number):
     monkeypatch.setattr(module, "syscall", mock)
 
 
-def test_a_kernel_that_could_run_a_verb_twice_is_refused(monkeypatch, tmp_path):
+@pytest.mark.parametrize("clock", ["virtual", "udp"])
+def test_a_kernel_that_could_run_a_verb_twice_is_refused(monkeypatch, tmp_path, clock):
+    install = seccomp.install
+
     def before_5_19(name, *arguments):
         if name == "seccomp" and arguments[1] & 32:
             raise OSError(errno.EINVAL, "unknown flag")
         return syscall(name, *arguments)
 
-    monkeypatch.setattr(seccomp, "syscall", before_5_19)
+    monkeypatch.setattr(seccomp, "install", lambda call, header: install(before_5_19, header))
     monkeypatch.setattr(platform, "release", lambda: "5.15.0")
-    result = run(commands(node="touch started"), base=tmp_path).result
+    result = run(commands(node="touch started"), clock, base=tmp_path).result
     assert "Linux 5.19 or newer, and this is 5.15.0" in result.bad_input
     assert not (tmp_path / "started").exists()
 

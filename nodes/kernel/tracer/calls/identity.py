@@ -35,6 +35,7 @@ _INT = struct.Struct("i")
 _SENDER, _NOTIFY, _NOTIFIED, _TO_THREAD = 16, 12, 16, 4  # in siginfo, and in sigevent
 _IN_PATH = re.compile(rb"(?<=/)\d{7,9}(?=/|$)")
 _DIRENT = struct.Struct("QqHB")
+_PROVIDERS = "/libibverbs.d"
 _MOST_RANDOM = 1 << 25
 
 
@@ -94,9 +95,12 @@ class Identities:
         return _IN_PATH.sub(lambda found: b"%d" % self.real(int(found[0])), path)
 
     def in_listing(self, call: TracedCall) -> None:
-        """The threads in /proc/ID/task must have the IDs that they know as theirs."""
+        """The threads in /proc/ID/task must have the IDs that they know as theirs.
+
+        Of libibverbs' providers only rxe is listed, since the others take a third of a short run.
+        """
         folder = procfs.descriptor_target(call.tid, signed(call.args[0]))
-        if not re.fullmatch(r"/proc/\d+/task", folder):
+        if not (re.fullmatch(r"/proc/\d+/task", folder) or folder.endswith(_PROVIDERS)):
             call.proceed()
             return
         call.change(2, call.args[2] * 3 // 4)  # which leaves room for the longer names
@@ -106,6 +110,8 @@ class Identities:
             inode, position, length, kind = _DIRENT.unpack_from(data)
             name, data = data[_DIRENT.size : length].partition(b"\0")[0], data[length:]
             name = b"%d" % self.shown(int(name)) if name.isdigit() else name
+            if name.endswith(b".driver") and name != b"rxe.driver":
+                continue
             length = (_DIRENT.size + len(name) + 8) & -8
             listing += (_DIRENT.pack(inode, position, length, kind) + name).ljust(length, b"\0")
         call.write(call.args[1], listing)

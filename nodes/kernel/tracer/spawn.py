@@ -1,0 +1,141 @@
+"""Starts a program under the tracer.
+
+To fork Python would cost more than a small program's whole run. So we spawn `sleep`, take it over
+at once, and have it make the calls that set it up, and at last exec.
+"""
+
+import mmap
+import os
+import shutil
+import signal
+import socket
+import struct
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+
+from nodes.base.errors import InputError
+from nodes.kernel.linux import launch, ptrace, seccomp
+from nodes.kernel.linux.launch import Child, Launch
+from nodes.kernel.linux.memory import Copier, overwrite_code
+from nodes.kernel.linux.syscalls import architecture
+
+_NO_RANDOM_ADDRESSES, _PR_SET_TSC, _TSC_TRAPS = 0x40000, 26, 2
+_SYSCALL = b"\x0f\x05"
+
+
+@cache
+def _sleep() -> str:
+    path = os.defpath + os.pathsep + os.environ.get("PATH", "")
+    if not (found := shutil.which("sleep", path=path)):
+        raise InputError("commands in virtual time need the program sleep; install coreutils")
+    return found
+
+
+class _Puppet:
+    def __init__(self, pid: int, copier: Copier, room: int) -> None:
+        self._pid, self._copier = pid, copier
+        try:
+            ptrace.request(ptrace.SEIZE, pid, ptrace.CONTROL)
+        except PermissionError:
+            raise InputError(
+                "virtual time needs ptrace, which is forbidden here; run in real time, or allow "
+                "ptrace in the container's seccomp profile, and do not run rdmalab itself under "
+                "strace -f"
+            ) from None
+        ptrace.request(ptrace.INTERRUPT, pid)
+        while self._wait() >> 16 == ptrace.EXEC:  # its own, which was not quite over
+            ptrace.request(ptrace.INTERRUPT, pid)
+            ptrace.request(ptrace.CONT, pid)
+        self._regs = ptrace.registers(pid)
+        overwrite_code(pid, self._regs.rip, _SYSCALL)
+        private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self._free = self.call("mmap", 0, room, mmap.PROT_READ | mmap.PROT_WRITE, private, -1, 0)
+
+    def _wait(self) -> int:
+        return os.waitpid(self._pid, ptrace.ALL_CHILDREN)[1]
+
+    def put(self, data: bytes) -> int:
+        address, self._free = self._free, self._free + len(data) + 8 & -8
+        self._copier.write(self._pid, address, data)
+        return address
+
+    def put_strings(self, strings: Iterable[str]) -> int:
+        encoded = [os.fsencode(text) + b"\0" for text in strings]
+        address, pointers = self.put(b"".join(encoded)), []
+        for text in encoded:
+            pointers.append(address)
+            address += len(text)
+        return self.put(struct.pack(f"{len(pointers) + 1}Q", *pointers, 0))
+
+    def call(self, name: str, *args: int) -> int:
+        """After a successful exec, it is stopped at the program's first instruction."""
+        regs, stops = self._regs, 2  # at its entry and at its exit
+        regs.rax, regs.orig_rax = architecture().numbers[name], -1
+        for register, value in zip(ptrace.ARGUMENTS, (*args, *[0] * 6), strict=False):
+            setattr(regs, register, value)
+        ptrace.set_registers(self._pid, regs)
+        while stops:
+            ptrace.request(ptrace.SYSCALL, self._pid)
+            if (status := self._wait()) >> 16 == ptrace.EXEC:
+                return 0
+            stops -= status == ptrace.AT_CALL
+        result: int = ptrace.registers(self._pid).rax
+        if result < 0:
+            raise OSError(-result, os.strerror(-result))
+        return result
+
+
+def spawn(how: Launch, copier: Copier) -> Child:
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        number, group = theirs.fileno(), {"setpgroup": 0} if how.streams else {}
+        copies = [*zip(how.streams or (), range(3), strict=False), (number, number)]
+        pid = os.posix_spawn(
+            _sleep(),
+            ["sleep", "60"],
+            {},
+            file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in copies],
+            setsigmask=(),
+            setsigdef=[getattr(signal, name) for name in launch.RESET_SIGNALS],
+            **group,  # type: ignore[arg-type]
+        )
+    try:
+        return Child(pid, _become(how, pid, copier, ours, number), ours)
+    except BaseException:
+        ours.close()
+        os.kill(pid, signal.SIGKILL)
+        while os.WIFSTOPPED(os.waitpid(pid, ptrace.ALL_CHILDREN)[1]):
+            ptrace.request(ptrace.CONT, pid)
+        raise
+
+
+def _become(how: Launch, pid: int, copier: Copier, ours: socket.socket, theirs: int) -> int:
+    """Gives the seccomp listener."""
+    environment = [f"{name}={value}" for name, value in how.environment.items()]
+    room = sum(4 * len(text) + 16 for text in (*how.argv, *environment)) + (1 << 17)
+    puppet = _Puppet(pid, copier, room)
+    with suppress(OSError):
+        puppet.call("personality", _NO_RANDOM_ADDRESSES)
+    try:
+        puppet.call("prctl", _PR_SET_TSC, _TSC_TRAPS)
+        code = puppet.put(how.seccomp_filter)
+        made = seccomp.install(puppet.call, puppet.put(seccomp.header(how.seccomp_filter, code)))
+    except OSError as error:
+        raise launch.refusal(launch.FILTER, error.errno or 0, how.executable) from None
+    rights = struct.pack("Qiii4x", socket.CMSG_LEN(4), socket.SOL_SOCKET, socket.SCM_RIGHTS, made)
+    piece = puppet.put(struct.pack("QQ", code, 1))
+    message = struct.pack("16xQQQQ8x", piece, 1, puppet.put(rights), len(rights))
+    puppet.call("sendmsg", theirs, puppet.put(message))
+    (listener,) = socket.recv_fds(ours, 1, 1)[1]
+    os.set_inheritable(listener, False)
+    try:
+        puppet.call("close", theirs)
+        if how.cwd:
+            puppet.call("chdir", puppet.put(os.fsencode(how.cwd) + b"\0"))
+        path = puppet.put(os.fsencode(how.executable) + b"\0")
+        puppet.call("execve", path, puppet.put_strings(how.argv), puppet.put_strings(environment))
+    except OSError as error:
+        os.close(listener)
+        raise launch.refusal(launch.EXEC, error.errno or 0, how.executable) from None
+    return listener
