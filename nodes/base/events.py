@@ -167,6 +167,7 @@ CounterName = Literal[
     "bad_completions",
     "misuses",
     # Commands
+    "commands",
     "device_opens",
     "deaths",
     "refused_calls",

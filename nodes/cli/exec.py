@@ -14,6 +14,10 @@ def exec_command(
     virtual: Annotated[
         bool, Option("--virtual", help="Skip the waiting: its clocks follow the lab's.")
     ] = False,
+    nodes: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=250, help="Hosts node1 to nodeN, which ssh reaches."),
+    ] = None,
     address: Annotated[
         str | None, Option(metavar="IP", help="Bind this address, and talk to real peers.")
     ] = None,
@@ -37,15 +41,16 @@ def exec_command(
     capture: options.Capture = None,
     snaplen: options.Snaplen = None,
 ) -> None:
-    """Run an unmodified libibverbs or librdmacm program on one node.
+    """Run an unmodified libibverbs or librdmacm program.
 
     The command and all that it starts see one RDMA device, whose address is in $RDMALAB_ADDRESS.
     The report goes to standard error. The exit status is the command's, or 1 if that is 0 and the
-    run failed.
+    run failed. With --nodes it runs on the first host, and $RDMALAB_HOSTFILE lists them all.
 
     \b
     rdmalab exec -- ibv_devinfo
     rdmalab exec --loss 1% -- ./my_rdma_test
+    rdmalab exec --nodes 2 -- ssh node2 hostname
     """
     from contextlib import ExitStack
 
@@ -61,10 +66,13 @@ def exec_command(
     flags = flag_options(seed, fabric, None, no_batch, no_capture, capture, snaplen)
     flags |= {"virtual": True} if virtual else {}
     rules = [*(faults or ()), *loss_rules(loss)]
-    scenario = command_scenario(command, hook, sets or [], rules, flags, expects or [], among_peers)
+    scenario = command_scenario(
+        command, hook, sets or [], rules, flags, expects or [], among_peers, nodes
+    )
     with ExitStack() as stack:
+        directory = None
         if among_peers:
             directory = lone_directory(scenario, address, underlay, peers or [], frames, mac)
-        else:
+        elif not nodes:
             directory = Directory(plan_hosts(scenario, stack))
         execute(scenario, Presentation(out, False, html, live, wireshark), directory)

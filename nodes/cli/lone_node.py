@@ -57,15 +57,19 @@ def command_scenario(
     flags: dict[str, Any],
     expects: Sequence[str],
     among_peers: bool,
+    hosts: int | None = None,
 ) -> Scenario:
-    """For `rdmalab exec`, whose command has the terminal."""
+    """For `rdmalab exec`, whose command has the terminal and runs on the first of its `hosts`."""
+    if hosts and among_peers:
+        raise InputError("--nodes makes a lab of its own, so it cannot go with real peers")
+    names = [f"{NAME}{number + 1}" for number in range(hosts)] if hosts else [NAME]
     table = {"command": [literally(word) for word in words]}
     parse_command(table["command"], {}, None, None).executable()
     name = Path(words[0]).name.lstrip(".") or "command"
-    scenario = _one_node(name, table, hook, sets, faults, flags, expects, among_peers)
+    scenario = _one_node(name, table, hook, sets, faults, flags, expects, among_peers, names)
     if any(expectation.output for expectation in scenario.expectations):
         raise InputError("--expect output: the output goes to the terminal, so pipe it to grep")
-    nodes = scenario.nodes | {NAME: replace(scenario.nodes[NAME], terminal=True)}
+    nodes = scenario.nodes | {names[0]: replace(scenario.nodes[names[0]], terminal=True)}
     return replace(scenario, nodes=nodes)
 
 
@@ -78,11 +82,15 @@ def _one_node(
     flags: dict[str, Any],
     expects: Sequence[str],
     among_peers: bool,
+    names: Sequence[str] = (NAME,),
 ) -> Scenario:
-    document: dict[str, Any] = {"nodes": {NAME: table | ({"hook": hook} if hook else {})}}
+    """The other `names` are hosts with no program."""
+    common = {"hook": hook} if hook else {}
+    document: dict[str, Any] = {"nodes": {name: dict(common) for name in names}}
+    document["nodes"][names[0]] |= table
     if among_peers:  # they remember our last run's IDs and PSNs, so draw new ones
         document["seed"] = secrets.randbits(32)
-    if not flags.get("virtual"):
+    if not (flags.get("virtual") or any(fold(item).startswith("network") for item in sets)):
         document["time_limit"] = f"{MAX_DURATION}ns"
     top_level = (*Options.__struct_fields__, "settings", "nodes", "network")
     placed = [
@@ -91,7 +99,7 @@ def _one_node(
     ]
     document = override(document, placed, faults, flags)
     if expects:
-        document["expect"] = [expectation_table(line, NAME) for line in expects]
+        document["expect"] = [expectation_table(line, names[0]) for line in expects]
     scenario = build_scenario(name, document, Path.cwd(), closed=not among_peers)
     if among_peers and scenario.options.virtual:
         raise InputError("a lone node talks to real peers, so it cannot run in virtual time")

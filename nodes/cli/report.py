@@ -20,7 +20,14 @@ from wire.analysis.render.ladder import ladder
 
 _LADDER_LINES, _LADDER_FRAMES = 28, 50_000
 _NODES, _LINES_PER_NODE = 6, 16
-_ROUTINE = {"ADDR_RESOLVED", "ROUTE_RESOLVED", "started", "listening", "ended"}
+_ROUTINE = {
+    "ADDR_RESOLVED",
+    "ROUTE_RESOLVED",
+    "started",
+    "listening",
+    "ended",
+    "QP_LAST_WQE_REACHED",
+}
 _NOTABLE = {
     *("killed", "paused", "resumed", "link-down", "link-up"),
     *("fail-wr", "fail-verb", "bad-completion", "remove-device", "change-address"),
@@ -165,3 +172,4 @@ def _verdict(result: Result) -> Iterator[str]:
     took = format_duration(round(result.duration_ns, -3))
     yield f"\nPASSED in {took}" if result.ok else f"\nFAILED after {took}"
     yield from (f"  {problem}" for problem in result.problems)
+    yield from (f"WARNING: {warning}" for warning in result.warnings)

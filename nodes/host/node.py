@@ -1,6 +1,7 @@
 """What a program is given."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from nodes.base.errors import InputError
@@ -20,12 +21,13 @@ from wire.codec.inet import FLOW_LABEL_MASK, TTL, Envelope
 
 T = TypeVar("T")
 _UNREAD_EVENTS = 4096
+_UNTIMED_RATE = 100 * 10**9
 
 
 class Node:
-    """One host. Its verbs, `port`, `device` and `driver` are those of the first of its adapters.
+    """One host, with its first adapter. Each further adapter is a Node too, in `adapters`.
 
-    `env`, `adapters` and their parts are not for programs.
+    `env`, `port`, `device` and `driver` are not for programs.
     """
 
     def __init__(self, fabric: Fabric, port: Port, clock: Clock, settings: Settings) -> None:
@@ -38,8 +40,11 @@ class Node:
         self.clock = clock
         self.rng = self.env.stream("program")
         first = Adapter(fabric, port, clock, settings)
-        self.adapters = [first]
+        self.adapters = [self]
         self.port, self.device, self.driver = first.port, first.device, first.driver
+        self.gids = first.gids
+        self.cleanups = ExitStack()
+        """For when the node goes down."""
         self.device.on_event = self._keep_event
         self._events: Mailbox[AsyncEvent] = Mailbox("an asynchronous event")
         self.on_serving: Callable[[], object] = lambda: None
@@ -52,8 +57,14 @@ class Node:
     @property
     def peers(self) -> list[str]:
         """The names of the lab's other nodes, apart from those that the fabric runs."""
-        names = self.port.directory.by_name
-        return [name for name in names if name != self.name and name not in self._services]
+        others = self.port.host.host, *self._services
+        hosts = dict.fromkeys(host.host for host in self.port.directory.hosts)
+        return [name for name in hosts if name not in others]
+
+    @property
+    def rate(self) -> int:
+        """Of its link, in bits a second."""
+        return self.port.scheduler.rate or _UNTIMED_RATE
 
     @property
     def in_lab(self) -> bool:

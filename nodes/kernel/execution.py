@@ -3,19 +3,19 @@
 import os
 from contextlib import ExitStack
 from ipaddress import ip_address
-from pathlib import Path
 from typing import NamedTuple
 
 import trio
 
 from nodes.base.errors import InputError
-from nodes.base.scratch import scratch_folder
 from nodes.base.timers import SECOND, Callback
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
 from nodes.host.races import Races
 from nodes.kernel.command import Command
 from nodes.kernel.deaths import signal_name
+from nodes.kernel.hosts.identity import HOSTFILE
+from nodes.kernel.hosts.ssh import LogIn, Login, RemoteShell, path_with_ssh
 from nodes.kernel.kernel import Kernel
 from nodes.kernel.linux import launch
 from nodes.kernel.linux.stand_ins import StandIns
@@ -37,6 +37,11 @@ class Exit(NamedTuple):
         return f"died of {self.signal}" if self.signal else f"exited with status {self.status}"
 
 
+def _exit(status: int) -> Exit:
+    code = os.waitstatus_to_exitcode(status)
+    return Exit(code, None) if code >= 0 else Exit(128 - code, signal_name(-code))
+
+
 def _require_loopback(node: Node) -> None:
     """Programs open TCP connections of their own to their peers, and those must stay here."""
     addresses = (ip_address(host.address) for host in node.port.directory.hosts)
@@ -48,16 +53,21 @@ def _require_loopback(node: Node) -> None:
 
 
 class Execution:
-    """With no `streams` for its output and errors, the command has our own terminal."""
+    """With no `streams` for its output and errors, the command has our own terminal.
+
+    With a `login` it has the descriptors of an ssh, and what it leaves running goes on.
+    """
 
     def __init__(
         self,
         node: Node,
         command: Command,
         tracer: Tracer | None,  # in virtual time
+        log_in: LogIn,
         streams: tuple[Sink, Sink] | None = None,
         on_ready: Callback = lambda: None,
         hang_limit: int = 0,
+        login: Login | None = None,
     ) -> None:
         _require_loopback(node)
         self._node = node
@@ -66,6 +76,8 @@ class Execution:
         self._races = node.part(Races)
         self._races.has_commands = True
         self._streams = streams
+        self._log_in, self._login = log_in, login
+        self._abandoned = False  # by that ssh
         self._on_ready = on_ready
         self._hang_limit = max(hang_limit, _LEAST_HANG_LIMIT)
         self._kernel: Kernel | None = None
@@ -95,8 +107,8 @@ class Execution:
     async def run(self) -> Exit:
         launch.require_support()
         node, command, executable = self._node, self._command, self._command.executable()
+        node.env.counters["commands"] += 1
         with ExitStack() as stack:
-            root = Path(stack.enter_context(scratch_folder(in_memory=True)))
             stack.enter_context(launch.adopting_orphans())
             scheduler = self._new_scheduler()
             stack.callback(scheduler.close)
@@ -104,23 +116,23 @@ class Execution:
                 self._output = Output(scheduler.poller, *self._streams, self._printed)
                 stack.callback(self._output.close)
             stand_ins = StandIns(command.cwd)
-            kernel = Kernel(node, scheduler, root, stand_ins, self._output, self._listened)
+            output = self._login.output if self._login else self._output
+            shell = RemoteShell(node, command, scheduler.processes, output, self._log_in)
+            kernel = Kernel(node, scheduler, shell, stand_ins, output, self._listened)
             stack.enter_context(kernel.cleanups)
             stack.callback(self._kill, scheduler)
             kernel.adapter.require_provider(executable, {**os.environ, **command.env})
-            kernel.adapter.write_sysfs(root)
             child = self._launch(kernel, executable)
             stack.callback(child.errors.close)
             self._kernel = kernel
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(scheduler.serve)
-                await self._await_end(kernel)
+                await (self._serve_login if self._login else self._await_end)(kernel)
                 nursery.cancel_scope.cancel()
             if self._crash:
                 raise self._crash
             launch.check_started(child, executable)
-        code = os.waitstatus_to_exitcode(scheduler.status or 0)
-        return Exit(code, None) if code >= 0 else Exit(128 - code, signal_name(-code))
+        return _exit(scheduler.status or 0)
 
     def _new_scheduler(self) -> Scheduler:
         events = self._changed.wake, self._crashed
@@ -136,7 +148,10 @@ class Execution:
         if output:
             environment["TERM"] = "dumb"
         environment |= command.env
-        streams = output.theirs if output else None
+        if self._node.in_lab:
+            environment["RDMALAB_HOSTFILE"] = HOSTFILE
+            environment["PATH"] = path_with_ssh(environment.get("PATH", os.defpath))
+        streams = output.theirs if output else self._login.descriptors[:3] if self._login else None
         how = executable, command.argv, environment, kernel.seccomp_filter, command.cwd, streams
         try:
             return kernel.scheduler.start(launch.Launch(*how))
@@ -153,6 +168,35 @@ class Execution:
         if not self._crash and (left := "; ".join(kernel.describe_threads()[:4])):
             why = f"killed what the command left running: {left}"
             self._node.env.log("kernel", "note", why=why)
+
+    async def _serve_login(self, kernel: Kernel) -> None:
+        """If the ssh ends first, so does the command, or it would keep its caller's pipes open."""
+        login, scheduler = self._login, kernel.scheduler
+        assert login
+
+        def hung_up(events: int) -> None:
+            scheduler.poller.unwatch(pipe)
+            self._abandoned = True
+            self._changed.wake()
+
+        *standard, pipe = login.descriptors
+        login.descriptors[:] = [pipe]
+        for descriptor in standard:
+            os.close(descriptor)
+        if not login.detached:
+            scheduler.poller.watch(pipe, 0, hung_up)
+        scheduler.notify_runnable()
+        try:
+            while self.is_running and not (self._crash or self._abandoned):
+                await self._changed.wait()
+        finally:
+            scheduler.poller.unwatch(pipe)
+        if scheduler.status is not None:
+            login.answer(_exit(scheduler.status).status)
+            login.close()
+            scheduler.notify_runnable()
+            while not (scheduler.is_over() or self._crash):
+                await self._changed.wait()
 
     def _kill(self, scheduler: Scheduler) -> None:
         self._kernel = None

@@ -3,23 +3,25 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from nodes.base.timers import Callback
 from nodes.host.node import Node
 from nodes.kernel.call import Call
 from nodes.kernel.descriptors import Descriptors, DeviceFile
+from nodes.kernel.hosts.identity import SSH_DEVICE, Identity
+from nodes.kernel.hosts.netlink import RouteSocket
+from nodes.kernel.hosts.ssh import RemoteShell
 from nodes.kernel.linux.seccomp import compile_filter
 from nodes.kernel.linux.stand_ins import StandIns
 from nodes.kernel.linux.syscalls import architecture, signed
 from nodes.kernel.output import Output
 from nodes.kernel.scheduler import Scheduler
 from nodes.kernel.services import Services
-from nodes.kernel.syscalls.files import Files
+from nodes.kernel.syscalls.files import Files, Opener
 from nodes.kernel.syscalls.sockets import Sockets
 from nodes.kernel.syscalls.table import table
-from nodes.kernel.sysfs import RDMA_CM, UVERBS, SysfsDevice
 from nodes.kernel.ucma.file import UcmaFile
 from nodes.kernel.ucma.ids import Table
 from nodes.kernel.uverbs.file import UverbsFile
@@ -30,26 +32,30 @@ class Kernel:
         self,
         node: Node,
         scheduler: Scheduler,
-        root: Path,
+        shell: RemoteShell,
         stand_ins: StandIns,
         output: Output | None,
         on_listen: Callback,
     ) -> None:
-        """`root` is a folder for sysfs."""
         self.node, self.scheduler, self.stand_ins, self.output = node, scheduler, stand_ins, output
-        self.adapter = SysfsDevice(node)
+        self.identity, self.shell = node.part(Identity), shell
+        self.adapter = self.identity.adapters[0]
         self.descriptors = Descriptors(scheduler)
         self.cleanups = ExitStack()
         """For when every process is dead. What they left open is torn down, as a kernel would."""
+        self.cleanups.enter_context(self.identity.tree.kept())
         self.cleanups.callback(self.descriptors.close)
         self.services = services = Services(
             node, self.adapter, self.descriptors, scheduler, on_listen
         )
-        devices = {
-            UVERBS: partial(self._open, partial(UverbsFile, services)),
-            RDMA_CM: partial(self._open, partial(UcmaFile, services, Table())),
+        devices: dict[bytes, Opener] = {
+            SSH_DEVICE: shell.open,
+            b"/dev/infiniband/rdma_cm": partial(self._open, partial(UcmaFile, services, Table())),
         }
-        self.files = Files(root, self.adapter, self.descriptors, devices, scheduler.real_path)
+        for adapter in self.identity.adapters:
+            uverbs = partial(UverbsFile, replace(services, node=adapter.node, adapter=adapter))
+            devices[b"/dev/infiniband/" + adapter.file.encode()] = partial(self._open, uverbs)
+        self.files = Files(self.identity.tree, self.descriptors, devices, scheduler.real_path)
         self.sockets = Sockets(node, scheduler, on_listen)
         rows, numbers = list(table(self)), architecture().numbers
         for row in rows:
@@ -79,6 +85,11 @@ class Kernel:
         except OSError:
             file.release()
             raise
+
+    def open_netlink(self, call: Call) -> None:
+        """SOCK_NONBLOCK and SOCK_CLOEXEC have the values of open's flags."""
+        make = partial(RouteSocket, self.node, self.descriptors)
+        call.answer(self._open(make, call, call.args[1]))
 
     def write(self, call: Call) -> None:
         """A write to an ordinary file goes on even while the node is paused."""

@@ -3,22 +3,22 @@
 import fcntl
 import os
 import re
-import shutil
 import socket
 import struct
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
 from nodes.base.errors import InputError
 from nodes.host.node import Node
+from nodes.kernel.hosts.interfaces import interface_name
+from nodes.kernel.hosts.tree import Entry, Link
 from wire.ib.opcodes import DEFAULT_PKEY
 
 PORT = 1
 GID_TABLE_SIZE = 3  # the last is empty, as most of a real table is
-UVERBS, RDMA_CM = b"/dev/infiniband/uverbs0", b"/dev/infiniband/rdma_cm"
 _DRIVER = "etc/libibverbs.d/rxe.driver"
 _PREFIXES = Path("/"), Path("/usr/local")
 _CA, _RNIC = "1: CA", "4: RNIC"
@@ -26,14 +26,13 @@ _SIOCGIFADDR = 0x8915
 
 
 class SysfsDevice:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, index: int) -> None:
         self.node = node
         # The rxe provider claims any device whose name starts with "rxe".
-        self.name = "rxe0"
+        self.name, self.file = f"rxe{index}", f"uverbs{index}"
         self.guid = node.port.host.guid
         self.is_infiniband, self.is_iwarp = node.fabric == "ib", node.fabric == "iwarp"
-        self.gids = node.adapters[0].gids
-        self._shown_active = True
+        self.gids = node.gids
 
     def require_provider(self, executable: str, environment: Mapping[str, str]) -> None:
         """Refuses to run only where the library has been installed without its providers."""
@@ -52,65 +51,61 @@ class SysfsDevice:
         library = _find_libibverbs(executable, environment)  # perhaps conda's, or a build's own
         return library is None or any(map(under, library.parents))
 
-    def write_sysfs(self, root: Path) -> None:
-        self._write_files(root)
-        (root / "dev/infiniband").mkdir(parents=True)
-        for device in (UVERBS, RDMA_CM):
-            os.symlink(os.devnull, os.fsencode(root) + device)
-
-    def refresh_sysfs(self, root: Path) -> None:
-        """For each look at it, since the port may have changed state, or the device gone."""
-        device, node_file = self.node.device, os.fsencode(root) + UVERBS
-        if not device.removed:
-            if device.port_active != self._shown_active:
-                self._write_files(root)
-        elif os.path.lexists(node_file):
-            os.unlink(node_file)
-            shutil.rmtree(root / "sys/class/infiniband" / self.name)
-            shutil.rmtree(root / "sys/class/infiniband_verbs/uverbs0")
-
-    def _write_files(self, root: Path) -> None:
-        self._shown_active = self.node.device.port_active
-        for name, text in self._files().items():
-            path = f"{root}/sys/class/{name}"
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "w") as file:
-                file.write(f"{text}\n")
-
-    def _files(self) -> dict[str, object]:
-        node, number = self.node, os.stat(os.devnull).st_rdev
-        interface, guid = _interface(node.address), self.guid.to_bytes(8).hex(":", 2)
-        port: dict[str, object] = {
-            "state": "4: ACTIVE" if node.device.port_active else "1: DOWN",
-            "phys_state": "5: LinkUp" if node.device.port_active else "2: Polling",
-            "rate": "100 Gb/sec (4X EDR)",
-            "link_layer": "InfiniBand" if self.is_infiniband else "Ethernet",
-            "lid": hex(node.lid),
-            "pkeys/0": hex(DEFAULT_PKEY),
-        }
-        for index in range(GID_TABLE_SIZE):
-            gid = self.gids[index] if index < len(self.gids) else bytes(16)
-            port[f"gids/{index}"] = gid.hex(":", 2)
-            port[f"gid_attrs/types/{index}"] = "RoCE v2" if node.fabric == "roce" else "IB/RoCE v1"
-            if not self.is_infiniband:
-                port[f"gid_attrs/ndevs/{index}"] = interface
-        device = {
+    def _folder(self) -> Entry | None:
+        if self.node.device.removed:
+            return None
+        guid = self.guid.to_bytes(8).hex(":", 2)
+        return {
             "node_type": _RNIC if self.is_iwarp else _CA,
             "node_guid": guid,
             "sys_image_guid": guid,
-            "node_desc": f"rdmalab {node.name}",
-            "device/numa_node": -1,
-            f"device/net/{interface}/dev_port": 0,
-            **{f"ports/{PORT}/{name}": text for name, text in port.items()},
+            "node_desc": f"rdmalab {self.node.name}",
+            "device": {"numa_node": -1, "net": lambda: {self._interface(): {"dev_port": 0}}},
+            "ports": {str(PORT): self._port},
         }
+
+    def _port(self) -> Entry:
+        node, active = self.node, self.node.device.port_active
+        places = list(map(str, range(GID_TABLE_SIZE)))
+        gids = [*self.gids, *[bytes(16)] * GID_TABLE_SIZE]
+        kind = "RoCE v2" if node.fabric == "roce" else "IB/RoCE v1"
         return {
-            "misc/rdma_cm/abi_version": 4,
-            "infiniband_verbs/abi_version": 6,
-            "infiniband_verbs/uverbs0/ibdev": self.name,
-            "infiniband_verbs/uverbs0/dev": f"{os.major(number)}:{os.minor(number)}",
-            "infiniband_verbs/uverbs0/abi_version": 2,
-            **{f"infiniband/{self.name}/{name}": text for name, text in device.items()},
+            "state": "4: ACTIVE" if active else "1: DOWN",
+            "phys_state": "5: LinkUp" if active else "2: Polling",
+            "rate": "100 Gb/sec (4X EDR)",
+            "link_layer": "InfiniBand" if self.is_infiniband else "Ethernet",
+            "lid": hex(node.lid),
+            "pkeys": {"0": hex(DEFAULT_PKEY)},
+            "gids": {place: gid.hex(":", 2) for place, gid in zip(places, gids, strict=False)},
+            "gid_attrs": {
+                "types": dict.fromkeys(places, kind),
+                "ndevs": {} if self.is_infiniband else dict.fromkeys(places, self._interface),
+            },
         }
+
+    def _verbs_folder(self) -> Entry | None:
+        number = os.stat(os.devnull).st_rdev
+        files = {"ibdev": self.name, "dev": f"{os.major(number)}:{os.minor(number)}"}
+        return None if self.node.device.removed else {**files, "abi_version": 2}
+
+    def _device_file(self) -> Entry | None:
+        """/dev/null lends it a type and numbers."""
+        return None if self.node.device.removed else Link(os.devnull)
+
+    def _interface(self) -> str:
+        return interface_name(self.node) if self.node.in_lab else _interface(self.node.address)
+
+
+def rdma_files(devices: Sequence[SysfsDevice]) -> dict[str, Entry]:
+    files: dict[str, Entry] = {one.file: one._device_file for one in devices}
+    folders: dict[str, Entry] = {one.file: one._verbs_folder for one in devices}
+    return {
+        "/dev/infiniband": files | {"rdma_cm": Link(os.devnull)},
+        "/sys/class/infiniband": {one.name: one._folder for one in devices},
+        "/sys/class/infiniband_verbs": folders | {"abi_version": 6},
+        "/sys/class/infiniband_mad": lambda: None,
+        "/sys/class/misc/rdma_cm": {"abi_version": 4},
+    }
 
 
 def _links_libibverbs(executable: str) -> bool:

@@ -61,7 +61,9 @@ class Process:
         addresses = {host.name: host.address for host in node.port.directory.hosts}
         command = command.filled_in(addresses)
         tracer, limit = network.tracer, network.options.hang_limit
-        self._execution = Execution(node, command, tracer, streams, self._became_ready, limit)
+        self._execution = Execution(
+            node, command, tracer, network.shells.log_in, streams, self._became_ready, limit
+        )
 
     def __repr__(self) -> str:
         state = self._exit or ("was killed" if self._over else "runs")

@@ -19,6 +19,7 @@ from nodes.host.node import Node
 from nodes.host.settings import Settings
 from nodes.lab.faults.actions import set_port
 from nodes.lab.faults.network_injector import NetworkInjector
+from nodes.lab.remote_shell import RemoteShells
 from nodes.lab.results.captures import make_recorder, node_captures
 from nodes.lab.results.flows import FlowMeter
 from nodes.lab.results.recording import TRACE, Recording
@@ -123,6 +124,7 @@ class Network:
 
     def __post_init__(self) -> None:
         self._places: dict[str, MemoryMedium] = {}
+        self.shells = RemoteShells(self.directory)
         self._meters: list[FlowMeter] = []
         options, clock, recording = self.options, self.clock, self.recording
         if options.network:

@@ -4,7 +4,7 @@ import math
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import msgspec
 import trio
@@ -14,6 +14,7 @@ from nodes.base.errors import ApiError, InputError, leaves
 from nodes.base.progress import note_progress
 from nodes.base.timers import SECOND
 from nodes.base.trio_internals import wait_all_tasks_blocked
+from nodes.base.waiting import Waiters
 from nodes.host.node import Node
 from nodes.kernel.command import Command
 from nodes.lab.commands import Process
@@ -26,6 +27,10 @@ from nodes.lab.results.model import NodeReport, Outcome
 from nodes.lab.results.recording import encode_json
 from nodes.lab.scenario.model import NodeSpec
 from nodes.verbs.types import WcStatus
+
+if TYPE_CHECKING:
+    from nodes.kernel.execution import Execution
+    from nodes.kernel.hosts.ssh import Login
 
 _HEAD_START = 1.0  # seconds that a busy program is given before the next one starts
 
@@ -128,6 +133,7 @@ class LocalNode:
         self._report = NodeReport(address=network.directory.by_name[spec.name].address)
         self._program: trio.lowlevel.Task | None = None
         self._process: Process | None = None  # if the program is a command
+        self._logins: dict[Execution, None] = {}  # the commands that ssh has started here
         self._program_scope = trio.CancelScope()
         self._program_over = trio.Event()
         self._serving = self._sealed = False
@@ -147,6 +153,7 @@ class LocalNode:
         for observer in self._observers:
             observer(node)
         self.spawn(self._drive, f"engines of {spec.name}")
+        self._network.shells.hosts[spec.name] = self._log_in
         self.injector = Injector(node, self.spawn, self.kill)
         self.injector.add(self._faults, state.counts)
         node.device.stack.start(self._up.set)
@@ -213,6 +220,9 @@ class LocalNode:
                 if spec.command:
                     await self._run_command(spec.command)
                     return
+                if not spec.load:  # a host that only takes what ssh brings
+                    node.serving()
+                    await Waiters("the end of the run").wait()
                 assert spec.load
                 program = spec.load()
                 node.env.log("program", "started", program=program.name)
@@ -238,6 +248,25 @@ class LocalNode:
             self.node.serving()
         await process.run()
         self._ended("failed" if process.status else "ok", **process.report())
+
+    def _log_in(self, login: "Login") -> None:
+        from nodes.kernel.execution import Execution  # slow to import, and only for Linux
+
+        async def run() -> None:
+            self._logins[execution] = None
+            try:
+                await execution.run()
+            except (Exception, Hung, BaseExceptionGroup) as error:
+                if not (self._sealed or _only_cancelled(error)):
+                    self._failed(error)
+            finally:
+                del self._logins[execution]
+                login.close()
+
+        network, limit = self._network, self._network.options.hang_limit
+        how = login.command, network.tracer, network.shells.log_in
+        execution = Execution(self.node, *how, hang_limit=limit, login=login)
+        self.spawn(run, f"ssh to {self._spec.name}")
 
     def _on_serving(self) -> None:
         self._serving = True
@@ -275,6 +304,7 @@ class LocalNode:
     def _shut_down(self) -> None:
         node, report = self.node, self._report
         self._sealed = True
+        self._network.shells.hosts.pop(node.name, None)
         counters = +node.env.counters
         counters["kernel_drops"] = node.port.medium.kernel_drops()
         report.counters = {name: counters[name] for name in sorted(counters)}
@@ -286,6 +316,7 @@ class LocalNode:
             report.leaks = node.device.leaks() + node.device.stack.cm.leaks()
         node.driver.halt()
         node.env.observers.clear()
+        node.cleanups.close()
         with self._network.clock.entered():
             for scope in self._scopes:
                 scope.cancel()
@@ -305,6 +336,7 @@ class LocalNode:
 
     async def stop(self) -> NodeReport:
         if not self._sealed:
+            remote = [wait for login in self._logins if login.is_running for wait in login.waits()]
             if self._program:
                 if not self._serving:
                     self._note_waits(self._program)
@@ -313,8 +345,9 @@ class LocalNode:
                 self._program_scope.cancel()
                 with trio.move_on_after(self._patience()):
                     await self._program_over.wait()
-                if self._serving and self._report.outcome == "stopped":
+                if self._serving and self._report.outcome == "stopped" and not remote:
                     self._report.outcome = "ok"
+            self._report.waits = [*self._report.waits, *remote]
             if not self._sealed:
                 self._shut_down()
         self._stopped.set()

@@ -19,6 +19,16 @@ class Host:
     mac: str = ""  # if the user chose it
 
     @property
+    def host(self) -> str:
+        """The name of the machine, which for its second adapter `worker/2` is `worker`."""
+        return self.name.partition("/")[0]
+
+    @property
+    def adapter(self) -> int:
+        """Its place among the machine's adapters, from 0."""
+        return int(self.name.partition("/")[2] or 1) - 1
+
+    @property
     def hardware_address(self) -> bytes:
         return bytes.fromhex(self.mac.replace(":", "")) or mac_address(self.address)
 

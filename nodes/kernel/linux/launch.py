@@ -39,6 +39,11 @@ class Launch(NamedTuple):
     streams: Sequence[int] | None
     """Its standard descriptors, which also put it out of the reach of Ctrl-C. None is for ours."""
 
+    @property
+    def needs_session(self) -> bool:
+        """In ours, it would be stopped for reading the terminal that an ssh has lent it."""
+        return bool(self.streams and os.isatty(self.streams[0]))
+
 
 class Child(NamedTuple):
     pid: int
@@ -145,7 +150,7 @@ def _become(how: Launch, parent: socket.socket) -> NoReturn:
         if not parent.recv(2):
             raise SystemExit
         if how.streams:
-            os.setpgid(0, 0)
+            os.setsid() if how.needs_session else os.setpgid(0, 0)
             for number, source in enumerate(how.streams):
                 os.dup2(source, number)
         if how.cwd:

@@ -1,4 +1,4 @@
-"""System calls that name a file. Those for RDMA's files are answered from a node's own tree."""
+"""System calls that name a file. Those for a host's own files are answered from its tree."""
 
 import errno
 import os
@@ -6,25 +6,25 @@ import struct
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from nodes.kernel.call import Call
 from nodes.kernel.descriptors import Descriptors
+from nodes.kernel.hosts.tree import SHARED_MEMORY, Tree
 from nodes.kernel.linux.syscalls import architecture, signed, syscall
-from nodes.kernel.sysfs import SysfsDevice
 from nodes.verbs.memory import MemoryFault
 
-_OURS = (
-    b"/dev/infiniband/",
-    b"/sys/class/infiniband/",
-    b"/sys/class/infiniband_verbs/",
-    b"/sys/class/infiniband_mad/",
-    b"/sys/class/misc/rdma_cm/",
-)
 _AT_FDCWD, _AT_STATX_SYNC = -100, 0x6000
 _STAT_SIZES, _STATX_SIZE = {"x86_64": 144, "aarch64": 128}, 256
 _STATFS_SIZE = 120
 _CHARACTER_DEVICE = os.fsencode(os.devnull)  # lends our device files its type and numbers
+
+CHANGES = {
+    **dict.fromkeys(("unlink", "mkdir", "rmdir", "truncate", "chmod", "mknod"), (0,)),
+    **dict.fromkeys(("unlinkat", "mkdirat", "fchmodat", "mknodat"), (1,)),
+    **dict.fromkeys(("rename", "link"), (0, 1)),
+    **dict.fromkeys(("renameat", "renameat2", "linkat"), (1, 3)),
+}
+"""The calls that change a folder or a file by its name, and which arguments are paths."""
 
 Opener = Callable[[Call, int], int]
 """Takes the flags of an open, and gives the descriptor's number."""
@@ -33,15 +33,13 @@ Opener = Callable[[Call, int], int]
 class Files:
     def __init__(
         self,
-        root: Path,
-        adapter: SysfsDevice,
+        tree: Tree,
         descriptors: Descriptors,
         devices: Mapping[bytes, Opener],
         real_path: Callable[[bytes], bytes],
     ) -> None:
         self._real_path = real_path
-        self._root = os.fsencode(root.resolve())
-        self._refresh = partial(adapter.refresh_sysfs, root)
+        self._tree = tree
         self._descriptors = descriptors
         self._devices = devices
         self.handlers: dict[str, Callable[[Call], None]] = {
@@ -65,17 +63,15 @@ class Files:
                 self.handlers[name] = partial(self._redirect, action, place)
 
     def _redirect(self, action: Callable[..., int | None], place: int, call: Call) -> None:
-        address = call.args[place]
-        try:
-            given = call.copier.string(call.tid, address) if address else b""
-        except MemoryFault:  # perhaps only for us, as with a process that is not dumpable
+        given = _path_at(call, place)
+        if given is None:
             call.proceed()
             return
         folder = signed(call.args[0]) if place else _AT_FDCWD
         if given.startswith(b"/proc/") and (real := self._real_path(given)) != given:
             call.substitute(place, real + b"\0")
             return
-        if action == self._chdir and given.startswith(self._root):  # as we have made it
+        if action == self._chdir and self._is_under_root(given):  # as we have made it
             path = None
         elif given:
             path = self._resolve(call.tid, folder, given)
@@ -84,58 +80,96 @@ class Files:
         if path is None:
             call.proceed()
             return
-        self._refresh()
         result = action(call, path, *call.args[place + 1 :])
         if result is not None:
             call.answer(result)
 
+    def change(self, call: Call) -> None:
+        """For each of CHANGES. We make the call ourselves, if it touches the host's /dev/shm."""
+        arguments: list[int | bytes] = list(call.args)
+        paths = {}
+        for place in CHANGES[call.name]:
+            has_folder = call.name.endswith(("at", "at2"))
+            folder = signed(call.args[place - 1]) if has_folder else _AT_FDCWD
+            if given := _path_at(call, place):
+                paths[place] = (
+                    _absolute(call.tid, folder, given),
+                    self._resolve(call.tid, folder, given),
+                )
+        if len(paths) < len(CHANGES[call.name]) or not any(
+            ours and _is_shared_memory(ours) for _, ours in paths.values()
+        ):
+            call.proceed()
+            return
+        for place, (path, ours) in paths.items():
+            arguments[place] = self._real(ours) if ours else path
+        call.answer(syscall(call.name, *arguments))
+
     def _resolve(self, tid: int, folder: int, path: bytes) -> bytes | None:
         """The absolute path, or None if Linux finds the right file without us."""
-        if path[:1] != b"/":
-            if not (start := _location(tid, folder)):
-                return None
-            path = start + b"/" + path
-        if path.startswith(self._root + b"/"):
-            path = path.removeprefix(self._root)
-        elif not _passes_through_ours(path):
+        path = _absolute(tid, folder, path)
+        if self._is_under_root(path):
+            path = path.removeprefix(self._tree.root)
+        elif not self._passes_through_ours(path):
             return None
         path = _normal(path)
         # ".." may lead out again. There we open nothing that could block.
-        return path if _is_ours(path) or path.startswith(b"/sys/") or os.path.isdir(path) else None
+        if self._is_ours(path) or path.startswith(b"/sys/") or os.path.isdir(path):
+            return path
+        return None
+
+    def _is_under_root(self, path: bytes) -> bool:
+        return bool(root := self._tree.root) and path.startswith(root + b"/")
+
+    def _is_ours(self, path: bytes) -> bool:
+        """A folder in the machine's /dev/shm may be where the user works, so all hosts see it."""
+        if not (path + b"/").startswith(self._tree.prefixes):
+            return False
+        top = b"/".join(path.split(b"/", 4)[:4])
+        return top == SHARED_MEMORY or not (_is_shared_memory(path) and os.path.isdir(top))
+
+    def _passes_through_ours(self, path: bytes) -> bool:
+        if b"/." not in path and b"//" not in path:
+            return self._is_ours(path.rstrip(b"/"))
+        first = (path + b"/").partition(b"/../")[0]
+        return self._is_ours(_normal(path)) or self._is_ours(_normal(first))
 
     def _is_device(self, call: Call) -> bool:
         descriptors = self._descriptors
         return bool(descriptors.devices and descriptors.device(call.tid, signed(call.args[0])))
 
-    def _real(self, path: bytes) -> bytes:
+    def _real(self, path: bytes, listed: bool = False) -> bytes:
         """A device file is a link to the character device, for as long as it exists."""
-        return self._root + path if _is_ours(path) else path or _CHARACTER_DEVICE
+        return self._tree.real(path, listed) if self._is_ours(path) else path or _CHARACTER_DEVICE
 
-    def _open(self, call: Call, path: bytes, flags: int, *_: int) -> int:
-        if flags & os.O_PATH:  # Linux cannot pass such a descriptor on, so it is one for reading
+    def _open(self, call: Call, path: bytes, flags: int, mode: int = 0, *_: int) -> int:
+        flags, listed = signed(flags), not flags & os.O_PATH
+        if not listed:  # Linux cannot pass such a descriptor on, so it is one for reading
             flags &= os.O_DIRECTORY | os.O_CLOEXEC
         elif (opener := self._devices.get(path)) and not flags & os.O_DIRECTORY:
-            os.stat(self._real(path))
+            self._real(path)
             return opener(call, flags)
-        if flags & (os.O_ACCMODE | os.O_TRUNC | os.O_CREAT):
-            raise OSError(errno.EACCES, "sysfs is read-only")
-        descriptor = os.open(self._real(path), signed(flags) & ~os.O_NOFOLLOW)
+        if flags & (os.O_ACCMODE | os.O_TRUNC | os.O_CREAT) and not _is_shared_memory(path):
+            raise OSError(errno.EACCES, "the file is read-only")
+        real = self._real(path, listed)
+        descriptor = os.open(real, flags & ~os.O_NOFOLLOW | os.O_NONBLOCK, mode & 0o7777)
+        os.set_blocking(descriptor, not flags & os.O_NONBLOCK)
         try:
             return call.give(descriptor, bool(flags & os.O_CLOEXEC))
         finally:
             os.close(descriptor)
 
     def _openat2(self, call: Call, path: bytes, how: int, *_: int) -> int:
-        return self._open(call, path, *struct.unpack("Q", call.read(how, 8)))
+        return self._open(call, path, *struct.unpack("QQ", call.read(how, 16)))
 
     def _chdir(self, call: Call, path: bytes, *_: int) -> None:
         call.substitute(0, self._real(path) + b"\0")
 
     def _getcwd(self, call: Call) -> None:
         real = _location(call.tid, _AT_FDCWD)
-        if not real.startswith(self._root + b"/"):
+        if not self._is_under_root(real):
             call.proceed()
-        elif len(path := real.removeprefix(self._root) + b"\0") > call.args[1]:
+        elif len(path := real.removeprefix(self._tree.root) + b"\0") > call.args[1]:
             call.fail(errno.ERANGE)
         else:
             call.write(call.args[0], path)
@@ -143,8 +177,8 @@ class Files:
 
     def _statfs(self, call: Call, path: bytes, result: int, *_: int) -> int:
         os.stat(self._real(path))
-        buffer = bytearray(_STATFS_SIZE)
-        syscall("statfs", b"/" + path.split(b"/")[1], buffer)  # of /sys or /dev
+        buffer, top = bytearray(_STATFS_SIZE), b"/" + path.split(b"/")[1]
+        syscall("statfs", SHARED_MEMORY if _is_shared_memory(path) else top, buffer)
         call.write(result, buffer)
         return 0
 
@@ -185,14 +219,22 @@ class Files:
         return len(target)
 
 
-def _is_ours(path: bytes) -> bool:
-    return (path + b"/").startswith(_OURS)
+def _path_at(call: Call, place: int) -> bytes | None:
+    """None if it is out of reach, perhaps only for us, as in a process that is not dumpable."""
+    with suppress(MemoryFault):
+        return call.copier.string(call.tid, call.args[place]) if call.args[place] else b""
+    return None
 
 
-def _passes_through_ours(path: bytes) -> bool:
-    if b"infiniband" not in path and b"rdma_cm" not in path:
-        return False
-    return _is_ours(_normal(path)) or _is_ours(_normal((path + b"/").partition(b"/../")[0]))
+def _absolute(tid: int, folder: int, path: bytes) -> bytes:
+    """Empty if the folder is none."""
+    if path.startswith(b"/"):
+        return path
+    return (start := _location(tid, folder)) and start + b"/" + path
+
+
+def _is_shared_memory(path: bytes) -> bool:
+    return (path + b"/").startswith(SHARED_MEMORY + b"/")
 
 
 def _normal(path: bytes) -> bytes:

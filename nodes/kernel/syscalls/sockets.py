@@ -75,20 +75,22 @@ class Sockets:
 
     def bind(self, call: Call) -> None:
         address = read_address(call, *call.args[1:3])
-        if not (address and address.port and address.means_this_host):
+        if not (address and address.means_this_host):
             call.proceed()
             return
         with self.borrowed(call) as borrowed:
             types = [borrowed.type] if borrowed else [socket.SOCK_STREAM, socket.SOCK_DGRAM]
-            self.ports.setdefault(address.port, set()).update(types)
+            # With any port, only a listener moves: it must not be open to the machine's network.
+            if not (address.port or (address.ip.is_unspecified and types == [socket.SOCK_STREAM])):
+                call.proceed()
+                return
             if borrowed is None:
+                self.ports.setdefault(address.port, set()).update(types)
                 self._proceed_to_own(call, address)
                 return
-            if address.family == socket.AF_INET6 and borrowed.getsockopt(
-                socket.IPPROTO_IPV6, socket.IPV6_V6ONLY
-            ):
-                raise OSError(errno.EADDRNOTAVAIL, "a node has an IPv4 address only")
+            address = off_ipv6(borrowed, address)
             bind_to(borrowed, address.at(self._node.address))
+            self.ports.setdefault(borrowed.getsockname()[1], set()).update(types)
         call.answer()
 
     def listen(self, call: Call) -> None:
@@ -187,6 +189,15 @@ class Sockets:
         if self._virtual and borrowed:
             with suppress(OSError):
                 borrowed.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def off_ipv6(borrowed: socket.socket | None, address: Address) -> Address:
+    """A node has an IPv4 address only. So a socket for IPv6 alone gets a port that nobody knows."""
+    option = socket.IPPROTO_IPV6, socket.IPV6_V6ONLY
+    if borrowed and borrowed.family == socket.AF_INET6 and borrowed.getsockopt(*option):
+        borrowed.setsockopt(*option, 0)
+        return address._replace(port=0)
+    return address
 
 
 def read_address(call: Call, at: int, size: int) -> Address | None:

@@ -15,10 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 from nodes.host.races import Races
 from nodes.kernel.call import Call, Row
+from nodes.kernel.hosts import interfaces, netlink
 from nodes.kernel.linux import ptrace, stand_ins
 from nodes.kernel.linux.seccomp import ERRNO, NOTIFY, UNTRAPPED_SEND, Trap, Within
 from nodes.kernel.linux.syscalls import architecture
 from nodes.kernel.realtime.scheduler import LinuxScheduler
+from nodes.kernel.syscalls.files import CHANGES
 from nodes.kernel.syscalls.socket_faults import SocketFaults
 from nodes.kernel.tracer.calls import clocks, identity, verbs
 from nodes.kernel.tracer.calls.addresses import Addresses
@@ -61,6 +63,8 @@ def _refused(names: str, error: int, *when: Within) -> Iterator[Row]:
 def table(kernel: Kernel) -> Iterator[Row]:
     scheduler = kernel.scheduler
     yield from _both_clocks(kernel)
+    if kernel.node.in_lab:  # among real peers, a node is the machine
+        yield from _host(kernel)
     if isinstance(scheduler, LabScheduler):
         yield from _virtual_time(kernel, scheduler)
     elif isinstance(scheduler, LinuxScheduler):
@@ -71,16 +75,17 @@ def _both_clocks(kernel: Kernel) -> Iterator[Row]:
     # This makes libibverbs fall back to the write commands.
     yield from _refused("ioctl", errno.ENOTTY, _is(1, 0x1B00, 0xFF00))
     # libibverbs would ask netlink first, and so find the machine's real adapters.
-    netlink = _is(0, socket.AF_NETLINK), _is(2, _NETLINK_RDMA)
-    yield from _refused("socket", errno.EPROTONOSUPPORT, *netlink)
+    rdma = _is(0, socket.AF_NETLINK), _is(2, _NETLINK_RDMA)
+    yield from _refused("socket", errno.EPROTONOSUPPORT, *rdma)
     yield from _rows("openat", kernel.scheduler.origins.opening, _is(2, 0, os.O_CREAT))
     # In virtual time always, so that a replay meets the same stops as the search did.
     if kernel.stand_ins.active or kernel.scheduler.virtual:
         yield from _rows(stand_ins.CALLS, kernel.stand_ins.prepare)
     for name, handler in kernel.files.handlers.items():
-        # Nobody creates these files, and a shell's redirections are better left alone.
+        # Only in /dev/shm are files created, and a shell's redirections are better left alone.
         flags = {"open": [_is(1, 0, os.O_CREAT)], "openat": [_is(2, 0, os.O_CREAT)]}
-        yield from _rows(name, handler, *flags.get(name, ()))
+        when = () if kernel.identity.in_cluster else flags.get(name, ())
+        yield from _rows(name, handler, *when)
     for numbers in kernel.descriptors.ranges:
         yield from _rows("write", kernel.write, Within(0, numbers.start, numbers.stop - 1))
     for others in (_is(0, 0), Within(0, 3)):  # printing stays at full speed
@@ -91,6 +96,31 @@ def _both_clocks(kernel: Kernel) -> Iterator[Row]:
         faults = SocketFaults(kernel.node, kernel.scheduler, kernel.sockets)
         kernel.cleanups.callback(faults.close)
         yield from _rows("write writev sendto sendmsg shutdown", faults.write)
+
+
+def _host(kernel: Kernel) -> Iterator[Row]:
+    yield from _rows("uname", kernel.identity.uname)
+    asks = Within(1, interfaces.FIRST_IOCTL, interfaces.LAST_IOCTL)
+    yield from _rows("ioctl", partial(interfaces.ioctl, kernel.node), asks)
+    routing = _is(0, socket.AF_NETLINK), _is(2, socket.NETLINK_ROUTE)
+    yield from _rows("socket", kernel.open_netlink, *routing)
+    # Not the last range, whose low numbers a program's busy sockets may have.
+    for numbers in kernel.descriptors.ranges[:-1]:
+        reserved = Within(0, numbers.start, numbers.stop - 1)
+        for name in netlink.CALLS.split():
+            handler = partial(netlink.dispatch, kernel.descriptors)
+            yield from _rows(name, handler, reserved, *_ONLY_IF.get(name, ()))
+    to_device = _is(1, socket.SOL_SOCKET), _is(2, socket.SO_BINDTODEVICE)
+    yield from _rows("setsockopt", _ignore, *to_device)
+    if kernel.identity.in_cluster:
+        yield from _rows(CHANGES, kernel.files.change)
+        yield from _rows("execve", kernel.shell.execve)
+        if not kernel.scheduler.virtual:  # or the first ranks of all hosts would share one core
+            yield from _rows("sched_setaffinity", _ignore)
+
+
+def _ignore(call: Call) -> None:
+    call.answer()
 
 
 def _real_time(kernel: Kernel, scheduler: LinuxScheduler) -> Iterator[Row]:
@@ -118,7 +148,7 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield from _refused("rseq io_uring_setup futex_waitv", errno.ENOSYS)
     yield from _rows("getppid", Call.proceed, RECEIVING, action=NOTIFY)
     yield from _rows("getppid", partial(verbs.returned, kernel.services), RETURNED)
-    yield from _rows("prctl", lambda call: call.answer(), _is(0, _PR_SET_DUMPABLE))
+    yield from _rows("prctl", _ignore, _is(0, _PR_SET_DUMPABLE))
 
     yield from _rows("getpid gettid", ids.own)
     yield from _rows(identity.TAKES_ID, ids.in_arguments)

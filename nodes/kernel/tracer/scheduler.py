@@ -60,7 +60,7 @@ class LabScheduler(Scheduler):
         self.idlers: dict[Tracee, None] = next(neighbours, {})
         """The node's threads that are held because they keep finding nothing."""
         self.listener = -1
-        self._inherited: set[tuple[int, int]] = set()
+        self._inherited = tracer.inherited
         self._noted = False
 
     def traced(self) -> list[TracedProcess]:
@@ -86,7 +86,7 @@ class LabScheduler(Scheduler):
         if not how.streams:
             numbers = map(int, os.listdir(f"/proc/{child.pid}/fd"))
             files = (procfs.descriptor(child.pid, number) for number in numbers)
-            self._inherited = {(file.st_dev, file.st_ino) for file in files if file}
+            self._inherited |= {(file.st_dev, file.st_ino) for file in files if file}
         self.tracer.lifecycle.execed(thread)
         return child
 

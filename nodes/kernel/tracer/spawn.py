@@ -90,6 +90,7 @@ def spawn(how: Launch, copier: Copier) -> Child:
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         number, group = theirs.fileno(), {"setpgroup": 0} if how.streams else {}
+        group = {"setsid": True} if how.needs_session else group
         copies = [*zip(how.streams or (), range(3), strict=False), (number, number)]
         pid = os.posix_spawn(
             _sleep(),

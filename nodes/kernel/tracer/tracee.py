@@ -135,8 +135,13 @@ class TracedCall(Call):
         self._patches = (self._patches or {}) | {address: data}
 
     def substitute(self, index: int, data: bytes) -> None:
-        self.change(index, address := ptrace.below_stack(self.regs, len(data)))
-        self.patch(address, data)
+        address = ptrace.below_stack(self.regs, len(data))
+        if self.name == "execve":  # which does not come back, so there is nothing to restore
+            self.write(address, data)
+            self._load(self.number, [*self.args[:index], address])
+        else:
+            self.change(index, address)
+            self.patch(address, data)
         self.proceed()
 
     def change(self, index: int, value: int) -> None:

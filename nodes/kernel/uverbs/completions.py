@@ -14,6 +14,8 @@ from nodes.verbs.types import WorkCompletion
 _WC = struct.Struct("Q8IHHBBBx")
 _QP_NUM = 6  # its place among those fields
 _GRH, _WITH_IMM, _WITH_INV = 1, 2, 8
+# On RoCE, mlx5 gives a datagram's kind in place of its service level. UCX finds the GID by that.
+_IN_UDP, _IPV6, _IPV4 = 8, 1, 2
 
 
 def pack(wc: WorkCompletion) -> bytes:
@@ -24,6 +26,8 @@ def pack(wc: WorkCompletion) -> bytes:
         flags, extra = flags | _WITH_INV, wc.invalidated_rkey
     if wc.ah:
         lid, sl = wc.ah.lid, wc.ah.sl
+        if not lid:  # RoCE
+            sl = _IN_UDP | (_IPV6 if ":" in wc.ah.address else _IPV4)
     return _WC.pack(
         wc.wr_id, wc.status, wc.opcode, 0, wc.byte_len, extra, wc.qp_num, wc.src_qp, flags,
         0, lid, sl, 0, PORT,

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -56,13 +57,20 @@ async def _serve(channel: Channel) -> None:
             recording=recording,
         )
         lab.on_notice = partial(channel.send, "notice")
-        handle = lab.add_planned(scenario.nodes[order["node"]])
+        spec = replace(scenario.nodes[order["node"]], terminal=order["node"] == order["terminal"])
+        if spec.terminal:  # it shares the launcher's group, which `timeout` signals as a whole
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        handle = lab.add_planned(spec)
 
         async def boot() -> None:
             handle.power_on(msgspec.convert(state, RestartState))
             await handle.until_up()
             channel.send("booted")
 
+        if order["sockets"]:
+            shells = lab.network.shells
+            listener = shells.listen(order["node"], Path(order["sockets"]))
+            nursery.start_soon(shells.serve, order["node"], listener)
         nursery.start_soon(boot)
         while True:
             call, _ = await channel.receive()

@@ -1,7 +1,7 @@
 """Runs each node as a process of its own. Nothing that a node starts outlives the run."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import trio
 
 from nodes.base.descendants import close_all
 from nodes.base.errors import InputError
+from nodes.base.scratch import scratch_folder
 from nodes.base.timers import SECOND
 from nodes.base.waiting import Mailbox
 from nodes.lab.faults.counts import FaultCounts
@@ -28,7 +29,7 @@ _STEP = 0.25
 
 
 class Launcher:
-    """Uses the processes in `ready` before it starts any."""
+    """Uses the processes in `ready`, in order, before it starts any."""
 
     def __init__(
         self,
@@ -48,7 +49,12 @@ class Launcher:
         self.loading_time = _LOADING + _LOADING_PER_NODE * len(hosts)
         self._nursery = nursery
         self._handles: list[ProcessNode] = []
+        self._held, sockets = ExitStack(), ""
+        if scenario.options.commands:
+            sockets = self._held.enter_context(scratch_folder(in_memory=True))
         self.order = {
+            "sockets": sockets,  # for ssh
+            "terminal": next((n for n, spec in scenario.nodes.items() if spec.terminal), None),
             "scenario": scenario.name,
             "document": scenario.document,
             "base": str(scenario.base),
@@ -63,7 +69,8 @@ class Launcher:
     def make_handle(self, name: str, notify: Callable[[Notice], None]) -> "ProcessNode":
         if name in self._latest:  # what its last life started may hold ports that the next needs
             self._latest[name].descendants.close()
-        started = self._latest[name] = self._ready.pop() if self._ready else spawn()
+        terminal = name == self.order["terminal"]
+        started = self._latest[name] = self._ready.pop(0) if self._ready else spawn(terminal)
         handle = ProcessNode(self, started, self._hosts[name], notify)
         self._handles.append(handle)
         self._nursery.start_soon(handle.listen)
@@ -78,6 +85,7 @@ class Launcher:
         close_all(started.descendants for started in (*self._ready, *self._latest.values()))
         for handle in self._handles:
             handle.reap()
+        self._held.close()
 
 
 class ProcessNode:

@@ -1,4 +1,7 @@
-"""Starts node processes, each in a session of its own, so that Ctrl-C reaches only the launcher."""
+"""Starts node processes, each in a session of its own, so that Ctrl-C reaches only the launcher.
+
+The one whose command has the `terminal` stays in ours.
+"""
 
 import os
 import signal
@@ -59,7 +62,7 @@ def _started(
     return Started(process, connection, stack_dump, descendants)
 
 
-def spawn() -> Started:
+def spawn(terminal: bool = False) -> Started:
     """A new interpreter, which is safe from anywhere but has to import everything again."""
     ours, theirs = socket.socketpair()
     stack_dump = StackDump()
@@ -69,32 +72,34 @@ def spawn() -> Started:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOTSTRAP, str(theirs.fileno()), root, str(stack)],
             pass_fds=[theirs.fileno(), stack],
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
+            stdin=None if terminal else subprocess.DEVNULL,
+            start_new_session=not terminal,
         )
     return _started(process, ours, stack_dump)
 
 
-def fork(count: int) -> list[Started]:
+def fork(terminals: list[bool]) -> list[Started]:
     """Copies of this process, which must have one thread and must not be running trio."""
     child.flush_output()
     forked: list[Started] = []
-    for _ in range(count):
+    for terminal in terminals:
         ours, theirs = socket.socketpair()
         stack_dump = StackDump()
         if (pid := os.fork()) == 0:
-            _become_node(
-                theirs, stack_dump.descriptor, [ours, *(other.connection for other in forked)]
-            )
+            launchers = [ours, *(other.connection for other in forked)]
+            _become_node(theirs, stack_dump.descriptor, launchers, terminal)
         theirs.close()
         forked.append(_started(Forked(pid), ours, stack_dump))
     return forked
 
 
-def _become_node(connection: socket.socket, stack: int, launchers: list[socket.socket]) -> None:
+def _become_node(
+    connection: socket.socket, stack: int, launchers: list[socket.socket], terminal: bool
+) -> None:
     try:
-        os.setsid()
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        if not terminal:
+            os.setsid()
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for end in launchers:
             end.close()
         child.main(connection.detach(), stack)

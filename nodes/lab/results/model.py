@@ -113,6 +113,7 @@ class Result(Struct, kw_only=True):
     capture_limit: int = 0  # of each file; 0 for none
     captures_cut: list[str] = []  # those that reached it, and hold only headers from there on
     network: NetworkReport | None = None
+    warnings: list[str] = []  # why a run that passed may prove less than it seems to
 
     @property
     def bad_input(self) -> str:

@@ -76,7 +76,21 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
         nodes=reports,
         faults=faults,
         expectations=expectations,
+        warnings=_passed_by(reports, scenario),
     )
+
+
+def _passed_by(reports: dict[str, NodeReport], scenario: Scenario) -> list[str]:
+    hosts = sum(bool(report.counters.get("commands")) for report in reports.values())
+    senders = [report.counters for report in reports.values()]
+    if scenario.fabric.services:  # with which the ports talk by themselves
+        senders = [qp["counters"] for report in reports.values() for qp in report.qps]
+    if hosts < 2 or any(counters.get("tx_packets") for counters in senders):
+        return []
+    return [
+        f"{hosts} hosts ran commands, but no RDMA packet moved. If they talked, it was past the "
+        "lab, as over TCP, where no fault or capture reaches; choose their RDMA transport"
+    ]
 
 
 def lasted(scenario: Scenario, ending: Ending, recording: Recording) -> int:

@@ -40,13 +40,14 @@ from nodes.link.network.topology import Topology
 MAX_FAULTS = MAX_EXPECTATIONS = 1000
 COMMAND_CAPTURE_LIMIT = 1 << 30
 _TELLING_SNAPLEN = 128  # enough to tell a packet's kind, on every fabric
+_EITHER = "give either 'program', for Python, or 'command', for anything else"
 _NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
 
 @dataclass(frozen=True)
 class NodeSpec:
     name: str
-    load: Callable[[], Program] | None  # None for a command
+    load: Callable[[], Program] | None  # None for a command, and for a host with no program
     args: Mapping[str, Any] = field(default_factory=dict)
     settings: Settings = field(default_factory=Settings)
     start: int = 0
@@ -136,6 +137,8 @@ def build_scenario(
     programs = [program for program in added if program]
     if not nodes:
         raise at("nodes", "a scenario needs at least one, as in [nodes.server]")
+    if not any(node.load or node.command for node in nodes.values()):
+        raise at(join("nodes", next(iter(nodes))), f"no node has anything to run; {_EITHER}")
     if closed:
         _add_services(nodes, fabric, parsed)
     _check_names(nodes)
@@ -160,7 +163,7 @@ def build_scenario(
     if 0 < parsed.snaplen < _TELLING_SNAPLEN and any(one.packet for one in expectations):
         raise at("snaplen", f"packets are counted by their kind, which needs {_TELLING_SNAPLEN}")
     given = {key: getattr(parsed, key) for key in Options.__struct_fields__}
-    given["commands"] = commands = parsed.commands or len(programs) < len(added)
+    given["commands"] = commands = parsed.commands or any(n.command for n in nodes.values())
     if parsed.capture_limit is None:  # a command may run for as long as it likes
         given["capture_limit"] = COMMAND_CAPTURE_LIMIT if commands else 0
     options = Options(**given)
@@ -192,19 +195,21 @@ def _check_network(
 def _add_nodes(
     nodes: dict[str, NodeSpec], name: str, raw: dict[str, Any], document: Document, base: Path
 ) -> Program | None:
-    """Gives their program, unless they run a command."""
+    """Gives their program, if they run one."""
     key = join("nodes", name)
     table: NodeTable = convert(settings_placed(raw), NodeTable, key)
     settings = convert(merge(document.settings, table.settings), Settings, join(key, "settings"))
     settings, hook = with_files_found(settings, base), table.hook
     common = NodeSpec(name, None, {}, settings, table.start, table.daemon)
     program: Program | None = None
-    if (table.program is None) == (table.command is None):
-        raise at(key, "give either 'program', for Python, or 'command', for anything else")
-    if table.program is None:
-        common = replace(common, command=_command(table, key, base))
-    else:
+    if table.program is not None and table.command is not None:
+        raise at(key, _EITHER)
+    if table.program is not None:
         program, common = _with_program(common, table.program, table, key, base)
+    elif table.command is not None:
+        common = replace(common, command=_command(table, key, base))
+    elif table.args or table.env or table.cwd or table.ready is not None:
+        raise at(key, _EITHER)
     if hook is not None:
         within(join(key, "hook"), lambda: load_hook(hook, base))
         common = replace(common, load_hook=lambda: load_hook(hook, base))

@@ -209,7 +209,8 @@ def _perform(
 
     if not options.virtual and not hooks.directory:
         assert isinstance(recording, FileRecording)
-        ready = fork(len(hosts)) if hooks.signals and threading.active_count() == 1 else []
+        terminals = [spec.terminal for spec in scenario.nodes.values()]
+        ready = fork(terminals) if hooks.signals and threading.active_count() == 1 else []
         with _plain_errors():
             return trio.run(as_processes, recording.directory, ready)
     if not (hooks.signals and isinstance(recording, FileRecording) and sys.platform == "linux"):

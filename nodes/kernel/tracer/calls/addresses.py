@@ -14,7 +14,7 @@ from itertools import count
 from nodes.host.node import Node
 from nodes.kernel import sockaddr
 from nodes.kernel.sockaddr import Address
-from nodes.kernel.syscalls.sockets import Sockets, bind_to, read_address
+from nodes.kernel.syscalls.sockets import Sockets, bind_to, off_ipv6, read_address
 from nodes.kernel.tracer.tracee import TracedCall
 from nodes.verbs.memory import MemoryFault
 
@@ -55,6 +55,7 @@ class Addresses:
             return
         with self._sockets.borrowed(call) as borrowed:
             kinds = [borrowed.type] if borrowed else [socket.SOCK_STREAM, socket.SOCK_DGRAM]
+            given = off_ipv6(borrowed, given) if given.means_this_host else given
         address = self._outward(given.at(self._own) if given.means_this_host else given)
         if address != given:
             address = address if address.port else self._free_port(address, kinds[0])

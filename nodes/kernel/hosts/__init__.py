@@ -1,0 +1,1 @@
+"""What makes a node a host of its own to a program: its files, name, interfaces and ssh."""
