@@ -61,6 +61,7 @@ CommonEvent = Literal[
     "note",
     "listening",
     "died",
+    "call",
     "preempted",
     "delay-socket",
     "reset-socket",

@@ -169,6 +169,11 @@ def _summary(found: Exploration, out: Path) -> list[str]:
     if found.clean_errors:
         lines += ["", "Clean errors, which the faults had to cause:"]
         lines += [f"  {count(error.runs, 'run')}: {error.text}" for error in found.clean_errors]
+    if found.leaks:
+        lines += ["", "Leaks, which fail no run:"]
+    for leak in found.leaks:
+        under = f", first under '{'; '.join(leak.faults)}'" if leak.faults else ""
+        lines.append(f"  {count(leak.runs, 'run')}{under}: {leak.node}: {leak.refusal}")
     for number, failure in enumerate(found.failures, 1):
         lines += ["", f"Failure {number} ({failure.kind}), in {count(failure.runs, 'run')}:"]
         lines += _failure(failure)
@@ -181,13 +186,15 @@ def _summary(found: Exploration, out: Path) -> list[str]:
 
 
 def _failure(failure: Failure) -> list[str]:
+    from nodes.base.stacks import with_stacks
+
     rows = [("fault", rule) for rule in failure.faults or ["none is needed"]]
     rows += [("also", other.splitlines()[0]) for other in failure.also]
     rows += [("seed", str(failure.seed))]
     rows += [("capture", failure.capture or ""), ("replay", failure.replay or "")]
     if failure.repeats is False:
         rows += [("warning", _UNREPEATABLE)]
-    first, *waits = failure.text.splitlines()
+    first, *waits = with_stacks(failure.text, failure.stacks)
     return [
         f"  {first}",
         *(f"    {wait}" for wait in waits),

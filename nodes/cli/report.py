@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nodes.api.connection import describe_status
 from nodes.base.env import Event
+from nodes.base.stacks import with_stacks
 from nodes.base.timers import SECOND
 from nodes.base.units import format_duration
 from nodes.cli import network_report
@@ -58,7 +59,7 @@ class Narrator:
             qp = event["node"], event["qp"]
             if event["name"] != "WR_FLUSH_ERR":
                 self._broken.add(qp)
-            elif event["opcode"] == "RECV" and qp not in self._broken:
+            elif event["opcode"] in ("RECV", "UNDEFINED") and qp not in self._broken:
                 return ""  # every disconnect flushes the receives that are still posted
         return _told(event)
 
@@ -72,6 +73,8 @@ def _told(event: Event) -> str:
     if layer == "completion":
         status = f"IBV_WC_{event['name']} ({event['status']})"
         return f"{event['opcode']} on QP {event['qp']:#x}: {status}" if event["status"] else ""
+    if event.get("leak"):
+        return ""  # the node's report has one line for all of them
     if layer == "kernel":
         return (
             f"{event['call']}: {event['errno']}, {event['why']}"
@@ -124,8 +127,11 @@ def _stories(run: Run) -> dict[str, list[str]]:
     for event in run.trace.recording.events():
         if text := narrator.tell(event):
             story = stories[event["node"]]
-            if story and story[-1][1] == text:
-                story[-1] = story[-1][0], text, story[-1][2] + 1
+            # The completions of a flush may come mixed with other events.
+            reach = 0 if event.get("name") == "WR_FLUSH_ERR" else max(len(story) - 1, 0)
+            if same := [at for at in range(reach, len(story)) if story[at][1] == text]:
+                first, _, times = story[same[0]]
+                story[same[0]] = first, text, times + 1
             else:
                 story.append((event, text, 1))
             if len(story) > _LINES_PER_NODE:
@@ -147,6 +153,7 @@ def _node(name: str, report: NodeReport, story: list[str], as_expected: bool) ->
     if report.outcome == "ok" and report.leaks:
         more = f" and {len(report.leaks) - 4} more" if len(report.leaks) > 4 else ""
         yield f"{'':15}never destroyed: {', '.join(report.leaks[:4])}{more}"
+    yield from (f"{'':15}leak: {refusal}" for refusal in report.refusals)
     if not as_expected:
         yield from (f"    {line}" for line in report.traceback.splitlines())
         yield from (f"    | {line}" for line in report.last_output)
@@ -171,5 +178,9 @@ def _verdict(result: Result) -> Iterator[str]:
         yield f"        past that, packets are cut to their first {HEADERS} bytes"
     took = format_duration(round(result.duration_ns, -3))
     yield f"\nPASSED in {took}" if result.ok else f"\nFAILED after {took}"
-    yield from (f"  {problem}" for problem in result.problems)
+    for problem in result.problem_details:
+        first, *details = with_stacks(problem.text, problem.stacks)
+        yield f"  {first}"
+        yield from (f"    {line}" for line in details)
+    yield from (f"    {line}" for line in with_stacks("", result.preempted))
     yield from (f"WARNING: {warning}" for warning in result.warnings)

@@ -6,12 +6,17 @@ import signal
 import stat
 from contextlib import suppress
 
+from msgspec import to_builtins
+
 from nodes.base.env import Env
+from nodes.base.stacks import Stack
 from nodes.kernel.call import Call
 from nodes.kernel.linux import procfs
 from nodes.kernel.linux.ptrace import Signal
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.processes import ProcessTable
+from nodes.kernel.stacks.endings import Endings, signal_name
+from nodes.kernel.stacks.origins import WHOLE, Origins
 from nodes.verbs.memory import MemoryFault
 
 # A process that sends itself one of these has given up, as in abort. With any other it only obeys.
@@ -23,15 +28,13 @@ _COLOURS = re.compile(rb"\x1b\[[0-9;]*m")
 _LONGEST_REPORT, _FROM_TIMER = 4096, -2
 
 
-def signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
-
-
 class Deaths:
     """In real time the monitor's thread calls `signalled`."""
 
-    def __init__(self, env: Env, processes: ProcessTable) -> None:
-        self._env = env
+    def __init__(
+        self, env: Env, processes: ProcessTable, origins: Origins, endings: Endings
+    ) -> None:
+        self._env, self._origins, self._endings = env, origins, endings
         self.closing = False
         self._processes = processes
         self._excused: dict[int, int] = {}  # by process, its latest signal if that was meant
@@ -73,26 +76,31 @@ class Deaths:
             return
         first = self._processes.first  # whose end is the command's own, and in its report
         if self._excused.get(pid) != number and not (first and first.pid == pid):
-            self._found(name, f"died of {signal_name(number)}", signal=signal_name(number))
+            died, stacks = signal_name(number), self._endings.of_process(pid)
+            self._found(name, f"died of {died}", stacks, signal=died)
 
-    def _found(self, program: str, what: str, **fields: str) -> None:
+    def _found(self, program: str, what: str, stacks: list[Stack], **fields: str) -> None:
         self._env.counters["deaths"] += 1
-        self._env.log("kernel", "died", program=program, why=f"{program} {what}", **fields)
+        why, built = f"{program} {what}", to_builtins(stacks)
+        self._env.log("kernel", "died", program=program, why=why, **fields, stacks=built)
 
     def wrote_error(self, call: Call) -> None:
         """A sanitizer may let its program go on, or end it with a status that a shell hides."""
         with suppress(MemoryFault):
             text = call.read(call.args[1], min(call.args[2], _LONGEST_REPORT))
             if b"Sanitizer: " in text or b"runtime error: " in text:
-                self._judge_report(call.tid, _COLOURS.sub(b"", text))
+                self._judge_report(call, _COLOURS.sub(b"", text))
         call.proceed()
 
-    def _judge_report(self, tid: int, text: bytes) -> None:
+    def _judge_report(self, call: Call, text: bytes) -> None:
+        tid = call.tid
         pid, found = self._processes.thread(tid).process.pid, _REPORT.search(text)
         if (found or _UNDEFINED.search(text)) and pid not in self._judged and _is_sanitized(tid):
             self._judged.add(pid)  # if it now aborts, that is the same fault
             report = found[1].decode(errors="replace") if found else "UndefinedBehaviorSanitizer"
-            self._found(procfs.name(pid), f"printed a report of {report}", report=report)
+            what = f"printed a report of {report}"
+            stack = self._origins.of(call, WHOLE).stack(what)
+            self._found(procfs.name(pid), what, [stack], report=report)
 
 
 def _is_pipe(tid: int, descriptor: int) -> bool:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import trio
 
 from nodes.base.errors import InputError
+from nodes.base.stacks import Refusal, Stack
 from nodes.base.timers import SECOND, Callback
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
 from nodes.host.races import Races
 from nodes.kernel.command import Command
-from nodes.kernel.deaths import signal_name
 from nodes.kernel.hosts.identity import HOSTFILE
 from nodes.kernel.hosts.ssh import LogIn, Login, RemoteShell, path_with_ssh
 from nodes.kernel.kernel import Kernel
@@ -22,10 +22,13 @@ from nodes.kernel.linux.stand_ins import StandIns
 from nodes.kernel.output import Output, Sink
 from nodes.kernel.realtime.scheduler import LinuxScheduler
 from nodes.kernel.scheduler import Scheduler
+from nodes.kernel.stacks.endings import signal_name
+from nodes.kernel.stacks.history import History
 from nodes.kernel.tracer.scheduler import LabScheduler
 from nodes.kernel.tracer.tracer import Tracer
 
 _STRAGGLERS = 1.0  # seconds for other processes to end, once the first has
+_VIRTUAL_CALLS, _REAL_CALLS = 5000, 500  # the verbs that are logged
 _LEAST_HANG_LIMIT = 60 * SECOND
 
 
@@ -84,14 +87,25 @@ class Execution:
         self._output: Output | None = None
         self._changed = Waiters(f"{command.argv[0]} to end")
         self._crash: Exception | None = None
+        self._history: History | None = None
+        self._last_stacks: list[Stack] = []
         self.is_ready = False
+        self.logs_calls = False
 
     @property
     def is_running(self) -> bool:
         return bool(self._kernel and self._kernel.scheduler.status is None)
 
-    def waits(self) -> list[str]:
-        return self._kernel.describe_threads() if self._kernel else []
+    def stacks(self) -> list[Stack]:
+        """Of its threads as they stand now, or of the end that gave it a bad status."""
+        return self._kernel.waits.stacks() if self._kernel else self._last_stacks
+
+    def check_waits(self) -> None:
+        if self._kernel:
+            self._kernel.waits.check()
+
+    def refusals(self) -> list[Refusal]:
+        return list(self._history.refusals.values()) if self._history else []
 
     def tail(self) -> list[str]:
         """The last lines that it has printed."""
@@ -112,6 +126,9 @@ class Execution:
             stack.enter_context(launch.adopting_orphans())
             scheduler = self._new_scheduler()
             stack.callback(scheduler.close)
+            self._history = scheduler.history
+            if self.logs_calls:
+                scheduler.history.calls_left = _VIRTUAL_CALLS if self._tracer else _REAL_CALLS
             if self._streams:
                 self._output = Output(scheduler.poller, *self._streams, self._printed)
                 stack.callback(self._output.close)
@@ -132,7 +149,9 @@ class Execution:
             if self._crash:
                 raise self._crash
             launch.check_started(child, executable)
-        return _exit(scheduler.status or 0)
+        ended = _exit(scheduler.status or 0)
+        self._last_stacks = scheduler.endings.of_command(ended.status) if ended.status else []
+        return ended
 
     def _new_scheduler(self) -> Scheduler:
         events = self._changed.wake, self._crashed

@@ -19,6 +19,7 @@ from nodes.kernel.linux.syscalls import architecture, signed
 from nodes.kernel.output import Output
 from nodes.kernel.scheduler import Scheduler
 from nodes.kernel.services import Services
+from nodes.kernel.stacks.waits import Waits
 from nodes.kernel.syscalls.files import Files, Opener
 from nodes.kernel.syscalls.sockets import Sockets
 from nodes.kernel.syscalls.table import table
@@ -41,6 +42,8 @@ class Kernel:
         self.identity, self.shell = node.part(Identity), shell
         self.adapter = self.identity.adapters[0]
         self.descriptors = Descriptors(scheduler)
+        self.waits = Waits(self.descriptors)
+        scheduler.endings.others = self.waits.beside
         self.cleanups = ExitStack()
         """For when every process is dead. What they left open is torn down, as a kernel would."""
         self.cleanups.enter_context(self.identity.tree.kept())
@@ -94,6 +97,12 @@ class Kernel:
     def write(self, call: Call) -> None:
         """A write to an ordinary file goes on even while the node is paused."""
         if file := self.descriptors.device(call.tid, signed(call.args[0])):
-            self.scheduler.in_turn(partial(call.attempt, partial(file.write, call)))
+            write = partial(self._logged, file) if self.scheduler.history.calls_left else file.write
+            self.scheduler.in_turn(partial(call.attempt, partial(write, call)))
         else:
             call.proceed()
+
+    def _logged(self, file: DeviceFile, call: Call) -> None:
+        thread = self.scheduler.processes.thread(call.tid)
+        file.write(call)
+        self.scheduler.history.called(thread, call.name)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from nodes.base.env import Env
+from nodes.base.stacks import Stack
 from nodes.base.timers import Callback, Timer
 from nodes.kernel.call import Call, Row
 from nodes.kernel.deaths import Deaths
@@ -13,7 +14,9 @@ from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.obstacles import Obstacles
 from nodes.kernel.processes import Process, ProcessTable, Thread
-from nodes.kernel.stacks.origins import Origins
+from nodes.kernel.stacks.endings import Endings
+from nodes.kernel.stacks.history import History
+from nodes.kernel.stacks.origins import Origin, Origins
 
 
 class Poller:
@@ -71,7 +74,9 @@ class Scheduler(ABC):
         self.copier = Copier(self.obstacles.forbidden)
         self.processes = ProcessTable()
         self.origins = Origins(self.processes, self.copier)
-        self.deaths = Deaths(env, self.processes)
+        self.endings, self.history = Endings(self), History(env, self.origins)
+        self.deaths = Deaths(env, self.processes, self.origins, self.endings)
+        self.debugger: Callable[[Thread, Stack], None] | None = None
         self.rows: dict[int, list[Row]] = {}  # by the number of the call
         self.closed = False
         self.status: int | None = None
@@ -88,6 +93,11 @@ class Scheduler(ABC):
             work()
         except Exception as error:
             self.on_crash(error)
+
+    def failing(self, thread: Thread, origin: Origin, what: str) -> None:
+        """The thread stands at what may be reported as a failure."""
+        if self.debugger:
+            self.debugger(thread, origin.stack(what))
 
     @abstractmethod
     def start(self, launch: Launch) -> Child: ...
@@ -133,6 +143,13 @@ class Scheduler(ABC):
     @abstractmethod
     def doings(self, names: dict[int, str]) -> Iterable[tuple[Thread, str]]:
         """Each thread, with words such as "waits for a signal". `names` are of files, by inode."""
+
+    @abstractmethod
+    def whereabouts(self, thread: Thread) -> Origin: ...
+
+    @abstractmethod
+    def blocked_in(self, thread: Thread) -> list[int] | None:
+        """The number and arguments of the system call that it waits in."""
 
     @abstractmethod
     def kill(self) -> None:

@@ -13,6 +13,7 @@ from nodes.kernel.scheduler import Scheduler
 from nodes.kernel.sysfs import SysfsDevice
 from nodes.verbs.types import VerbsError
 
+_DESTROYS = "destroy_", "dealloc_", "dereg_"
 _LOGGED_REFUSALS = 200  # later ones are only counted, since a program may retry without end
 
 
@@ -31,17 +32,21 @@ class Services:
     def processes(self) -> ProcessTable:
         return self.scheduler.processes
 
-    def refused(self, command: str, error: OSError) -> None:
+    def refused(self, command: str, error: OSError, **fields: bool) -> None:
         """Linux gives a program only the errno. The log also says why."""
         env = self.node.env
         env.counters["refused_calls"] += 1
         if env.counters["refused_calls"] <= _LOGGED_REFUSALS:
             name = errno.errorcode.get(error.errno or 0, "")
-            env.log("kernel", "refused", call=command, errno=name, why=error.strerror)
+            env.log("kernel", "refused", call=command, errno=name, why=error.strerror, **fields)
 
     def refuse(self, call: Call, command: str, error: OSError) -> None:
         """Trying the same again and again, as with a full queue, counts as spinning."""
-        self.refused(command, error)
+        if error.errno == errno.EBUSY and command.startswith(_DESTROYS) and not call.answered:
+            self.scheduler.history.busy(call, error.strerror or "")
+            self.refused(command, error, leak=True)
+        else:
+            self.refused(command, error)
         if not call.answered:
             fail = partial(call.fail, error.errno or errno.EINVAL)
             self.scheduler.found_nothing(call, f"{command} to succeed, calling it in a loop", fail)

@@ -7,6 +7,7 @@ import trio
 
 from nodes.base.env import Event
 from nodes.base.errors import Cause
+from nodes.base.stacks import Refusal, Stack
 from nodes.base.timers import Callback
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
@@ -64,6 +65,7 @@ class Process:
         self._execution = Execution(
             node, command, tracer, network.shells.log_in, streams, self._became_ready, limit
         )
+        self._execution.logs_calls = bool(network.options.capture)
 
     def __repr__(self) -> str:
         state = self._exit or ("was killed" if self._over else "runs")
@@ -130,8 +132,14 @@ class Process:
         elif self._cause in (None, _FLUSH) and _is_bad_news(event):
             self._cause = Cause(name, event["status"])
 
-    def waits(self) -> list[str]:
-        return self._execution.waits()
+    def stacks(self) -> list[Stack]:
+        return self._execution.stacks()
+
+    def check_waits(self) -> None:
+        self._execution.check_waits()
+
+    def refusals(self) -> list[Refusal]:
+        return self._execution.refusals()
 
     def last_output(self) -> list[str]:
         return self._execution.tail()
@@ -142,5 +150,5 @@ class Process:
         fields: dict[str, Any] = {"exit": self._exit.status, "signal": self._exit.signal}
         if self._exit.status:
             fields.update(error=f"{self._name} {self._exit}", last_output=self.last_output())
-            fields.update(cause=self._cause._asdict() if self._cause else {})
+            fields.update(cause=self._cause._asdict() if self._cause else {}, stacks=self.stacks())
         return fields

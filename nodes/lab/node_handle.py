@@ -12,6 +12,7 @@ import trio
 from nodes.api.events import Deadlock
 from nodes.base.errors import ApiError, InputError, leaves
 from nodes.base.progress import note_progress
+from nodes.base.stacks import Refusal, Stack
 from nodes.base.timers import SECOND
 from nodes.base.trio_internals import wait_all_tasks_blocked
 from nodes.base.waiting import Waiters
@@ -83,6 +84,9 @@ class NodeHandle(Protocol):
 
     async def status(self) -> Status: ...
 
+    async def check_waits(self) -> None:
+        """For a run that has been cut short: reports waits that the program has made endless."""
+
     async def stop(self) -> NodeReport: ...
 
     def fault_counts(self) -> list[FaultCounts]:
@@ -134,6 +138,7 @@ class LocalNode:
         self._program: trio.lowlevel.Task | None = None
         self._process: Process | None = None  # if the program is a command
         self._logins: dict[Execution, None] = {}  # the commands that ssh has started here
+        self._refusals: list[Refusal] = []  # of those that have ended
         self._program_scope = trio.CancelScope()
         self._program_over = trio.Event()
         self._serving = self._sealed = False
@@ -261,6 +266,7 @@ class LocalNode:
                     self._failed(error)
             finally:
                 del self._logins[execution]
+                self._refusals += execution.refusals()
                 login.close()
 
         network, limit = self._network, self._network.options.hang_limit
@@ -311,6 +317,7 @@ class LocalNode:
         counts = node.device.completions
         report.completions = {status.name: counts[status] for status in WcStatus if counts[status]}
         report.qps = node.device.qp_reports()
+        report.refusals = [*(self._process.refusals() if self._process else ()), *self._refusals]
         # Until a program has ended, whatever exists may be in use. A process cannot leak.
         if self._program_over.is_set() and not self._process:
             report.leaks = node.device.leaks() + node.device.stack.cm.leaks()
@@ -327,16 +334,34 @@ class LocalNode:
         busy = not self._sealed and node.device.stack.busy()
         return Status(idle, busy, node.env.counters["tx_packets"] + node.env.counters["rx_packets"])
 
+    async def check_waits(self) -> None:
+        if self._sealed:
+            return
+        for login in self._logins:
+            login.check_waits()
+        if self._process:
+            self._process.check_waits()
+            if self._serving and self._program:  # a daemon may be what the others wait for
+                self._add_waits(self._process.stacks())
+        elif self._program and is_idle(self._program, self._network.clock):
+            for cq in sorted(self.node.device.cqs, key=lambda cq: cq.number):
+                cq.check_waits()
+
+    def _add_waits(self, stacks: list[Stack]) -> None:
+        report = self._report
+        report.waits = [*report.waits, *(stack.title for stack in stacks)]
+        report.stacks = [*report.stacks, *stacks]
+
     def _note_waits(self, program: trio.lowlevel.Task) -> None:
         if self._process:
-            self._report.waits = self._process.waits()
+            self._add_waits(self._process.stacks())
             self._report.last_output = self._process.last_output()
         else:
             self._report.waits = describe_waits(program)
 
     async def stop(self) -> NodeReport:
         if not self._sealed:
-            remote = [wait for login in self._logins if login.is_running for wait in login.waits()]
+            remote = [one for login in self._logins if login.is_running for one in login.stacks()]
             if self._program:
                 if not self._serving:
                     self._note_waits(self._program)
@@ -347,7 +372,7 @@ class LocalNode:
                     await self._program_over.wait()
                 if self._serving and self._report.outcome == "stopped" and not remote:
                     self._report.outcome = "ok"
-            self._report.waits = [*self._report.waits, *remote]
+            self._add_waits(remote)
             if not self._sealed:
                 self._shut_down()
         self._stopped.set()

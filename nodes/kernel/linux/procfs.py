@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _STATUS = re.compile(
     rb"\nState:\s(.).*?\nTgid:\s(\d+).*?\nTracerPid:\s(\d+).*?"
-    rb"\nSigPnd:\s(\w+)\nShdPnd:\s(\w+)\nSigBlk:\s(\w+)\nSigIgn:\s\w+\nSigCgt:\s(\w+)",
+    rb"\nSigPnd:\s(\w+)\nShdPnd:\s(\w+)\nSigBlk:\s(\w+)\nSigIgn:\s(\w+)\nSigCgt:\s(\w+)",
     re.DOTALL,
 )
 
@@ -21,6 +21,7 @@ class Status(NamedTuple):
     own_signals: int  # pending for this thread, as a mask
     shared_signals: int  # pending for any thread of the process
     blocked_signals: int
+    ignored_signals: int
     caught_signals: int
 
 

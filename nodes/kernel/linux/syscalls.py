@@ -26,6 +26,7 @@ getxattr=191/8 lgetxattr=192/9 listxattr=194/11 llistxattr=195/12 removexattr=19
 time=201 futex=202/98 sched_setaffinity=203/122 sched_getaffinity=204/123 getdents64=217/61
 set_tid_address=218/96 semtimedop=220/192 timer_create=222/107 timer_settime=223/110
 timer_gettime=224/108 timer_delete=226/111 clock_gettime=228/113 clock_nanosleep=230/115
+exit_group=231/94
 epoll_wait=232 tgkill=234/131 utimes=235 mq_timedsend=242/182 mq_timedreceive=243/183 waitid=247/95
 inotify_add_watch=254/27 migrate_pages=256/238 openat=257/56 mkdirat=258/34 mknodat=259/33
 fchownat=260/54 futimesat=261 newfstatat=262/79 unlinkat=263/35 renameat=264/38 linkat=265/37

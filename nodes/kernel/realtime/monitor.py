@@ -16,6 +16,7 @@ from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.ptrace import Gone, Registers
 from nodes.kernel.linux.syscalls import architecture
+from nodes.kernel.stacks.endings import is_fatal
 from nodes.verbs.memory import MemoryFault
 
 Job = Callable[[int], object]
@@ -32,8 +33,13 @@ class Monitor:
         deaths: Deaths,
         post: Callable[[Callback], None],
         is_false: Callable[[int, Registers], bool],
+        on_ending: Callable[[int, int, int, int], None],
     ) -> None:
-        """`post` hands work to the node's thread. `is_false` judges an interrupted call."""
+        """`post` hands work to the node's thread. `is_false` judges an interrupted call.
+
+        `on_ending` is given a thread, its process, and a bad exit status or a fatal signal.
+        """
+        self._on_ending = on_ending
         self._deaths, self._post, self._is_false = deaths, post, is_false
         self.copier = Copier()
         self.status: int | None = None  # of the first process, if we have reaped that
@@ -128,8 +134,15 @@ class Monitor:
                 regs.rax = -ptrace.RESTART_ALWAYS
                 ptrace.set_registers(tid, regs)
         if status := procfs.status(tid):
-            self._deaths.signalled(tid, status.pid, ptrace.signal_of(tid), descriptor)
+            self._deaths.signalled(tid, status.pid, sent := ptrace.signal_of(tid), descriptor)
+            if is_fatal(tid, sent.number):
+                self._on_ending(tid, status.pid, 0, sent.number)
 
     def _exiting(self, tid: int) -> None:
-        if os.WIFSIGNALED(ending := ptrace.event_message(tid)) and (status := procfs.status(tid)):
+        if not (ending := ptrace.event_message(tid)) or not (status := procfs.status(tid)):
+            return
+        if not os.WIFSIGNALED(ending):
+            if ptrace.registers(tid).orig_rax == architecture().numbers["exit_group"]:
+                self._on_ending(tid, status.pid, os.WEXITSTATUS(ending), 0)
+        else:
             self._post(partial(self._deaths.ended, status.pid, ending, procfs.name(status.pid)))

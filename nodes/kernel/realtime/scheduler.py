@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -26,8 +27,10 @@ from nodes.kernel.realtime.doorbells import Doorbells
 from nodes.kernel.realtime.monitor import Job, Monitor, detach
 from nodes.kernel.realtime.threads import doing, is_signalled
 from nodes.kernel.scheduler import Poller, Scheduler, Wait
+from nodes.kernel.stacks.origins import WHOLE, Origin, capture
 
 _FREE_TRIES = 2  # a thread that only looks, or drains a queue, is never held
+_LOOKS = 40
 _SIGNAL_CHECK = 20 * MS
 _RELISTENING = 2 * SECOND  # in virtual time a program always wins that race
 
@@ -46,7 +49,7 @@ class LinuxScheduler(Scheduler):
         self.poller = Poller()
         self.listener = -1
         self.doorbells = Doorbells(self)
-        self.monitor = Monitor(self.deaths, self._post, self._is_false_interrupt)
+        self.monitor = Monitor(self.deaths, self._post, self._is_false_interrupt, self._ending)
         self._latest: dict[int, NotifiedCall] = {}  # by thread, as are the next two
         self._held: dict[int, _Held] = {}
         self._tries: dict[int, Counter[str]] = {}
@@ -158,6 +161,12 @@ class LinuxScheduler(Scheduler):
             self.status = (self.monitor.status or 0) if status is None else status
         self._do_posted()
         self.in_turn(self.on_exit)
+
+    def _ending(self, tid: int, pid: int, code: int, number: int) -> None:
+        """In the monitor's thread, for one that is stopped on its way to a bad end."""
+        thread = self.processes.threads.get(tid)
+        origin = capture(tid, thread.number if thread else 0, self.monitor.copier)
+        self._post(partial(self.endings.record, pid, code, number, origin))
 
     def _post(self, work: Callback) -> None:
         self._posted.append(work)
@@ -271,6 +280,25 @@ class LinuxScheduler(Scheduler):
             with suppress(ProcessLookupError):
                 if what := f"waits for {wait.what}" if wait else doing(tid, names):
                     yield self.thread(tid), what
+
+    def whereabouts(self, thread: Thread) -> Origin:
+        pointers, found, done = procfs.pointers(thread.tid), [], threading.Event()
+
+        def look(tid: int) -> None:
+            found.append(capture(tid, thread.number, self.monitor.copier))
+            done.set()
+
+        if not pointers and self.monitor.is_tracing(thread.tid):  # it runs, so it must be stopped
+            self.monitor.ask(thread.tid, look)
+            for _ in range(_LOOKS):
+                self.monitor.has_interrupted(thread.tid)
+                if done.wait(0.005):
+                    return found[0]
+            pointers = procfs.pointers(thread.tid)
+        return self.origins.at(thread, pointers or (0, 0), WHOLE)
+
+    def blocked_in(self, thread: Thread) -> list[int] | None:
+        return procfs.current_call(thread.tid)
 
     def kill(self) -> None:
         self._do_posted()

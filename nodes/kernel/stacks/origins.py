@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nodes.base.stacks import Stack, stack_of
 from nodes.kernel.call import Call
-from nodes.kernel.linux import procfs
+from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.ptrace import Registers
 from nodes.kernel.processes import Process, ProcessTable, Thread
@@ -73,6 +73,12 @@ class Origins:
         if 0 <= call.args[1] - pointers[0] < NEAR:
             self._pointers[call.tid] = key, pointers
         return pointers
+
+
+def capture(tid: int, number: int, copier: Copier) -> Origin:
+    """For the tracer of a thread that has stopped."""
+    regs = ptrace.registers(tid)
+    return Origin(number, image_of(tid), regs, copier.read_some(tid, regs.rsp, WHOLE))
 
 
 def image_of(tid: int) -> Image:

@@ -167,7 +167,8 @@ def _registers(frame: drgn.StackFrame, pc: int = 0) -> Registers:
 
 
 def _describe(frame: drgn.StackFrame, pc: int, binary: _Binary) -> Frame:
-    library, function = os.path.basename(binary.path), frame.function_name or ""
+    library = re.sub(r"(\.so\.\d+)[.\d]+$", r"\1", os.path.basename(binary.path))
+    function = frame.function_name or ""
     with suppress(LookupError):
         if not frame.is_inline and ((name := frame.symbol().name)[:2] == "_Z" or not function):
             function = _demangled(name.partition("@")[0])
@@ -176,10 +177,9 @@ def _describe(frame: drgn.StackFrame, pc: int, binary: _Binary) -> Frame:
         file, line, _ = frame.source()
         if line:
             file = os.path.normpath(file)
-            return Frame(
-                function, file, line, library, 0, system or bool(_SYSTEM_SOURCE.search(file))
-            )
-    return Frame(function, "", 0, library, pc - binary.base, system)
+            system |= bool(_SYSTEM_SOURCE.search(file))
+            return Frame(function, f"{os.path.basename(file)}:{line}", file, line, library, system)
+    return Frame(function, f"{library}+{pc - binary.base:#x}", "", 0, library, system)
 
 
 def _trimmed(frames: list[Frame]) -> tuple[Frame, ...]:

@@ -150,6 +150,7 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield from _rows("getppid", partial(verbs.returned, kernel.services), RETURNED)
     yield from _rows("prctl", _ignore, _is(0, _PR_SET_DUMPABLE))
 
+    yield from _rows("exit_group", scheduler.endings.exit, Within(0, 1, 0xFF, 0xFF))
     yield from _rows("getpid gettid", ids.own)
     yield from _rows(identity.TAKES_ID, ids.in_arguments)
     yield from _rows(identity.GIVES_ID, ids.in_result)

@@ -16,12 +16,13 @@ from nodes.base.timers import US, Callback
 from nodes.host.node import Node
 from nodes.host.races import Races
 from nodes.kernel.call import Call
-from nodes.kernel.linux import procfs
+from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.linux.seccomp import TRACE
 from nodes.kernel.linux.syscalls import architecture
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.scheduler import Scheduler, Wait
+from nodes.kernel.stacks.origins import WHOLE, Origin
 from nodes.kernel.tracer import preemption
 from nodes.kernel.tracer.calls.clocks import STEADY_CLOCKS, UPTIME, WALL_CLOCKS
 from nodes.kernel.tracer.idling import Idle, Streak
@@ -274,6 +275,16 @@ class LabScheduler(Scheduler):
         for process in self.traced():
             for thread in process.threads.values():
                 yield thread, _doing(thread)
+
+    def whereabouts(self, thread: Thread) -> Origin:
+        try:
+            return self.origins.at(thread, ptrace.registers(thread.tid), WHOLE)
+        except ptrace.Gone:  # it sleeps in a call that we do not play
+            return self.origins.at(thread, procfs.pointers(thread.tid) or (0, 0), WHOLE)
+
+    def blocked_in(self, thread: Thread) -> list[int] | None:
+        wait = cast(Tracee, thread).wait
+        return [wait.call.number, *wait.call.args] if wait else None
 
     def kill(self) -> None:
         self.deaths.closing = True

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.stacks.endings import is_fatal
 from nodes.kernel.tracer.calls.clocks import READING, answer_rdtsc
 from nodes.kernel.tracer.tracee import TracedCall, TracedProcess, Tracee
 
@@ -98,6 +99,9 @@ class Signals:
             tracer.ready(thread, 0)  # left over from our stepping
             return
         thread.scheduler.deaths.signalled(thread.tid, thread.process.pid, sent, regs.rdi)
+        if is_fatal(thread.tid, number):
+            origin = thread.scheduler.whereabouts(thread)
+            thread.scheduler.endings.record(thread.process.pid, 0, number, origin, thread)
         if (sent.code in (0, -1, -6) or number == signal.SIGCHLD) and sent.sender:
             ptrace.set_sender(thread.tid, tracer.ids.shown(sent.sender))
         if thread.interrupted and procfs.catches(thread.tid, number):

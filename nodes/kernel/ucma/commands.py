@@ -59,7 +59,14 @@ def create_id(request: Request) -> Any:
 def destroy_id(request: Request) -> Any:
     gone = request.id
     request.file.table.remove(gone)
-    return abi.Number(value=gone.events_reported)
+    return _reported(request, "the id", gone)
+
+
+def _reported(request: Request, name: str, owner: Id | Join) -> Any:
+    """librdmacm waits until the program has acknowledged that many events."""
+    history, misuses = request.file.services.scheduler.history, request.file.node.device.misuses
+    history.destroying(request.call, name, owner.uid, misuses, owner.takes)
+    return abi.Number(value=owner.takes.taken)
 
 
 def _bind(bound: Id, data: bytes, size: int) -> None:
@@ -195,7 +202,7 @@ def migrate_id(request: Request) -> Any:
     moved.file = file
     moved.engine.migrate(file.channel)
     old.show_readiness()
-    return abi.Number(value=moved.events_reported)
+    return _reported(request, "the id", moved)
 
 
 def join_mcast(request: Request) -> Any:
@@ -216,7 +223,7 @@ def leave_mcast(request: Request) -> Any:
         raise invalid(f"{request.fields.id} is no multicast join of this channel")
     join.owner.engine.leave_multicast(join.membership)
     del joins[request.fields.id]
-    return abi.Number(value=join.events_reported)
+    return _reported(request, "the multicast join", join)
 
 
 def write_cm_event(request: Request) -> None:

@@ -24,6 +24,8 @@ _HEADER = struct.Struct("IHH")  # the command, and the lengths of request and re
 _GET_EVENT, _OLDEST_EVENT_SIZE = 12, 324
 _LONGEST = _HEADER.size + 0xFFFF
 _MOST_PRIVATE = 255
+# Where librdmacm counts the acknowledged events, in cma_id_private and cma_multicast.
+_ID_ACKNOWLEDGED_AT, _JOIN_ACKNOWLEDGED_AT = 440, 24
 _WHAT = "an rdma_cm event"
 
 
@@ -127,7 +129,7 @@ class UcmaFile(DeviceFile):
         if event := self._next_event():
             self.channel.get_nowait()
             self.show_readiness()
-            call.write(response, self._describe(event)[:room])
+            call.write(response, self._describe(call, event)[:room])
             call.answer(call.args[2])
         elif procfs.descriptor_flags(call.tid, call.args[0]) & os.O_NONBLOCK:
             scheduler.found_nothing(
@@ -138,16 +140,19 @@ class UcmaFile(DeviceFile):
             retry = partial(self._get_event, call, response, room)
             self._blocked.append(scheduler.block(call, _WHAT, retry))
 
-    def _describe(self, event: CmEvent) -> bytes:
+    def _describe(self, call: Call, event: CmEvent) -> bytes:
         owner: Id = (event.listen_id or event.id).context
-        owner.events_reported += 1
+        took = self.services.scheduler.origins.of(call), f"took {event.type.name}"
+        owner.takes.counter = owner.uid + _ID_ACKNOWLEDGED_AT
+        owner.takes.add(call, *took)
         subject, uid = owner, owner.uid
         if event.type == CmEventType.CONNECT_REQUEST:
             subject = self.table.add(event.id, self)
             subject.family = socket.AF_INET6 if ":" in self.node.address else socket.AF_INET
         elif event.membership:
             join: Join = event.membership.context
-            join.events_reported += 1
+            join.takes.counter = join.uid + _JOIN_ACKNOWLEDGED_AT
+            join.takes.add(call, *took)
             uid = join.uid
         given = event.param
         response = abi.EventResp(uid=uid, id=subject.number, event=event.type, status=event.status)

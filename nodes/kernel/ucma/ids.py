@@ -15,6 +15,7 @@ from nodes.api.membership import Membership
 from nodes.host.node import Node
 from nodes.kernel import sockaddr
 from nodes.kernel.sockaddr import Address
+from nodes.kernel.stacks.history import Takes
 from nodes.verbs.types import VerbsError
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Id:
     ipv6_only: bool = False
     idle_port: int = 0
     """What an id for IPv6 alone is bound to, on an IPv4 node. Its engine has another port."""
-    events_reported: int = 0
+    takes: Takes = field(default_factory=lambda: Takes("rdma_cm event"))
 
 
 @dataclass(eq=False)
@@ -41,7 +42,7 @@ class Join:
     owner: Id
     uid: int
     membership: Membership
-    events_reported: int = 0
+    takes: Takes = field(default_factory=lambda: Takes("rdma_cm event"))
 
 
 @dataclass

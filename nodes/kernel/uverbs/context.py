@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from nodes.kernel.call import Call
 from nodes.kernel.descriptors import Pipe, SharedFile
 from nodes.kernel.services import Services
+from nodes.kernel.stacks.history import Takes
 from nodes.kernel.sysfs import PORT
 from nodes.kernel.uverbs.shims import Shims
 from nodes.verbs.types import AsyncEvent, AsyncEventType, VerbsError, invalid
@@ -31,24 +32,33 @@ class EventFile:
         self.number = self.pipe.hand_over(partial(call.give, cloexec=True))
         self._size = record_size
         self._sent: Counter[int] = Counter()
+        self._takes: dict[int, Takes] = {}
         self._descriptors, self._verb = descriptors, verb
         descriptors.names[self.pipe.inode] = _EVENTS[verb]
         descriptors.readers[self.pipe.inode] = lambda call: call.then(partial(self._named, call))
 
     def _named(self, call: Call, result: int) -> int:
-        call.name = self._verb
+        """Only virtual time sees a read."""
+        call.name, scheduler = self._verb, self._descriptors.scheduler
+        if result == self._size:
+            if takes := self._takes.get(int.from_bytes(call.read(call.args[1], 8), "little")):
+                takes.add(call, scheduler.origins.of(call), "took an event")
+            scheduler.history.called(scheduler.processes.thread(call.tid), self._verb)
         return result
 
     def _release(self) -> None:
         del self._descriptors.names[self.pipe.inode], self._descriptors.readers[self.pipe.inode]
 
-    def put(self, user_handle: int, record: bytes) -> None:
+    def put(self, user_handle: int, record: bytes, takes: Takes | None = None) -> None:
         if self.pipe.put(record):
             self._sent[user_handle] += 1
+            if takes:
+                self._takes[user_handle] = takes
 
     def withdraw(self, user_handle: int) -> int:
         """Takes back an object's unread events. The program must acknowledge the count it gives."""
         sent, handle = self._sent.pop(user_handle, 0), struct.pack("Q", user_handle)
+        self._takes.pop(user_handle, None)
 
         def others(unread: bytes) -> bytes:
             records = (unread[at : at + self._size] for at in range(0, len(unread), self._size))
@@ -63,10 +73,12 @@ class Object(Generic[T]):
     kind = "object"
     order = 0  # of destruction, when the context goes
     place: Any = None
+    acknowledged_at = 0  # where in its structure libibverbs counts its asynchronous events
 
     def __init__(self, engine: T, user_handle: int = 0) -> None:
         self.engine = engine
         self.user_handle = user_handle
+        self.async_takes = Takes("asynchronous event", user_handle + self.acknowledged_at)
 
     def destroy(self) -> None:
         """Raises VerbsError while something else needs it."""
@@ -118,8 +130,13 @@ class Context:
         self._by_engine.pop(id(found.engine), None)
         return found
 
-    def withdraw_events(self, destroyed: Object[Any]) -> int:
-        return self.events.withdraw(destroyed.user_handle) if self.events else 0
+    def withdraw_events(self, call: Call, destroyed: Object[Any], *others: Takes) -> int:
+        address, takes = destroyed.user_handle, destroyed.async_takes
+        takes.taken = self.events.withdraw(address) if self.events else 0
+        name = "the SRQ" if destroyed.kind == "SRQ" else str(destroyed.engine)
+        history = self.services.scheduler.history
+        history.destroying(call, name, address, self.device.misuses, *others, takes)
+        return takes.taken
 
     def open_events(self, call: Call) -> int:
         self.events = EventFile(self.services, call, _ASYNC_EVENT.size, "get_async_event")
@@ -134,13 +151,13 @@ class Context:
             soon = self.node.env.soon  # twice, to come after the flushes' completion events
             soon(partial(soon, self._end_channels))
         if event.element is None:
-            element = PORT if event.type in _PORT_EVENTS else 0
+            takes, element = None, PORT if event.type in _PORT_EVENTS else 0
         elif ours := self._by_engine.get(id(event.element)):
-            element = ours.user_handle
+            takes, element = ours.async_takes, ours.user_handle
         else:
             return
         if self.events:
-            self.events.put(element, _ASYNC_EVENT.pack(element, event.type))
+            self.events.put(element, _ASYNC_EVENT.pack(element, event.type), takes)
             self.services.scheduler.stir()
 
     def release(self) -> None:

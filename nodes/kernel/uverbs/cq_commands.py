@@ -5,6 +5,8 @@ from typing import Any
 
 from nodes.kernel.call import Call
 from nodes.kernel.linux import provider_fixes
+from nodes.kernel.stacks.history import Takes
+from nodes.kernel.stacks.origins import Origin
 from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.completions import RingCompletions
 from nodes.kernel.uverbs.context import Command, Context, EventFile, Object, Request
@@ -14,17 +16,24 @@ from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import invalid
 
 _EVENT = struct.Struct("Q")
+_ACKNOWLEDGED_AT = 120  # comp_events_completed, in ibv_cq
 
 
 class Cq(Object[CompletionQueue]):
     kind, order = "CQ", 3
     _fixed = False
+    acknowledged_at = 124
+    # For the report of a wait on its channel
+    polled: Origin | None = None
+    armed: Origin | None = None
+    touched = 0  # when it was last armed, or gave an event
 
     def __init__(self, request: Request, cq: CompletionQueue, channel: EventFile | None) -> None:
         super().__init__(cq, request.fields.user_handle)
         self._context = context = request.context
         self._process = context.services.processes.thread(request.call.tid).process
         self.channel = channel
+        self.takes = Takes("completion event", self.user_handle + _ACKNOWLEDGED_AT)
         self.completions = RingCompletions(cq, context.services.scheduler.stir, context.shared)
         cq.sink, cq.handler = self.completions.push, self._notify
         cq.sift = self._sift
@@ -51,7 +60,8 @@ class Cq(Object[CompletionQueue]):
 
     def _notify(self) -> None:
         if self.channel and not self.engine.destroyed:
-            self.channel.put(self.user_handle, _EVENT.pack(self.user_handle))
+            self.touched = self._context.node.env.now()
+            self.channel.put(self.user_handle, _EVENT.pack(self.user_handle), self.takes)
 
     def destroy(self) -> None:
         self.engine.destroy()
@@ -112,15 +122,20 @@ def resize_cq(request: Request) -> Any:
 
 def destroy_cq(request: Request) -> Any:
     cq = request.context.destroy(Cq, request.fields.handle)
+    cq.takes.taken = cq.channel.withdraw(cq.user_handle) if cq.channel else 0
     return abi.DestroyCqResp(
-        comp_events_reported=cq.channel.withdraw(cq.user_handle) if cq.channel else 0,
-        async_events_reported=request.context.withdraw_events(cq),
+        comp_events_reported=cq.takes.taken,
+        async_events_reported=request.context.withdraw_events(request.call, cq, cq.takes),
     )
 
 
 def req_notify_cq(request: Request) -> None:
-    fields = request.fields
-    request.context.get(Cq, fields.cq_handle).engine.req_notify(bool(fields.solicited_only))
+    context, cq = request.context, request.context.get(Cq, request.fields.cq_handle)
+    cq.engine.req_notify(bool(request.fields.solicited_only))
+    cq.armed, cq.touched = (
+        context.services.scheduler.origins.of(request.call),
+        context.node.env.now(),
+    )
 
 
 COMMANDS = {

@@ -37,11 +37,11 @@ class UverbsFile(DeviceFile):
     def __init__(self, services: Services) -> None:
         self._services = services
         self.opened = SharedFile(services.descriptors, self.release)
-        self._context = Context(services, self.opened)
+        self.context = Context(services, self.opened)
 
     def release(self) -> None:
         if self._services.descriptors.devices.pop(self.opened.inode, None):
-            self._context.release()
+            self.context.release()
             self.opened.close()
 
     def write(self, call: Call) -> None:
@@ -56,7 +56,7 @@ class UverbsFile(DeviceFile):
                 raise invalid("the command's header gives another length than was written")
             if number == data_path.POST_SEND:
                 name = call.name = "post_send"
-                data_path.post_send(self._context, call, data)
+                data_path.post_send(self.context, call, data)
             elif command := COMMANDS.get(number):
                 name = call.name = command.name
                 self._carry_out(command, call, data)
@@ -67,7 +67,7 @@ class UverbsFile(DeviceFile):
 
     def _carry_out(self, command: Command, call: Call, data: bytes) -> None:
         number, in_words, out_words = _HEADER.unpack_from(data)
-        context, size = self._context, command.response_size
+        context, size = self.context, command.response_size
         if context.events is None and number != 0:
             raise invalid("get_context must come first")
         if not command.destroys:

@@ -38,6 +38,7 @@ _BITS = {
 
 class Qp(Object[QueuePair]):
     kind, order = "QP", 1
+    acknowledged_at = 152
     sends: RingSends
     receives: RingReceives | None = None  # with an SRQ it has none
 
@@ -227,7 +228,8 @@ def destroy_qp(request: Request) -> Any:
     context, handle = request.context, request.fields.handle
     if (engine := context.get(Qp, handle).engine).groups:
         raise busy(f"{engine} is still attached to a multicast group; detach it first")
-    return abi.EventsReported(events_reported=context.withdraw_events(context.destroy(Qp, handle)))
+    qp = context.destroy(Qp, handle)
+    return abi.EventsReported(events_reported=context.withdraw_events(request.call, qp))
 
 
 def attach_mcast(request: Request) -> None:

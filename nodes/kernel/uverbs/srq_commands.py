@@ -19,6 +19,7 @@ _ADDRESS = struct.Struct("Q")
 
 class Srq(Object[SharedReceiveQueue]):
     kind, order = "SRQ", 2
+    acknowledged_at = 120
     ring: RingReceives
 
     def attach_ring(self, context: Context) -> None:
@@ -93,7 +94,7 @@ def query_srq(request: Request) -> Any:
 
 def destroy_srq(request: Request) -> Any:
     srq = request.context.destroy(Srq, request.fields.handle)
-    return abi.EventsReported(events_reported=request.context.withdraw_events(srq))
+    return abi.EventsReported(events_reported=request.context.withdraw_events(request.call, srq))
 
 
 COMMANDS = {

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nodes.base.env import Event
+from nodes.base.stacks import Stack
 from nodes.lab.checks import Checks
 from nodes.lab.explore.history import History, history_of
 from nodes.lab.results.model import UNFINISHED, NodeReport, Problem, ProblemKind, Result
@@ -23,6 +24,7 @@ _UNMET = (ProblemKind.UNMET_EXPECTATION, ProblemKind.UNFIRED_RULE)
 class Violation(NamedTuple):
     kind: str  # misuse, data, completion, crash, program, hang, time-limit, expectation or leak
     text: str
+    stacks: tuple[Stack, ...] = ()
 
 
 def diagnose(
@@ -132,18 +134,19 @@ def _classified(problems: list[Problem], result: Result, cut_off: bool) -> Itera
     waits = [f"{name}: {wait}" for name, report in result.nodes.items() for wait in report.waits]
     waiting = "".join(f"\n{wait}" for wait in waits[:16])
     waiting += "".join(_printed(name, one) for name, one in result.nodes.items() if one.waits)
+    stacks = tuple(stack for one in result.nodes.values() if one.waits for stack in one.stacks)[:16]
     for problem in problems:
         if problem.kind in _ENDLESS and cut_off:
-            yield Violation("time-limit", f"the run kept busy without end{waiting}")
+            yield Violation("time-limit", f"the run kept busy without end{waiting}", stacks)
         elif problem.kind in _ENDLESS:
-            yield Violation(_ENDLESS[problem.kind], problem.text + waiting)
+            yield Violation(_ENDLESS[problem.kind], problem.text + waiting, stacks)
         elif problem.kind is ProblemKind.MISUSE:
-            yield Violation("misuse", problem.text)
+            yield Violation("misuse", problem.text, problem.stacks)
         elif problem.kind in _UNMET:
             yield Violation("expectation", problem.text)
         elif problem.kind is not ProblemKind.WAITING:
             printed = _printed(problem.node, result.nodes[problem.node]) if problem.node else ""
-            yield Violation("program", problem.text + printed)
+            yield Violation("program", problem.text + printed, problem.stacks)
 
 
 def _printed(name: str, report: NodeReport) -> str:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from nodes.base.stacks import with_stacks
 from nodes.lab.explore.report import Exploration, Failure
 from wire.analysis import formatting as fmt
 from wire.analysis.render.document import assets, document
@@ -45,7 +46,7 @@ def _failure(failure: Failure) -> dict[str, object]:
     return {
         "kind": failure.kind,
         "runs": failure.runs,
-        "text": lines(failure.text),
+        "text": lines("\n".join(with_stacks(failure.text, failure.stacks))),
         "also": list(map(lines, failure.also)),
         "faults": list(map(fmt.plain, failure.faults)),
         "replay": fmt.plain(failure.replay or ""),

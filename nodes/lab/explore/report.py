@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from nodes.base.env import Event
 from nodes.base.giving_up import GAVE_UP, GiveUp
+from nodes.base.stacks import Refusal, Stack
 from nodes.verbs.types import WcStatus
 from wire.analysis.formatting import count
 
@@ -31,6 +32,7 @@ class Failure(Struct, kw_only=True):
 
     kind: str
     text: str
+    stacks: list[Stack] = []
     also: list[str]
     runs: int
     faults: list[str]
@@ -44,6 +46,15 @@ class Failure(Struct, kw_only=True):
 
 class CleanError(Struct):
     text: str
+    runs: int
+    faults: list[str]
+
+
+class Leak(Struct):
+    """A destroy call that failed with EBUSY, as in the first run that had it."""
+
+    node: str
+    refusal: Refusal
     runs: int
     faults: list[str]
 
@@ -71,6 +82,7 @@ class Exploration(Struct, kw_only=True):
     levels: list[Level] = []
     failures: list[Failure] = []
     clean_errors: list[CleanError] = []
+    leaks: list[Leak] = []
     breaks: list[str] = []  # the kinds that were tried
     reached: Reached = field(default_factory=Reached)
 

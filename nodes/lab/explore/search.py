@@ -22,7 +22,7 @@ from nodes.lab.explore.plan import (
     random_plan,
 )
 from nodes.lab.explore.races import SOCKET_DELAYS
-from nodes.lab.explore.report import CleanError, Exploration, Failure, Level, Met, reached_in
+from nodes.lab.explore.report import CleanError, Exploration, Failure, Leak, Level, Met, reached_in
 from nodes.lab.explore.shrink import shrink
 from nodes.lab.explore.sites import Frame, Opening, Watch
 from nodes.lab.explore.trial import Outcome, attempt, general
@@ -108,6 +108,7 @@ class _Search:
         self._failures: dict[str, Outcome] = {}
         self._clean: dict[str, Outcome] = {}
         self._counts: Counter[str] = Counter()
+        self._leaks: dict[tuple[str, str, str], Leak] = {}
         self._met: Counter[Met] = Counter()
         self._budget, self._chunk = 0, 1
 
@@ -132,7 +133,7 @@ class _Search:
         found = self._found
         found.complete = not found.stopped
         found.reached = reached_in(self._met)
-        found.ok = not self._failures
+        found.ok, found.leaks = not self._failures, list(self._leaks.values())
         found.failures = [self._failure(outcome) for outcome in self._failures.values()]
         found.clean_errors = [
             CleanError(outcome.clean_error, self._counts[key], outcome.plan.rules)
@@ -187,6 +188,9 @@ class _Search:
             found.runs += 1
             level.runs += 1
             self._met[outcome.met] += 1
+            for node, refusal in outcome.refusals:
+                leak = Leak(node, refusal, 0, outcome.plan.rules)
+                self._leaks.setdefault((node, refusal.call, refusal.location), leak).runs += 1
             if outcome.violations:
                 level.failed += 1
                 self._group(self._failures, outcome.signature, outcome)
@@ -207,7 +211,8 @@ class _Search:
         return Failure(
             kind=first.kind,
             text=first.text,
-            also=[": ".join(other) for other in others[:8]],
+            stacks=[*first.stacks, *outcome.preempted],
+            also=[f"{other.kind}: {other.text}" for other in others[:8]],
             runs=self._counts[outcome.signature],
             faults=outcome.plan.rules,
             seed=outcome.plan.seed,

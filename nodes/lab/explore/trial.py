@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from nodes.base.errors import InputError, leaves
+from nodes.base.stacks import Refusal, Stack
 from nodes.base.timers import NEVER, SECOND
 from nodes.host.node import Node
 from nodes.lab.checks import Checks
@@ -42,13 +43,18 @@ class Outcome(NamedTuple):
     cut_off_ns: int = 0
     met: Met = Met()
     retries_ns: int = 0  # as FaultSites found
+    preempted: tuple[Stack, ...] = ()
+    refusals: tuple[tuple[str, Refusal], ...] = ()  # each with its node
 
     @property
     def signature(self) -> str:
         """Equal for failures that differ only in numbers, and empty if nothing failed."""
         if not self.violations:
             return ""
-        first, *details = general(": ".join(self.violations[0])).split("\n")
+        kind, text, stacks = self.violations[0]
+        first, *details = general(f"{kind}: {text}").split("\n")
+        if stacks and kind in ("program", "misuse"):  # where others stand differs from run to run
+            first += f" at {stacks[0].location}"
         # A command's stdout and stderr may reach us in either order.
         return "\n".join([first, *sorted(details)])
 
@@ -134,13 +140,15 @@ def attempt(
     )
     return Outcome(
         Plan(plan.seed, steps),
-        tuple(Violation(kind, as_users(text)) for kind, text in violations),
+        tuple(one._replace(text=as_users(one.text)) for one in violations),
         as_users(clean_error),
         sites.found if frames else None,
         meter.ticks,
         meter.cut_off_ns,
         met_in(events_before_teardown(scenario, run)),
         sites.retries_ns,
+        preempted=tuple(run.result.preempted),
+        refusals=tuple((n, one) for n, node in run.result.nodes.items() for one in node.refusals),
     )
 
 

@@ -191,6 +191,9 @@ class ProcessNode:
     async def status(self) -> Status:
         return Status(*(await self.call("status") or (True, False, 0)))
 
+    async def check_waits(self) -> None:
+        await self.call("check_waits")
+
     async def stop(self) -> NodeReport:
         if report := await self.call("stop"):
             self._last = msgspec.convert(report, NodeReport)

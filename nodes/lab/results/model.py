@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from nodes.base.stacks import Refusal, Stack
 from nodes.lab.faults.counts import FaultCounts
 from nodes.link.network.report import NetworkReport
 
@@ -41,6 +42,7 @@ class Problem(Struct, frozen=True):
     kind: ProblemKind
     node: str | None
     text: str
+    stacks: tuple[Stack, ...] = ()
 
 
 class NodeReport(Struct, kw_only=True):
@@ -55,6 +57,8 @@ class NodeReport(Struct, kw_only=True):
     signal: str | None = None  # that it died of
     last_output: list[str] = []  # of a command that failed or did not end
     waits: list[str] = []
+    stacks: list[Stack] = []  # of a command: one for each of `waits`, or where it failed
+    refusals: list[Refusal] = []
     restarts: int = 0
     counters: dict[str, int] = {}
     completions: dict[str, int] = {}
@@ -67,11 +71,11 @@ class NodeReport(Struct, kw_only=True):
         self.restarts = earlier.restarts + 1
         self.counters = dict(Counter(earlier.counters) + Counter(self.counters))
         self.completions = dict(Counter(earlier.completions) + Counter(self.completions))
-        self.qps = earlier.qps + self.qps
+        self.qps, self.refusals = earlier.qps + self.qps, earlier.refusals + self.refusals
         if earlier.outcome == "failed" and not self.error:
             self.outcome, self.error = earlier.outcome, earlier.error
             self.cause, self.traceback = earlier.cause, earlier.traceback
-            self.timed_out = earlier.timed_out
+            self.timed_out, self.stacks = earlier.timed_out, earlier.stacks
             self.exit, self.signal, self.last_output = (
                 earlier.exit,
                 earlier.signal,
@@ -110,6 +114,7 @@ class Result(Struct, kw_only=True):
     directory: str | None = None
     files: list[str] = []
     problem_details: list[Problem] = []  # `problems`, each with its kind and node
+    preempted: list[Stack] = []  # in a run that failed, where rules set threads aside
     capture_limit: int = 0  # of each file; 0 for none
     captures_cut: list[str] = []  # those that reached it, and hold only headers from there on
     network: NetworkReport | None = None

@@ -5,6 +5,7 @@ from importlib import metadata
 
 from msgspec.structs import replace
 
+from nodes.base.stacks import Stack, stacks_in
 from nodes.lab.faults.counts import took_effect, total
 from nodes.lab.results.model import (
     FATAL,
@@ -30,7 +31,7 @@ _KIND_OF_OUTCOME: dict[Outcome, ProblemKind] = {
     "hung": ProblemKind.HUNG,
     "bad-input": ProblemKind.BAD_INPUT,
 }
-_WAITING_NODES = _WAITS_PER_NODE = 8
+_WAITING_NODES = _WAITS_PER_NODE = _OUTPUT_ENDS = 8
 
 
 @cache
@@ -59,7 +60,7 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
     elif not any(report.outcome in FATAL for report in reports.values()):
         problems += _cut_short(scenario, ending)
         problems += [_unfired(fault) for fault in faults if not fault.ok]
-        problems += _unmet(scenario.expectations, expectations)
+        problems += _unmet(scenario.expectations, expectations, trace)
         problems += _misnamed_fields(scenario.expectations, expectations, trace)
     return Result(
         version=version(),
@@ -67,6 +68,7 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
         ok=not problems,
         problems=[problem.text for problem in problems],
         problem_details=problems,
+        preempted=_preempted(trace) if problems and scenario.faults else [],
         fabric=scenario.fabric.name,
         virtual=scenario.options.virtual,
         seed=scenario.options.seed,
@@ -116,23 +118,47 @@ def _cut_short(scenario: Scenario, ending: Ending) -> list[Problem]:
     why = ending.cut_short
     if ending.network and ending.network.deadlock:
         why = replace(why, text=f"{why.text}; {describe_deadlock(ending.network.deadlock)}")
+    daemons = [name for name, report in reports.items() if report.outcome == "ok" and report.waits]
     return [why] + [
-        Problem(ProblemKind.WAITING, name, f"{name}: {wait}")
-        for name in unforeseen[:_WAITING_NODES]
-        for wait in reports[name].waits[:_WAITS_PER_NODE]
+        problem
+        for name in [*unforeseen, *daemons][:_WAITING_NODES]
+        for problem in _waiting(name, reports[name])
     ]
 
 
-def _unmet(expectations: list[Expectation], checked: list[ExpectationReport]) -> list[Problem]:
+def _waiting(name: str, report: NodeReport) -> list[Problem]:
+    """The waits of a Python program come first, and have no stacks."""
+    places: list[tuple[Stack, ...]] = [()] * (len(report.waits) - len(report.stacks))
+    places += [(stack,) for stack in report.stacks]
+    return [
+        Problem(ProblemKind.WAITING, name, f"{name}: {wait}", place)
+        for wait, place in zip(report.waits[:_WAITS_PER_NODE], places, strict=False)
+    ]
+
+
+def _unmet(
+    expectations: list[Expectation], checked: list[ExpectationReport], trace: Trace
+) -> list[Problem]:
     return [
         Problem(
             ProblemKind.UNMET_EXPECTATION,
             e.node,
-            f"expected {e}, but found {report.shown or report.found}",
+            f"expected {e}, but found {report.shown or report.found}" + _printed(e, trace),
         )
         for e, report in zip(expectations, checked, strict=True)
         if not report.ok
     ]
+
+
+def _printed(expectation: Expectation, trace: Trace) -> str:
+    if expectation.output is None or not (node := expectation.node):
+        return ""
+    lines = [line[:500] for line in trace.output(node).splitlines()]
+    if (more := len(lines) - 2 * _OUTPUT_ENDS) > 1:
+        lines[_OUTPUT_ENDS:-_OUTPUT_ENDS] = [
+            f"... {more:,} more lines in {node}.out and {node}.err"
+        ]
+    return "".join(f"\n{node} | {line}" for line in lines) or f"\n{node} printed nothing"
 
 
 def _deaths(
@@ -141,10 +167,10 @@ def _deaths(
     """A shell may hide them from the command's status. A scenario may be about them."""
     wanted = {e.node for e in expectations if e.event == "died" and not e.accepts(0)}
     return [
-        Problem(ProblemKind.DIED, name, f"{name}: {why}")
+        Problem(ProblemKind.DIED, name, f"{name}: {why}", stacks)
         for name, report in reports.items()
         if report.counters.get("deaths") and not wanted & {None, name}
-        for why in dict.fromkeys(event["why"] for event in trace.events("died", name))
+        for why, stacks in {e["why"]: stacks_in(e) for e in trace.events("died", name)}.items()
     ]
 
 
@@ -156,7 +182,9 @@ def _misuses(
     if not any(report.counters.get("misuses") for report in reports.values()):
         return []
     return [
-        Problem(ProblemKind.MISUSE, event["node"], f"{event['node']}: {event['why']}")
+        Problem(
+            ProblemKind.MISUSE, event["node"], f"{event['node']}: {event['why']}", stacks_in(event)
+        )
         for event in trace.events("misuse")
         if not any(expectation.fits_event(event) for expectation in wanted)
     ]
@@ -232,7 +260,14 @@ def _program_problem(
             ):
                 return None
     verb = "" if report.outcome == "bad-input" else f" {report.outcome}"
-    return Problem(_KIND_OF_OUTCOME[report.outcome], name, f"{name}{verb}: {report.error}")
+    # A crash behind a shell is a problem of its own, which has the stacks.
+    stacks = () if report.counters.get("deaths") and not report.signal else tuple(report.stacks)
+    return Problem(_KIND_OF_OUTCOME[report.outcome], name, f"{name}{verb}: {report.error}", stacks)
+
+
+def _preempted(trace: Trace) -> list[Stack]:
+    events = trace.events("preempted")
+    return list(dict.fromkeys(stack for e in events for stack in stacks_in(e)))[:_WAITS_PER_NODE]
 
 
 def _check_faults(scenario: Scenario, ending: Ending) -> list[FaultReport]:

@@ -90,6 +90,8 @@ class Supervisor:
         duration = clock.now()
         if not self._cut_short:
             await self._settle(clock)
+        else:
+            await _for_each(self._handles, lambda name: self._handles[name].check_waits())
         return Ending(await self._stop_all(), self._cut_short, duration, clock.epoch_ns)
 
     async def _start(self, name: str, nursery: trio.Nursery) -> None:

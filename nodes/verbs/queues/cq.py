@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sized
 from typing import TYPE_CHECKING, Protocol
 
+from nodes.verbs.misuse.callers import Caller
+from nodes.verbs.misuse.events import has_lasted, report_missed
 from nodes.verbs.strict import Rule
 from nodes.verbs.types import (
     MAX_CQE,
@@ -69,8 +71,12 @@ class CompletionQueue(Resource):
         self._pushed = self._polled = 0
         self._on_poll: deque[tuple[int, Callable[[], object]]] = deque()  # by place in the order
         self._waiters = pollers
-        self._armed: bool | None = None  # whether only a solicited completion notifies
-        self._events = 0
+        self.armed: bool | None = None  # whether only a solicited completion notifies
+        self.solicited_only = False  # as it was last armed
+        self._events = self._touched = 0
+        self._last_arming: Caller | None = None  # these three for Python programs
+        self._last_poll: Caller | None = None
+        self._sleepers: list[Caller] = []
 
     def __str__(self) -> str:
         return f"CQ {self.number}"
@@ -101,8 +107,8 @@ class CompletionQueue(Resource):
             return self._overrun()
         self._pushed += 1
         self.device.count_completion(wc)
-        if self._armed is not None and (not self._armed or wc.solicited or wc.status):
-            self._armed = None
+        if self.armed is not None and (not self.armed or wc.solicited or wc.status):
+            self.armed = None
             if self.handler:
                 self.device.env.soon(self.handler)
             else:
@@ -156,6 +162,8 @@ class CompletionQueue(Resource):
 
     def _take(self, most: int) -> list[WorkCompletion]:
         entries = self._entries
+        if self._last_arming:
+            self._last_poll = Caller()
         if not entries:
             self._check_usable()
             return []
@@ -228,24 +236,38 @@ class CompletionQueue(Resource):
     def req_notify(self, solicited_only: bool = False) -> None:
         """Arms one notification, for the next completion (or next solicited or failed one)."""
         self.device.begin("req_notify_cq")
-        self._armed = solicited_only and self._armed is not False
+        self.armed = self.solicited_only = solicited_only and self.armed is not False
+        if not self.handler:
+            self._last_arming, self._touched = Caller(), self.device.env.now()
         if self.device.preemptor:
             self.device.preemptor.verb_returned("req_notify_cq", False)
 
     async def get_event(self) -> None:
         """Waits for a notification that `req_notify` armed."""
         await self._waiters.give_way()
-        while not self._events:
-            self._check_usable()
-            self.device.check_present()
-            await self._waiters.wait()
+        self._sleepers.append(sleeper := Caller())
+        self._touched = self.device.env.now()
+        try:
+            while not self._events:
+                self._check_usable()
+                self.device.check_present()
+                await self._waiters.wait()
+        finally:
+            self._sleepers.remove(sleeper)
         self._events -= 1
         if self.device.preemptor:
             await self.device.preemptor.awaited_verb_returned("get_cq_event", False)
 
+    def check_waits(self) -> None:
+        """For a run that has stalled, so that no task will ever poll."""
+        if self._sleepers and not self._events and has_lasted(self.device.env, self._touched):
+            report_missed(self, len(self), self._sleepers[0], self._last_poll, self._last_arming)
+
     def destroy(self) -> None:
         if self.users:
-            raise VerbsError(errno.EBUSY, f"a QP still uses {self}; destroy the QP first")
+            qps = (qp for qp in self.device.qps.values() if self in (qp.send_cq, qp.recv_cq))
+            why = f"{next(qps, 'a QP')} still uses {self}; destroy the QP first"
+            raise VerbsError(errno.EBUSY, why)
         self.destroyed = True
         self._entries.clear()
         self._waiters.wake()

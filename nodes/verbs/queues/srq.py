@@ -76,7 +76,9 @@ class SharedReceiveQueue(FifoQueue, Resource):
 
     def destroy(self) -> None:
         if self.users:
-            raise VerbsError(errno.EBUSY, "a QP still uses the SRQ; destroy the QP first")
+            qps = (qp for qp in self.pd.device.qps.values() if qp.srq is self)
+            why = f"{next(qps, 'a QP')} still uses the SRQ; destroy the QP first"
+            raise VerbsError(errno.EBUSY, why)
         self.destroyed = True
         self.pd.children.pop(self, None)
         self.device.srqs.discard(self)

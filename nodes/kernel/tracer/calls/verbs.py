@@ -16,6 +16,8 @@ def returned(services: Services, call: TracedCall) -> None:
     call.name, made = verb.name, services.by_address.get((call.thread.process, address))
     if isinstance(made, Cq):
         made.completions.catch_up()
+        if made.channel:
+            made.polled = services.scheduler.origins.of(call)
         if result == verb.nothing:
             what = f"a completion, polling {made.engine}"
             call.idle = Idle(address, what, context=made.context_address)
@@ -23,4 +25,5 @@ def returned(services: Services, call: TracedCall) -> None:
         made.pull_receives()
     elif result == verb.nothing:
         call.idle = Idle(address, "a completion")
+    call.thread.scheduler.history.called(call.thread, verb.name, call.idle is not None)
     call.answer(result)

@@ -1,0 +1,184 @@
+"""What each thread of a command waits for, and whether that is an event which cannot come."""
+
+import re
+import select
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from nodes.base.stacks import Stack, folded
+from nodes.kernel.descriptors import Descriptors
+from nodes.kernel.linux import procfs
+from nodes.kernel.linux.syscalls import call_name, signed
+from nodes.kernel.processes import Process, Thread
+from nodes.kernel.stacks.history import Destroy
+from nodes.kernel.stacks.origins import Origin
+from nodes.kernel.ucma.file import UcmaFile
+from nodes.kernel.uverbs.context import Context
+from nodes.kernel.uverbs.cq_commands import Cq
+from nodes.kernel.uverbs.file import UverbsFile
+from nodes.verbs.memory import MemoryFault
+from nodes.verbs.misuse.events import describe_cq, has_lasted, report_missed
+from wire.analysis.formatting import count
+
+_POLLFD = struct.Struct("ih2x")
+_MEMBER = re.compile(rb"^tfd: +(\d+) events: +(\w+)", re.MULTILINE)
+_TIMEOUT_AT = {"futex": 3, "ppoll": 2, "select": 4, "pselect6": 4, "epoll_pwait2": 3}
+_MILLISECONDS_AT = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
+_MOST_DESCRIPTORS, _MOST_NAMED, _LARGEST_OBJECT = 1 << 16, 4, 1024
+
+
+class Standing(NamedTuple):
+    thread: Thread
+    what: str  # as in "waits for a signal"
+    origin: Origin
+    endless: bool = False  # only another thread or an RDMA event can end its wait
+    cqs: tuple[Cq, ...] = ()  # whose events it waits for, with no timeout
+    destroy: Destroy | None = None  # in which it waits
+
+
+class Waits:
+    def __init__(self, descriptors: Descriptors) -> None:
+        self._descriptors, self._scheduler = descriptors, descriptors.scheduler
+
+    def beside(self, thread: Thread) -> list[tuple[Origin, str]]:
+        """The other threads of its process."""
+        threads = self._threads(thread.process)
+        return [(one.origin, one.what) for one in threads if one.thread is not thread]
+
+    def stacks(self) -> list[Stack]:
+        threads = self._threads()
+        for one in threads:
+            self._scheduler.failing(one.thread, one.origin, one.what)
+        return folded(one.origin.stack(one.what) for one in threads)
+
+    def _threads(self, process: Process | None = None) -> list[Standing]:
+        doings = list(self._scheduler.doings(self._descriptors.names))
+        doings = [doing for doing in doings if process in (None, doing[0].process)]
+        found = []
+        for thread, what in doings:
+            origin = self._scheduler.whereabouts(thread)
+            if sum(other.process is thread.process for other, _ in doings) == 1:
+                origin = origin._replace(thread=0)
+            found.append(self._closer(Standing(thread, what, origin)))
+        return found
+
+    def _closer(self, standing: Standing) -> Standing:
+        thread = standing.thread
+        if not (call := self._scheduler.blocked_in(thread)) or len(call) < 7:
+            return standing
+        name, args = call_name(call[0]), call[1:]
+        timed = bool(name in _TIMEOUT_AT and args[_TIMEOUT_AT[name]])
+        timed |= name in _MILLISECONDS_AT and signed(args[_MILLISECONDS_AT[name]]) >= 0
+        if name == "futex":
+            return self._in_destroy(standing._replace(endless=not timed), args[0])
+        inodes = []
+        with suppress(MemoryFault):
+            numbers = self._awaited(thread.tid, name, args)
+            inodes = [self._descriptors.inode(thread.tid, number) for number in numbers]
+        cqs = [cq for cq in self._cqs() if cq.channel and cq.channel.pipe.inode in inodes]
+        wanted = [describe_cq(cq.engine, len(cq.completions)) for cq in cqs[:_MOST_NAMED]]
+        others = set(inodes) - {cq.channel.pipe.inode for cq in cqs if cq.channel}
+        names = [self._name(inode) for inode in others]
+        if (wanted or any(names)) and name != "write":
+            wanted += sorted({name or "another descriptor" for name in names})
+            how = "" if name == "read" else f" in {name}"
+            standing = standing._replace(what=f"waits{how} for {', or for '.join(wanted)}")
+        endless = not timed and bool(inodes) and all(names)
+        return standing._replace(endless=endless, cqs=() if timed or name == "write" else (*cqs,))
+
+    def _name(self, inode: int) -> str:
+        if isinstance(self._descriptors.devices.get(inode), UcmaFile):
+            return "an rdma_cm event"
+        files = (context.events for context in self._contexts())
+        return "an asynchronous event" if any(f and f.pipe.inode == inode for f in files) else ""
+
+    def _awaited(self, tid: int, name: str, args: list[int]) -> list[int]:
+        """The descriptors whose input would end a call."""
+        read = self._scheduler.copier.read
+        if name in ("read", "write"):  # rdma_get_cm_event is a write
+            return [signed(args[0])]
+        if name.startswith("epoll"):
+            return _members(tid, signed(args[0]))
+        if name in ("poll", "ppoll"):
+            size = min(args[1] & 0xFFFFFFFF, _MOST_DESCRIPTORS) * _POLLFD.size
+            entries = _POLLFD.iter_unpack(read(tid, args[0], size))
+            numbers = [n for n, events in entries if n >= 0 and events & select.POLLIN]
+        elif name in ("select", "pselect6") and args[1]:
+            most = min(signed(args[0]), _MOST_DESCRIPTORS)
+            bits = int.from_bytes(read(tid, args[1], -(-most // 8)), "little")
+            numbers = [number for number in range(most) if bits >> number & 1]
+        else:
+            return []
+        return [member for number in numbers for member in _members(tid, number) or [number]]
+
+    def _contexts(self) -> Iterator[Context]:
+        files = self._descriptors.devices.values()
+        return (file.context for file in files if isinstance(file, UverbsFile))
+
+    def _cqs(self) -> Iterator[Cq]:
+        for context in self._contexts():
+            yield from (made for made in context.objects.values() if isinstance(made, Cq))
+
+    def _in_destroy(self, standing: Standing, futex: int) -> Standing:
+        """Once the call has returned, the program may have a lock of its own at that address."""
+        destroy = self._scheduler.history.destroys.get(standing.thread.number)
+        if (
+            destroy
+            and 0 <= futex - destroy.address < _LARGEST_OBJECT
+            and standing.origin.stack("").location == destroy.origin.stack("").location
+        ):
+            what = f"waits in {destroy.verb} for the events of {destroy.name} to be acknowledged"
+            return standing._replace(what=what, destroy=destroy)
+        return standing
+
+    # The checks, for a run that has been cut short
+
+    def check(self) -> None:
+        threads = self._threads()
+        for one in threads:
+            beside = [other for other in threads if other.thread.process is one.thread.process]
+            unaided = all(other.endless for other in beside if other is not one)
+            if one.destroy:
+                self._check_destroy(one, one.destroy, unaided)
+            for cq in one.cqs:
+                # Another thread may be the one that polls it, and may yet do so.
+                if unaided or (cq.polled and cq.polled.thread == one.thread.number):
+                    self._check_cq(one, cq)
+
+    def _check_cq(self, waiter: Standing, cq: Cq) -> None:
+        """A CQ that is not armed may be reaped lazily, while another is the one that matters."""
+        engine = cq.engine
+        if engine.armed is None and any(other.engine.armed is not None for other in waiter.cqs):
+            return
+        if (cq.armed or waiter.endless) and has_lasted(engine.device.env, cq.touched):
+            origin = waiter.origin._replace(thread=waiter.thread.number)
+            report_missed(engine, len(cq.completions), origin, cq.polled, cq.armed)
+
+    def _check_destroy(self, waiter: Standing, destroy: Destroy, unaided: bool) -> None:
+        thread, copier = waiter.thread, self._scheduler.copier
+        living = {other.number for other in thread.process.threads.values()} - {thread.number}
+        for takes in destroy.events:
+            done = takes.acknowledged(copier, thread.tid)
+            owed = takes.owed[: max(takes.taken - done, 0)]
+            own = owed and not any(origin.thread in living for origin, _ in owed)
+            if (
+                done != takes.taken
+                and (unaided or own)
+                and has_lasted(self._scheduler.env, destroy.time)
+            ):
+                what = (
+                    f"{destroy.verb} waits for ever, since the program took "
+                    f"{count(takes.taken, takes.kind)} of {destroy.name} and acknowledged {done}"
+                )
+                origin = waiter.origin._replace(thread=thread.number)
+                took = dict.fromkeys(origin.stack(took) for origin, took in owed)
+                stacks = origin.stack("waits"), *list(took)[:_MOST_NAMED]
+                destroy.misuses.report("unacked-events", what, *stacks)
+
+
+def _members(tid: int, number: int) -> list[int]:
+    """Of an epoll."""
+    listed = _MEMBER.findall(procfs.read(f"/proc/{tid}/fdinfo/{number}"))
+    return [int(member) for member, events in listed if int(events, 16) & select.EPOLLIN]
