@@ -70,9 +70,10 @@ function findingCards() {
 }
 
 function drawReport() {
-  const [first, ...others] = data.problems.map(({ text, stacks }) => element("div", "problem", text, ...stacks.map(stackBox)));
-  byId("problems").hidden = !first;
-  byId("problems").append(first ?? "", others.length ? element("details", "", element("summary", "", `${counted(others.length)} more`), ...others) : "");
+  const others = data.problems.map(({ text, stacks }) => element("div", "problem", text, ...stacks.map(stackBox)));
+  byId("problems").hidden = !others.length;
+  byId("problems").append(...others.splice(0, UNFOLDED));
+  byId("problems").append(others.length ? element("details", "", element("summary", "", `${counted(others.length)} more`), ...others) : "");
   byId("notes").append(...data.notes.map((note) => element("p", "hint", note)));
   byId("findings").append(...(data.findings.length ? findingCards() : ["None."]));
   byId("of-connections").hidden = !data.connections.length;

@@ -18,7 +18,7 @@ const ladder = {
   digits: 6, // of a time
   event: -1, // the chosen item, if it is an event
 };
-const seconds = (time) => (time / 1e9).toFixed(ladder.digits);
+const seconds = (time) => (time / 1e9).toFixed(time < 1e10 ? ladder.digits : 6);
 const eventOf = (item) => data.events[item - packets.count];
 const chosenItem = () => (ladder.event < 0 ? state.packet : ladder.event);
 const shownHosts = () => {
