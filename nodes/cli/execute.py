@@ -145,9 +145,10 @@ def _narrate(node: Node) -> None:
 
 
 def check_output(flag: str, path: Path, out: Path | None = None) -> None:
-    """For --html and --csv. The directory `out` is about to be made."""
+    """For --html, --csv and --junit. The directory `out` is about to be made."""
+    suffix = "xml" if flag == "--junit" else flag.lstrip("-")
     if path.suffix in (".pcapng", ".json", ".jsonl", ".toml", ".py"):
-        raise InputError(f"{flag}: {path} would be overwritten; name it FILE.{flag.lstrip('-')}")
+        raise InputError(f"{flag}: {path} would be overwritten; name it FILE.{suffix}")
     if path.is_dir():
         raise InputError(f"{flag}: cannot write {path}: it is a directory")
     if path.parent != out and not path.parent.is_dir():

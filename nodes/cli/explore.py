@@ -70,6 +70,9 @@ def explore(
         Path | None,
         Option(metavar="DIR", help="Where failures go.  [default: rdmalab-out/NAME-explore]"),
     ] = None,
+    junit: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write the result as JUnit XML, for CI.")
+    ] = None,
     seed: options.Seed = None,
     fabric: options.Fabric = None,
     faults: options.Faults = None,
@@ -79,7 +82,7 @@ def explore(
     """Run a scenario under every loss and race, and shrink what fails."""
     from nodes.base.config import within
     from nodes.base.units import parse_duration
-    from nodes.cli.execute import flag_options, in_free_folder, show_lines
+    from nodes.cli.execute import check_output, flag_options, in_free_folder, show_lines
     from nodes.cli.json_output import prints_aside
     from nodes.cli.streams import reserve_stdout
     from nodes.lab.explore import saving, search
@@ -116,6 +119,8 @@ def explore(
         loaded = load_scenario(
             scenario, sets=sets or (), faults=faults or (), virtual=True, **flags
         )
+    if junit:
+        check_output("--junit", junit, out)
     reserved = reserve_stdout() if as_json else None
     with interruptible() as stops, ExitStack() as stack:
         name, number = f"{loaded.name}-explore", workers or cores()
@@ -130,8 +135,10 @@ def explore(
                 found = search.explore(loaded, space, executor, advance)
             except WorkerDied as error:
                 saving.save_report(loaded, error.found, out)
+                saving.save_junit(error.found, junit)
                 raise
             saving.save_report(loaded, found, out)  # at once, since a SIGKILL may follow
+            saving.save_junit(found, junit)
         with local_workers(min(number, len(found.failures)) or 1) as executor:
             saving.add_captures(loaded, found, out, executor)
         if reserved:

@@ -22,6 +22,7 @@ from nodes.kernel.linux.stand_ins import StandIns
 from nodes.kernel.output import Output, Sink
 from nodes.kernel.realtime.scheduler import LinuxScheduler
 from nodes.kernel.scheduler import Scheduler
+from nodes.kernel.stacks.debugger import Debugger
 from nodes.kernel.stacks.endings import signal_name
 from nodes.kernel.stacks.history import History
 from nodes.kernel.tracer.scheduler import LabScheduler
@@ -127,6 +128,7 @@ class Execution:
             scheduler = self._new_scheduler()
             stack.callback(scheduler.close)
             self._history = scheduler.history
+            node.part(Debugger).watch(scheduler)
             if self.logs_calls:
                 scheduler.history.calls_left = _VIRTUAL_CALLS if self._tracer else _REAL_CALLS
             if self._streams:

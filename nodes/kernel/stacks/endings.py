@@ -36,10 +36,6 @@ class Ending(NamedTuple):
     status: int  # as a shell gives it
     threads: list[tuple[Origin, str]]  # with what each did, the one that ended it first
 
-    @property
-    def uses_verbs(self) -> bool:
-        return b"/libibverbs" in self.threads[0][0].image.maps
-
     def stacks(self) -> list[Stack]:
         first, *others = (origin.stack(what) for origin, what in self.threads)
         callers = [frame.function for frame in first.frames if frame.system]
@@ -82,7 +78,7 @@ class Endings:
         own = [one for one in latest if first and one.pid == first.pid]
         alike = [one for one in latest if one.status == status]
         for ending in (*own, *alike, *latest):
-            if ending.uses_verbs:
+            if ending.threads[0][0].image.uses_verbs:
                 return ending.stacks()
         for ending in (*own, *reversed(alike)):
             stacks = ending.stacks()

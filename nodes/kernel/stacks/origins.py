@@ -21,6 +21,10 @@ class Image(NamedTuple):
     program: str
     maps: bytes
 
+    @property
+    def uses_verbs(self) -> bool:
+        return b"/libibverbs" in self.maps or b"/memfd:uverbs" in self.maps
+
 
 class Origin(NamedTuple):
     """It stays good after its process has ended."""

@@ -48,7 +48,8 @@ class Waits:
         return [(one.origin, one.what) for one in threads if one.thread is not thread]
 
     def stacks(self) -> list[Stack]:
-        threads = self._threads()
+        """Those of shells and their like come last."""
+        threads = sorted(self._threads(), key=lambda one: not one.origin.image.uses_verbs)
         for one in threads:
             self._scheduler.failing(one.thread, one.origin, one.what)
         return folded(one.origin.stack(one.what) for one in threads)
@@ -59,10 +60,16 @@ class Waits:
         found = []
         for thread, what in doings:
             origin = self._scheduler.whereabouts(thread)
+            if not origin.image.uses_verbs and self._awaits_child(thread):
+                origin = origin._replace(memory=b"")  # a shell's stack tells nothing
             if sum(other.process is thread.process for other, _ in doings) == 1:
                 origin = origin._replace(thread=0)
             found.append(self._closer(Standing(thread, what, origin)))
         return found
+
+    def _awaits_child(self, thread: Thread) -> bool:
+        call = self._scheduler.blocked_in(thread)
+        return bool(call and call_name(call[0]) in ("wait4", "waitid"))
 
     def _closer(self, standing: Standing) -> Standing:
         thread = standing.thread

@@ -15,6 +15,7 @@ import tomli_w
 from nodes.base.config import fold
 from nodes.base.errors import InputError
 from nodes.lab.explore.folders import with_moved_commands
+from nodes.lab.explore.junit import junit
 from nodes.lab.explore.pages import INDEX, write_failure_page, write_index
 from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.report import Exploration, Failure
@@ -59,6 +60,12 @@ def save_report(scenario: Scenario, found: Exploration, out: Path) -> None:
         for name, failure in zip(_NAMES, found.failures, strict=False):
             _save_failure(scenario, failure, out / f"{name}.toml")
         _write_report(found, out)
+
+
+def save_junit(found: Exploration, path: Path | None) -> None:
+    if path:
+        with _writing_to(path):
+            path.write_bytes(junit(found))
 
 
 def add_captures(
