@@ -136,6 +136,12 @@ class CmId(Resource):
         if ack_timeout is not None:
             self.settings.ack_timeout = ack_timeout
 
+    def on_adapter(self, adapter: Node) -> CmId:
+        """For the kernel: a new id with the same options, whose events go to the same place."""
+        other = CmId(adapter, self._events.target, self.port_space, self.qp_type, self.context)
+        other.settings, other._reuseaddr = replace(self.settings), self._reuseaddr
+        return other
+
     # Addresses
 
     def bind(self, port: int = 0) -> None:

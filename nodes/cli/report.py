@@ -37,7 +37,7 @@ _ENVELOPE = {"time_ns", "node", "layer", "event"}
 
 
 def heading(scenario: Scenario, directory: Directory | None) -> str:
-    options, count = scenario.options, len(scenario.nodes)
+    options, count = scenario.options, len(scenario.hosts)
     if directory:
         where = f"on {directory.hosts[0].address}"
     elif options.virtual:

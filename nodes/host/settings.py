@@ -34,6 +34,7 @@ class WsdSettings(Struct, frozen=True, kw_only=True):
 
 
 class Settings(Struct, frozen=True, kw_only=True):
+    adapters: Annotated[int, Meta(ge=1, le=16)] = 1
     mtu: Size = 4096
     socket_buffer: Annotated[Size, Meta(ge=1, le=1 << 30)] = 4 << 20  # SO_RCVBUF, as requested
     peer_ip_id: Annotated[int, Meta(ge=0, le=0xFFFF)] | None = None

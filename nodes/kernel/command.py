@@ -11,7 +11,7 @@ from pathlib import Path
 from nodes.base.config import within
 from nodes.base.errors import InputError, unknown
 
-_PLACEHOLDER = re.compile(r"\{(\{[\w-]+\})\}|(?<!\$)\{([\w-]+)\}")
+_PLACEHOLDER = re.compile(r"\{(\{[\w-]+(?:/\d+)?\})\}|(?<!\$)\{([\w-]+(?:/\d+)?)\}")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 

@@ -30,9 +30,16 @@ from nodes.lab.faults.rules import Fault, NodeFault
 from nodes.lab.loop.step import virtual_clock
 from nodes.lab.loop.watch import Watch
 from nodes.lab.network import Network, ethernet_host, loopback_block, plan_host
-from nodes.lab.node_handle import LocalNode, NodeHandle, Notice, Nursery, Observer, RestartState
+from nodes.lab.node_handle import (
+    LocalNode,
+    NodeHandle,
+    Notice,
+    Nursery,
+    Observer,
+    Reports,
+    RestartState,
+)
 from nodes.lab.results.captures import node_captures
-from nodes.lab.results.model import NodeReport
 from nodes.lab.results.recording import EVENTS, TRACE, MemoryRecording, Recording, encode_json
 from nodes.lab.scenario.model import NodeSpec, check_node_name
 from nodes.lab.scenario.network import check_settings
@@ -93,7 +100,7 @@ class Lab:
         """A client that follows its nodes itself sets this before it adds any."""
         self._make_handle = make_handle
         self._specs: dict[str, NodeSpec] = {}
-        self._stopped: dict[str, tuple[NodeHandle, NodeReport]] = {}
+        self._stopped: dict[str, tuple[NodeHandle, Reports]] = {}
         self.observers = list(observers)
         self._rules: list[Fault] = []  # the imposed ones, and after these the test's own
         for fault in imposed:
@@ -152,13 +159,16 @@ class Lab:
         if name in directory.by_name:
             raise InputError(f"the lab has a node named {name} already")
         check_node_name(name, [name.lower() for name in directory.by_name])
-        host = plan_host(
-            name, len(self._specs), fabric, self._block, self.options.ipv6, self.options.commands
-        )
+        host = self._next_host(name)
         if directory.plug:
             host = ethernet_host(name, address or host.address, mac, fabric)
             directory.check_new(host)
         return host
+
+    def _next_host(self, name: str) -> Host:
+        options, index = self.options, len(self.network.directory.own)
+        fabric = self.network.fabric
+        return plan_host(name, index, fabric, self._block, options.ipv6, options.commands)
 
     def add_station(
         self,
@@ -172,19 +182,24 @@ class Lab:
         spec = NodeSpec(name, None, settings=convert(settings, Settings, "settings"))
         host = self._plan(name, address, mac)
         check_settings(spec.settings, self.options.network, network.fabric)
-        network.place(host, spec.settings)
-        if network.timed:
-            network.timed.check_buffers()
-        network.directory.add(host)
-        for capture in node_captures(self.options, [name]):
-            self._recording.begin(capture, network.fabric.linktype, self.options.snaplen)
+        if spec.adapters and network.directory.plug:
+            raise InputError("on an Ethernet a node has one adapter")
+        for one in (spec, *spec.adapters):
+            host = self._next_host(one.name) if one.is_adapter else host
+            network.place(host, spec.settings)
+            if network.timed:
+                network.timed.check_buffers()
+            network.directory.add(host)
+            for capture in node_captures(self.options, [one.name]):
+                self._recording.begin(capture, network.fabric.linktype, self.options.snaplen)
         self._specs[name] = spec
         self._power_on(name, self._new_handle(name))
         return self.node(name)
 
     def add_planned(self, spec: NodeSpec) -> NodeHandle:
         """For a host that is in the directory already. The caller loads it and powers it on."""
-        self.network.place(self.network.directory.by_name[spec.name], spec.settings)
+        for one in (spec, *spec.adapters):
+            self.network.place(self.network.directory.by_name[one.name], spec.settings)
         self._specs[spec.name] = spec
         handle = self.handles[spec.name] = self._new_handle(spec.name)
         return handle
@@ -198,8 +213,8 @@ class Lab:
     def _power_on(self, name: str, handle: NodeHandle) -> None:
         state = RestartState()
         if name in self._stopped:
-            last, report = self._stopped[name]
-            state = RestartState(report.restarts + 1, last.fault_counts())
+            last, reports = self._stopped[name]
+            state = RestartState(reports[name].restarts + 1, last.fault_counts())
         self.handles[name], self.programs[name] = handle, []
         handle.power_on(state)
 
@@ -209,18 +224,19 @@ class Lab:
         for handle in self._local_nodes():
             observer(handle.node)
 
-    async def stop(self, name: str) -> NodeReport:
+    async def stop(self, name: str) -> Reports:
         """Reports on all the node's lives. Stopping one life twice counts once."""
         handle = self.handles[name]
         with trio.CancelScope(shield=True):
-            report = await handle.stop()
+            reports = await handle.stop()
         if name in self._stopped:
             last, earlier = self._stopped[name]
             if last is handle:
                 return earlier
-            report.absorb(earlier)
-        self._stopped[name] = handle, report
-        return report
+            for one, report in reports.items():
+                report.absorb(earlier[one])
+        self._stopped[name] = handle, reports
+        return reports
 
     async def bring_back(self, name: str, delay: int | None = None) -> NodeHandle | None:
         """Every restart. Gives the new life, unless another restart has overtaken this one."""
@@ -261,15 +277,21 @@ class Lab:
         return self._rules[self._imposed :]
 
     def _local_nodes(self) -> list[LocalNode]:
-        return list(map(self._handle, self.handles))
+        return [one for host in map(self._handle, self.handles) for one in (*host.adapters, host)]
 
     def _handle(self, node: Node | str) -> LocalNode:
         name = node if isinstance(node, str) else node.name
         if name not in self.handles:
-            raise unknown("node", name, self.handles)
+            known = {one.node.name: one for one in self._local_nodes()}
+            if name not in known:
+                raise unknown("node", name, known)
+            return known[name]
         handle = self.handles[name]
         assert isinstance(handle, LocalNode)
         return handle
+
+    def _host(self, node: Node | str) -> LocalNode:
+        return self._handle(self._handle(node).node.port.host.host)
 
     def node(self, name: str) -> Node:
         """The node of that name as it is now, which after a restart is a new one."""
@@ -279,7 +301,7 @@ class Lab:
         self, node: Node | str, program: Callable[..., Awaitable[object]], /, **args: Any
     ) -> None:
         """Runs `program(node, **args)` until the node is killed or the test ends."""
-        handle = self._handle(node)
+        handle = self._host(node)
         node = handle.node  # the caller's may be from before a restart
         if not node.port.powered:
             raise InputError(f"{node.name} has been killed; restart it before it runs a program")
@@ -298,9 +320,9 @@ class Lab:
     ) -> Process:
         """Starts an unmodified program, with the keys that a scenario's node has for one."""
         parsed = parse_command(command, env or {}, None if cwd is None else Path(cwd), ready)
-        parsed.check_names(self.handles)
+        parsed.check_names(self.network.directory.by_name)
         parsed.executable()
-        process = Process(self.network, self._handle(node).node, parsed)
+        process = Process(self.network, self._host(node).node, parsed)
         first = [process]
 
         async def run(node: Node) -> None:
@@ -361,21 +383,21 @@ class Lab:
 
     def _counts(self, fault: Fault) -> FaultCounts:
         index = self._index(fault)
-        sources = [*(one.fault_counts() for one in self.handles.values()), self.network_counts()]
+        sources = [*(one.injector.counts() for one in self._local_nodes()), self.network_counts()]
         return total(source[index] for source in sources)
 
     def hook(self, node: Node | str, hook: Hook | None) -> None:
         self._handle(node).node.port.intercept().hook = hook
 
     def kill(self, node: Node | str) -> None:
-        handle = self._handle(node)
+        handle = self._host(node)
         handle.node.env.log("fault", "killed", why="the test killed it")
         handle.kill()
 
     async def restart(self, node: Node | str) -> Node:
         """Kills the node if it lives, and gives a new one with its address and GUID."""
         self.kill(node)
-        name = self._handle(node).node.name
+        name = self._host(node).node.name
         await self.bring_back(name)
         return self.node(name)
 
@@ -396,8 +418,8 @@ class Lab:
         return folder
 
     def close(self) -> None:
-        for handle in self._local_nodes():
-            handle.kill()
+        for name in self.handles:
+            self._handle(name).kill()
         self._nursery.cancel_scope.cancel()
         self._held.close()
 

@@ -39,6 +39,12 @@ Observer = Callable[[Node], object]
 """Is given each node as it is powered on, and again after each restart."""
 
 
+Reports = dict[str, NodeReport]
+"""Of a host, and of each of its further adapters."""
+Counts = dict[str, list[FaultCounts]]
+"""For each of those, what each rule has done."""
+
+
 class Notice(NamedTuple):
     node: str
     outcome: Outcome | Literal["serving", "ready"]
@@ -55,7 +61,7 @@ class RestartState(NamedTuple):
     """What a node takes over from its previous life."""
 
     restarts: int = 0  # a node that comes back draws new IDs and PSNs, and starts at once
-    counts: Sequence[FaultCounts] = ()  # so that a rule which has fired does not fire again
+    counts: Counts = {}  # so that a rule which has fired does not fire again
 
 
 class Nursery(Protocol):
@@ -87,9 +93,9 @@ class NodeHandle(Protocol):
     async def check_waits(self) -> None:
         """For a run that has been cut short: reports waits that the program has made endless."""
 
-    async def stop(self) -> NodeReport: ...
+    async def stop(self) -> Reports: ...
 
-    def fault_counts(self) -> list[FaultCounts]:
+    def fault_counts(self) -> Counts:
         """A process gives them only once it has been stopped."""
 
 
@@ -142,15 +148,27 @@ class LocalNode:
         self._program_scope = trio.CancelScope()
         self._program_over = trio.Event()
         self._serving = self._sealed = False
+        self.adapters = [
+            LocalNode(network, nursery, one, faults, self._adapter_ended, observers)
+            for one in spec.adapters
+        ]
         self._up, self._down, self._stopped = trio.Event(), trio.Event(), trio.Event()
 
     async def load(self) -> None:
         pass
 
     def power_on(self, state: RestartState) -> None:
-        spec, self._restarts = self._spec, state.restarts
+        for one in (self, *self.adapters):
+            spec, one._restarts = one._spec, state.restarts
+            one.node = self._network.create_node(spec.name, spec.settings, state.restarts)
+        self.node.adapters += [one.node for one in self.adapters]
+        self._network.shells.hosts[self._spec.name] = self._log_in
+        for one in (*self.adapters, self):
+            one._come_up(state.counts.get(one._spec.name, []), self.kill)
+
+    def _come_up(self, counts: list[FaultCounts], kill: Callable[[int | None], None]) -> None:
+        spec, node = self._spec, self.node
         hook = spec.load_hook() if spec.load_hook else None
-        self.node = node = self._network.create_node(spec.name, spec.settings, self._restarts)
         if hook:
             node.port.intercept().hook = hook
         node.on_serving = self._on_serving
@@ -158,13 +176,17 @@ class LocalNode:
         for observer in self._observers:
             observer(node)
         self.spawn(self._drive, f"engines of {spec.name}")
-        self._network.shells.hosts[spec.name] = self._log_in
-        self.injector = Injector(node, self.spawn, self.kill)
-        self.injector.add(self._faults, state.counts)
+        self.injector = Injector(node, self.spawn, kill)
+        self.injector.add(self._faults, counts)
         node.device.stack.start(self._up.set)
 
     async def until_up(self) -> None:
-        await self._up.wait()
+        for one in (self, *self.adapters):
+            await one._up.wait()
+
+    def _adapter_ended(self, notice: Notice) -> None:
+        for error in filter(None, (one.error for one in self.adapters)):
+            self._failed(error)
 
     def spawn(self, function: Callable[[], Awaitable[object]], name: str) -> None:
         """Starts a task that ends with this life."""
@@ -324,6 +346,10 @@ class LocalNode:
         node.driver.halt()
         node.env.observers.clear()
         node.cleanups.close()
+        for one in self.adapters:
+            one._report.outcome = "killed" if report.outcome == "killed" else "ok"
+            if not one._sealed:
+                one._shut_down()
         with self._network.clock.entered():
             for scope in self._scopes:
                 scope.cancel()
@@ -331,8 +357,9 @@ class LocalNode:
     async def status(self) -> Status:
         node = self.node
         idle = is_idle(self._program, self._network.clock)
-        busy = not self._sealed and node.device.stack.busy()
-        return Status(idle, busy, node.env.counters["tx_packets"] + node.env.counters["rx_packets"])
+        busy = not self._sealed and any(one.device.stack.busy() for one in node.adapters)
+        counters = (one.env.counters for one in node.adapters)
+        return Status(idle, busy, sum(one["tx_packets"] + one["rx_packets"] for one in counters))
 
     async def check_waits(self) -> None:
         if self._sealed:
@@ -359,7 +386,7 @@ class LocalNode:
         else:
             self._report.waits = describe_waits(program)
 
-    async def stop(self) -> NodeReport:
+    async def stop(self) -> Reports:
         if not self._sealed:
             remote = [one for login in self._logins if login.is_running for one in login.stacks()]
             if self._program:
@@ -375,10 +402,11 @@ class LocalNode:
             self._add_waits(remote)
             if not self._sealed:
                 self._shut_down()
-        self._stopped.set()
-        await self._down.wait()
-        self._report.faults = self.fault_counts()
-        return self._report
+        for one in (all_of_it := (self, *self.adapters)):
+            one._stopped.set()
+            await one._down.wait()
+            one._report.faults = one.injector.counts()
+        return {one._spec.name: one._report for one in all_of_it}
 
-    def fault_counts(self) -> list[FaultCounts]:
-        return self.injector.counts()
+    def fault_counts(self) -> Counts:
+        return {one._spec.name: one.injector.counts() for one in (self, *self.adapters)}

@@ -74,10 +74,11 @@ class LinuxScheduler(Scheduler):
         cleanups.callback(os.close, self.listener)
         seccomp.enable_sync_wakeup(self.listener)
         self.doorbells.listen()
-        node.device.stack.cm.relistening.patience = _RELISTENING
-        cleanups.callback(node.device.stack.cm.relistening.stop)
-        # The program spins on its CQ. To spin beside it would lose us the core for a tick.
-        node.driver.lingers = False
+        for adapter in node.adapters:
+            adapter.device.stack.cm.relistening.patience = _RELISTENING
+            cleanups.callback(adapter.device.stack.cm.relistening.stop)
+            # The program spins on its CQ. To spin beside it would lose us the core for a tick.
+            adapter.driver.lingers = False
         cleanups.callback(ask_for_short_turns())
         give_way(child.pid)
         self.poller.watch(self.listener, select.EPOLLIN, self._receive)

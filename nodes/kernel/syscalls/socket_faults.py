@@ -74,7 +74,7 @@ class SocketFaults:
         host = self._node.port.directory.by_address.get(
             f"{self._node.address.rpartition('.')[0]}.{peer[2]}"
         )
-        return host.name if host else None
+        return host.host if host else None
 
     def _harm(self, call: Call, borrowed: socket.socket) -> bool:
         """Returns whether it has answered the call."""

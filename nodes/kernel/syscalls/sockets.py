@@ -122,10 +122,22 @@ class Sockets:
             if not borrowed.getsockname()[1]:  # so that getpeername gives the peer our address
                 with suppress(OSError):
                     bind_to(borrowed, source._replace(port=0))
-            if not own or _begin_connect(borrowed, source):
+            target = source if own else address
+            if borrowed.type == socket.SOCK_STREAM:
+                target = self.first_adapter(target)
+            if not (own or target != address) or _begin_connect(borrowed, target):
                 call.proceed()  # a second connect only waits for the first
             else:
                 call.answer()
+
+    def first_adapter(self, address: Address, real: str = "") -> Address:
+        """A listener on any address of a host is on its first, so a connection follows it there."""
+        directory = self._node.port.directory
+        if (host := directory.by_address.get(str(address.ip))) and host.adapter:
+            with suppress(OSError), socket.socket() as probe:
+                probe.bind((real or host.address, address.port))  # so nothing listens there
+                return address.at(directory.by_name[host.host].address)
+        return address
 
     def has_moved(self, address: Address | None, kind: int | None = None) -> bool:
         """Whether this is a port of localhost that was bound under the node's address."""

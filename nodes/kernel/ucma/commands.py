@@ -70,13 +70,16 @@ def _reported(request: Request, name: str, owner: Id | Join) -> Any:
 
 
 def _bind(bound: Id, data: bytes, size: int) -> None:
-    node = bound.engine.node
     if sockaddr.family_of(data) == sockaddr.AF_IB and not any(data[8:24]):
         # librdmacm tries this once, and keeps to the commands of older kernels if it fails.
         bound.engine.bind()
         bound.family, bound.engine.wildcard = sockaddr.AF_IB, True
         return
     address = read_address(data, size)
+    for adapter in bound.file.node.adapters:
+        if adapter.address == str(address.ip):
+            bound.move_to(adapter)
+    node = bound.engine.node
     if not is_own(node, address):
         raise VerbsError(errno.ENODEV, f"{node} is {node.address}, and not {address.ip}")
     wildcard = address.ip.is_unspecified
@@ -94,9 +97,12 @@ def bind(request: Request) -> None:
 
 def resolve_addr(request: Request) -> None:
     active, fields = request.id, request.fields
-    engine, peer = active.engine, read_address(bytes(fields.dst), fields.dst_size)
+    peer, adapters = read_address(bytes(fields.dst), fields.dst_size), request.file.node.adapters
     if fields.src_size and not active.family:
         _bind(active, bytes(fields.src), fields.src_size)
+    if host := request.file.node.port.directory.by_address.get(str(peer.ip)):
+        active.move_to(adapters[host.adapter % len(adapters)])  # as if each rail had a subnet
+    engine = active.engine
     address = engine.node.address if is_own(engine.node, peer) else str(peer.ip)
     try:
         engine.resolve_addr(address, peer.port, _seconds(fields.timeout_ms))
@@ -120,6 +126,14 @@ def listen(request: Request) -> None:
     listener.engine.listen(signed(request.fields.value))
     if not listener.family:
         listener.family, listener.engine.wildcard = socket.AF_INET, True
+    engine = listener.engine
+    if engine.wildcard and not (listener.twins or listener.idle_port):
+        for adapter in engine.node.adapters[1:]:
+            if not adapter.device.removed:
+                listener.twins.append(twin := engine.on_adapter(adapter))
+                twin.bind(engine.local.port)
+                twin.wildcard = True
+                twin.listen(signed(request.fields.value))
     request.file.services.on_listen()
 
 
@@ -200,7 +214,8 @@ def migrate_id(request: Request) -> Any:
         raise invalid(f"descriptor {fields.value} is no rdma_cm channel")
     moved = old.find(fields.id)
     moved.file = file
-    moved.engine.migrate(file.channel)
+    for engine in (moved.engine, *moved.twins):
+        engine.migrate(file.channel)
     old.show_readiness()
     return _reported(request, "the id", moved)
 

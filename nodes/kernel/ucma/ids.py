@@ -10,7 +10,7 @@ from ipaddress import ip_address
 from itertools import count
 from typing import TYPE_CHECKING
 
-from nodes.api.cm_id import CmId
+from nodes.api.cm_id import CmId, IdState
 from nodes.api.membership import Membership
 from nodes.host.node import Node
 from nodes.kernel import sockaddr
@@ -35,6 +35,13 @@ class Id:
     idle_port: int = 0
     """What an id for IPv6 alone is bound to, on an IPv4 node. Its engine has another port."""
     takes: Takes = field(default_factory=lambda: Takes("rdma_cm event"))
+    twins: list[CmId] = field(default_factory=list)
+    """With which a listener on any address hears the host's other adapters."""
+
+    def move_to(self, adapter: Node) -> None:
+        if adapter is not self.engine.node and self.engine.state == IdState.IDLE:
+            first, self.engine = self.engine, self.engine.on_adapter(adapter)
+            first.destroy()
 
 
 @dataclass(eq=False)
@@ -59,7 +66,8 @@ class Table:
         return made
 
     def remove(self, gone: Id) -> None:
-        gone.engine.destroy()
+        for engine in (gone.engine, *gone.twins):
+            engine.destroy()
         del self.ids[gone.number]
         self.joins = {n: join for n, join in self.joins.items() if join.owner is not gone}
 

@@ -31,7 +31,7 @@ def query(adapter: SysfsDevice, asked: Id, option: int) -> bytes:
         raise invalid(f"{option} is nothing that can be asked of an id")
     engine, response = asked.engine, abi.QueryAddrResp()
     if asked.family and not engine.wildcard:
-        response.node_guid, response.port_num = swap(adapter.guid, 8), PORT
+        response.node_guid, response.port_num = swap(engine.node.port.host.guid, 8), PORT
         response.pkey = swap(DEFAULT_PKEY, 2)
     if option == _GID:
         gids = bytes(16) if engine.wildcard else engine.node.gid, engine.query_route().gid

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from nodes.api.hotplug import change_address, remove_device
 from nodes.base.events import EventName
+from nodes.host.driver import Driver
 from nodes.host.node import Node
 from nodes.lab.faults.rules import (
     Fault,
@@ -95,6 +96,11 @@ def _set_link(down: bool, stage: Stage, fault: NodeFault) -> None:
             node.port.liveness.announce()
 
 
+def _drive(act: Callable[[Driver], None], stage: Stage, fault: NodeFault) -> None:
+    for adapter in stage.node.adapters:
+        act(adapter.driver)
+
+
 def _begin_outage(outages: Outages, fault: NetworkFault) -> None:
     outages.begin(fault.place, fault.text, fault.lasts, fault.rate)
 
@@ -109,8 +115,8 @@ _OF_SWITCH: dict[str, Any] = {"places": ("switch",), "in_network": _begin_outage
 _OF_LINK: dict[str, Any] = {"places": ("link",), "in_network": _begin_outage}
 _kill = _logged("killed", lambda stage, _: stage.kill(None))
 _restart = _logged("killed", lambda stage, fault: stage.kill(fault.after))
-_pause = _logged("paused", lambda stage, _: stage.node.driver.pause())
-_resume = _logged("resumed", lambda stage, _: stage.node.driver.resume())
+_pause = _logged("paused", partial(_drive, Driver.pause))
+_resume = _logged("resumed", partial(_drive, Driver.resume))
 _link_down, _link_up = partial(_set_link, True), partial(_set_link, False)
 _remove = _logged("remove-device", _soon(lambda stage, f: remove_device(stage.node, f.text)))
 _readdress = _logged("change-address", _soon(lambda stage, _: change_address(stage.node)))

@@ -13,8 +13,7 @@ from nodes.base.errors import InputError
 from nodes.base.scratch import scratch_folder
 from nodes.base.timers import SECOND
 from nodes.base.waiting import Mailbox
-from nodes.lab.faults.counts import FaultCounts
-from nodes.lab.node_handle import Notice, RestartState, Status
+from nodes.lab.node_handle import Counts, Notice, Reports, RestartState, Status
 from nodes.lab.processes.channel import Channel
 from nodes.lab.processes.signals import Interrupts
 from nodes.lab.processes.spawn import Started, describe_exit, spawn
@@ -45,7 +44,7 @@ class Launcher:
         self.epoch: tuple[int, int] = 0, 0  # the clock's start: monotonic, and by the wall
         self.interrupts = interrupts
         self._hang_limit = scenario.options.hang_limit / SECOND
-        self._hosts = {host.name: host for host in hosts}
+        self._hosts = hosts
         self.loading_time = _LOADING + _LOADING_PER_NODE * len(hosts)
         self._nursery = nursery
         self._handles: list[ProcessNode] = []
@@ -71,7 +70,7 @@ class Launcher:
             self._latest[name].descendants.close()
         terminal = name == self.order["terminal"]
         started = self._latest[name] = self._ready.pop(0) if self._ready else spawn(terminal)
-        handle = ProcessNode(self, started, self._hosts[name], notify)
+        handle = ProcessNode(self, started, [h for h in self._hosts if h.host == name], notify)
         self._handles.append(handle)
         self._nursery.start_soon(handle.listen)
         return handle
@@ -93,18 +92,18 @@ class ProcessNode:
         self,
         launcher: Launcher,
         started: Started,
-        host: Host,
+        adapters: list[Host],
         notify: Callable[[Notice], None],
     ) -> None:
         self._launcher = launcher
-        self._name = host.name
+        self._name = adapters[0].name
         self._notify = notify
-        self._replies: Mailbox[Any] = Mailbox(f"an answer from {host.name}")
+        self._replies: Mailbox[Any] = Mailbox(f"an answer from {self._name}")
         self._unanswered = 0
         self._turn = trio.Lock()
         self._booted = trio.Event()
-        self._blank = NodeReport(address=host.address)
-        self._last: NodeReport | None = None  # its final report, once it has ended
+        self._blank = {one.name: NodeReport(address=one.address) for one in adapters}
+        self._last: Reports | None = None  # its final reports, once it has ended
         self._process, self._channel = started.process, Channel(started.connection)
         self._descendants = started.descendants
         self._stack_dump = started.stack_dump
@@ -130,7 +129,8 @@ class ProcessNode:
 
     def _lost(self, outcome: Outcome, why: str) -> None:
         if self._last is None:
-            self._last = msgspec.structs.replace(self._blank, outcome=outcome, error=why)
+            own = msgspec.structs.replace(self._blank[self._name], outcome=outcome, error=why)
+            self._last = self._blank | {self._name: own}
             self._notify(Notice(self._name, outcome))
         self._replies.close()
         self._booted.set()
@@ -176,14 +176,15 @@ class ProcessNode:
         await self.call("load", order, self._launcher.loading_time)
 
     def power_on(self, state: RestartState) -> None:
-        self._blank.faults = list(state.counts)
+        for name, counts in state.counts.items():
+            self._blank[name].faults = list(counts)
         with suppress(OSError):
             self._channel.send("power_on", (self._launcher.epoch, state))
 
     async def until_up(self) -> None:
         await self._booted.wait()
-        if self._last and self._last.outcome == "bad-input":
-            raise InputError(f"{self._name}: {self._last.error}")
+        if self._last and (own := self._last[self._name]).outcome == "bad-input":
+            raise InputError(f"{self._name}: {own.error}")
 
     async def start(self) -> None:
         await self.call("start")
@@ -194,15 +195,15 @@ class ProcessNode:
     async def check_waits(self) -> None:
         await self.call("check_waits")
 
-    async def stop(self) -> NodeReport:
+    async def stop(self) -> Reports:
         if report := await self.call("stop"):
-            self._last = msgspec.convert(report, NodeReport)
+            self._last = msgspec.convert(report, Reports)
         assert self._last
         self.kill()
         return self._last
 
-    def fault_counts(self) -> list[FaultCounts]:
-        return (self._last or self._blank).faults
+    def fault_counts(self) -> Counts:
+        return {name: report.faults for name, report in (self._last or self._blank).items()}
 
     def kill(self) -> None:
         """Leaves its descendants to the launcher, which finds those of all nodes at once."""

@@ -24,7 +24,7 @@ encode_json = msgspec.json.Encoder(enc_hook=repr).encode
 
 
 def capture_name(node: str) -> str:
-    return f"{node}.pcapng"
+    return f"{node.replace('/', '.')}.pcapng"
 
 
 def output_names(node: str) -> tuple[str, str]:

@@ -62,7 +62,19 @@ class NodeSpec:
     @property
     def names(self) -> list[str]:
         """The words in its arguments that may be the names of nodes."""
-        return self.command.names if self.command else _strings(self.args.values())
+        words = self.command.names if self.command else _strings(self.args.values())
+        return [word.partition("/")[0] for word in words]  # an adapter is ready with its host
+
+    @property
+    def is_adapter(self) -> bool:
+        return "/" in self.name
+
+    @property
+    def adapters(self) -> list["NodeSpec"]:
+        """Those after the first, each as a node that runs nothing."""
+        last = 0 if self.is_adapter or self.service else self.settings.adapters
+        names = (f"{self.name}/{number}" for number in range(2, last + 1))
+        return [NodeSpec(name, None, {}, self.settings, load_hook=self.load_hook) for name in names]
 
 
 @dataclass(frozen=True)
@@ -76,10 +88,15 @@ class Scenario:
     document: dict[str, Any]  # what it was built from, overrides included
     base: Path  # that its file names are relative to
 
+    @property
+    def hosts(self) -> dict[str, NodeSpec]:
+        """`nodes` also holds their further adapters."""
+        return {name: node for name, node in self.nodes.items() if not node.is_adapter}
+
     def start_order(self) -> list[str]:
         """Services first, and each node after those that its arguments name."""
         order: dict[str, None] = {}
-        waiting = [name for name in self.nodes if not self.nodes[name].service][::-1]
+        waiting = [name for name in self.hosts if not self.nodes[name].service][::-1]
         order |= dict.fromkeys(name for name, node in self.nodes.items() if node.service)
         entered = set(order)
         while waiting:
@@ -141,7 +158,12 @@ def build_scenario(
         raise at(join("nodes", next(iter(nodes))), f"no node has anything to run; {_EITHER}")
     if closed:
         _add_services(nodes, fabric, parsed)
+    nodes = {one.name: one for node in nodes.values() for one in (node, *node.adapters)}
     _check_names(nodes)
+    if not closed and any(node.is_adapter for node in nodes.values()):
+        raise at("adapters", "among real peers a node has one")
+    if len(nodes) > MAX_NODES + len(fabric.services):
+        raise at("adapters", f"the limit is {MAX_NODES} in all")
     topology = _check_network(parsed, fabric, nodes, closed)
     devices = [*nodes, *topology.neighbours] if topology else []
     faults = [
@@ -197,6 +219,8 @@ def _add_nodes(
 ) -> Program | None:
     """Gives their program, if they run one."""
     key = join("nodes", name)
+    if "/" in name:
+        within(key, lambda: check_node_name(name))
     table: NodeTable = convert(settings_placed(raw), NodeTable, key)
     settings = convert(merge(document.settings, table.settings), Settings, join(key, "settings"))
     settings, hook = with_files_found(settings, base), table.hook
@@ -284,7 +308,8 @@ def _check_names(nodes: dict[str, NodeSpec]) -> None:
     taken: set[str] = set()
     for name, node in nodes.items():
         try:
-            check_node_name(name, taken)
+            if not node.is_adapter:
+                check_node_name(name, taken)
         except InputError as error:
             raise at(join("nodes", name), error) from None
         taken.add(name.lower())

@@ -209,7 +209,7 @@ def _perform(
 
     if not options.virtual and not hooks.directory:
         assert isinstance(recording, FileRecording)
-        terminals = [spec.terminal for spec in scenario.nodes.values()]
+        terminals = [spec.terminal for spec in scenario.hosts.values()]
         ready = fork(terminals) if hooks.signals and threading.active_count() == 1 else []
         with _plain_errors():
             return trio.run(as_processes, recording.directory, ready)

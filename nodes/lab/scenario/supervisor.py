@@ -14,7 +14,7 @@ from nodes.host.clock import Clock
 from nodes.lab.faults.counts import FaultCounts
 from nodes.lab.lab import Lab
 from nodes.lab.loop.stalls import POLL, until_stalled
-from nodes.lab.node_handle import Notice, RestartState, Status
+from nodes.lab.node_handle import Notice, Reports, RestartState, Status
 from nodes.lab.results.model import FATAL, NodeReport, Problem, ProblemKind
 from nodes.lab.scenario.model import Scenario
 from nodes.link.network.report import NetworkReport
@@ -43,7 +43,7 @@ class Supervisor:
         self._lab, self._handles = lab, lab.handles
         self._closed = lab.network.directory.closed
         self._notices: Mailbox[Notice] = Mailbox("the programs to end")
-        self._running = set(scenario.nodes)
+        self._running = set(scenario.hosts)
         self._serving: set[str] = set()
         self._ready: dict[str, trio.Event] = {}  # of the nodes that have had their turn to start
         self._held_back: dict[str, str] = {}  # each with the node that it waits for
@@ -51,7 +51,7 @@ class Supervisor:
         self._cut_short: Problem | None = None
         self._restarting = 0
         lab.on_notice = self._notices.put
-        for spec in scenario.nodes.values():
+        for spec in scenario.hosts.values():
             lab.add_planned(spec)
 
     def interrupt(self, why: str, kind: ProblemKind = ProblemKind.INTERRUPTED) -> None:
@@ -180,8 +180,9 @@ class Supervisor:
     async def _stop_all(self) -> dict[str, NodeReport]:
         stalled = self._cut_short and self._cut_short.kind is ProblemKind.STALLED
 
-        async def stop(name: str) -> NodeReport:
-            report = await self._lab.stop(name)
+        async def stop(name: str) -> Reports:
+            reports = await self._lab.stop(name)
+            report = reports[name]
             note_progress()
             if other := self._held_back.get(name):
                 report.waits = [
@@ -190,9 +191,10 @@ class Supervisor:
                 ]
             if stalled and report.outcome == "stopped":
                 report.outcome = "stalled"
-            return report
+            return reports
 
-        return dict(zip(self._handles, await _for_each(self._handles, stop), strict=True))
+        stopped = await _for_each(self._handles, stop)
+        return {name: report for reports in stopped for name, report in reports.items()}
 
 
 async def _for_each(names: Collection[str], action: Callable[[str], Awaitable[T]]) -> list[T]:

@@ -76,6 +76,8 @@ class Addresses:
                 if borrowed and not self._sockets.has_moved(given, borrowed.type):
                     return
                 given = given.at(self._own)
+            elif borrowed and borrowed.type == socket.SOCK_STREAM:
+                given = self._sockets.first_adapter(given, str(self._outward(given).ip))
             if borrowed and not borrowed.getsockname()[1]:
                 own = self._outward(given.at(self._own))._replace(family=borrowed.family)
                 with suppress(OSError):
