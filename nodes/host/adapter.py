@@ -10,6 +10,7 @@ from nodes.host.settings import Settings
 from nodes.link.port import Port
 from nodes.verbs.device import Device
 from nodes.verbs.models.selection import receive_queues
+from nodes.verbs.placement import AnyOrder
 from nodes.verbs.strict import Strictness
 
 
@@ -25,6 +26,9 @@ class Adapter:
         if settings.adapter.strict:
             device.strict = Strictness(env, clock.virtual)
         device.misuses.ignored = settings.checks.ignore
+        device.buffers.start()
+        if settings.adapter.placement == "any-order":
+            device.placement = AnyOrder(device, clock.virtual)
         device.receive_queue = receive_queues(settings.adapter, env)
         device.stack = port.stack = fabric.stack(env, port, device, settings)
         self.gids = [device.stack.gid] * (1 if fabric.name == "iwarp" else 2)

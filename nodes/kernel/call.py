@@ -17,6 +17,8 @@ class Row(NamedTuple):
 
     trap: Trap
     handler: Callable[[Any], object]
+    free: bool = False
+    """In virtual time the call costs nothing, as if it were not trapped."""
 
 
 class Call(ABC):
@@ -44,7 +46,7 @@ class Call(ABC):
 
     def proceed(self) -> None:
         """Leaves the call to its next row, or after the last to the real kernel."""
-        for trap, handler in self.rows:
+        for trap, handler, _ in self.rows:
             if trap.holds(self.args):
                 handler(self)
                 return
@@ -71,6 +73,10 @@ class Call(ABC):
     @abstractmethod
     def carry_out(self) -> None:
         """Lets the real kernel do it."""
+
+    @abstractmethod
+    def carry_out_now(self) -> int | None:
+        """For a call that never blocks. Gives its result, if that can be known."""
 
     @abstractmethod
     def give(self, descriptor: int, cloexec: bool, number: int | None = None) -> int:

@@ -2,9 +2,13 @@
 
 import os
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from nodes.kernel.linux import procfs
 from nodes.kernel.linux.syscalls import syscall
+
+if TYPE_CHECKING:
+    from nodes.kernel.pinning.address_space import AddressSpace
 
 
 class Process:
@@ -12,6 +16,7 @@ class Process:
         self.pid = pid
         self.pidfd = syscall("pidfd_open", pid, 0)
         self.alive = True
+        self.address_space: AddressSpace | None = None  # from its first region on
         self.threads: dict[int, Thread] = {}  # in the order that they were seen
 
     @property

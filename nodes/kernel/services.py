@@ -1,8 +1,10 @@
 """What a device file is lent by the kernel around it."""
 
 import errno
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar, get_args
 
 from nodes.base.timers import Callback
 from nodes.host.node import Node
@@ -11,10 +13,15 @@ from nodes.kernel.descriptors import Descriptors
 from nodes.kernel.processes import Process, ProcessTable
 from nodes.kernel.scheduler import Scheduler
 from nodes.kernel.sysfs import SysfsDevice
+from nodes.verbs.provider import CommandVerb
+from nodes.verbs.strict import Strictness
 from nodes.verbs.types import VerbsError
 
 _DESTROYS = "destroy_", "dealloc_", "dereg_"
+T = TypeVar("T")
 _LOGGED_REFUSALS = 200  # later ones are only counted, since a program may retry without end
+_ALIASES = {"get_context": "open_device", "query_device_ex": "query_device"}
+_OURS = frozenset(get_args(CommandVerb))
 
 
 @dataclass
@@ -28,9 +35,31 @@ class Services:
     """CQs, QPs and SRQs, by where libibverbs keeps them."""
     _noted: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        device, virtual = self.node.device, self.scheduler.virtual
+        if device.adapter.strict is None and not device.strict:  # a command is bound for hardware
+            device.strict = Strictness(self.node.env, virtual)
+        if virtual:
+            device.buffers.thorough = True
+            device.buffers.start()
+
     @property
     def processes(self) -> ProcessTable:
         return self.scheduler.processes
+
+    def post_for(self, call: Call, pull: Callable[[], T]) -> T:
+        """Takes in what a call has posted, in such a way that the checks can say where that was."""
+        buffers = self.node.device.buffers
+        usual, buffers.locate = buffers.locate, partial(self.scheduler.origins.of, call)
+        try:
+            return pull()
+        finally:
+            buffers.locate = usual
+
+    def begin(self, verb: str) -> None:
+        """Lets a rule fail a verb that no engine begins."""
+        if (faults := self.node.device.faults) and (verb := _ALIASES.get(verb, verb)) in _OURS:
+            faults.verb(verb)
 
     def refused(self, command: str, error: OSError, **fields: bool) -> None:
         """Linux gives a program only the errno. The log also says why."""

@@ -41,6 +41,7 @@ from nodes.link.network.report import NetworkReport
 from nodes.link.network.timed import Capture, TimedNetwork
 from nodes.link.network.topology import Topology
 from nodes.link.port import Port
+from nodes.verbs.device import Device
 from wire.codec.compiler import CODECS
 from wire.codec.inet import ROCE_PORT
 
@@ -125,6 +126,7 @@ class Network:
     def __post_init__(self) -> None:
         self._places: dict[str, MemoryMedium] = {}
         self.shells = RemoteShells(self.directory)
+        self._devices: dict[str, Device] = {}  # by address
         self._meters: list[FlowMeter] = []
         options, clock, recording = self.options, self.clock, self.recording
         if options.network:
@@ -182,6 +184,8 @@ class Network:
         line = timed.line if timed else None
         port = Port(env, host, self.directory, framing, medium, recorder, line)
         node = Node(self.fabric, port, self.clock, settings)
+        if self.clock.virtual:
+            self._devices[host.address], node.device.buffers.neighbours = node.device, self._devices
         if timed and self.timed and self.injector:
             self._meters.append(FlowMeter(node, self.timed, mtu_of(self.fabric, settings)))
             self.injector.attach(node, partial(self.fabric.framing, host, self.directory, settings))

@@ -1,6 +1,7 @@
 """The adapter as verbs see it: its tables of QPs and keys, and its asynchronous events."""
 
 import errno
+from collections import Counter
 from collections.abc import Callable, Sized
 from functools import partial
 from itertools import count
@@ -10,9 +11,11 @@ from msgspec.structs import asdict
 
 from nodes.base.env import Env
 from nodes.verbs.memory import Grant, MemoryRegion
+from nodes.verbs.misuse.buffers import BufferWatch
 from nodes.verbs.misuse.report import Misuses
 from nodes.verbs.multicast import Attachments
 from nodes.verbs.pd import ProtectionDomain
+from nodes.verbs.placement import AnyOrder
 from nodes.verbs.provider import NoFaults, Observer, Preemptor, Stack, VerbFaults
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.cq import CompletionQueue, Pollers
@@ -77,6 +80,9 @@ class Device:
         self.faults: VerbFaults | None = None
         self.misuses = Misuses(env)
         self.preemptor: Preemptor | None = None
+        self.buffers = BufferWatch(self)
+        self.placement: AnyOrder | None = None
+        self._locked: Counter[int] = Counter()  # bytes, by address space
         self.removed = False
         self.observers: list[Observer] = []
         self.state_observers: list[Callable[[QueuePair], None]] = []  # told of each new state
@@ -115,6 +121,20 @@ class Device:
             raise VerbsError(
                 errno.ENOMEM, f"adapter.{limit} of {most} is reached; destroy one first"
             )
+
+    def lock(self, region: MemoryRegion) -> None:
+        """As in Linux, each region counts with its whole pages, even if another has them too."""
+        if (most := self.adapter.memlock) is not None:
+            space, size = _locks(region)
+            if (locked := self._locked[space]) + size > most:
+                why = f"{size} more bytes, with {locked} registered, exceed adapter.memlock"
+                raise VerbsError(errno.ENOMEM, f"{why} of {most}")
+            self._locked[space] += size
+
+    def unlock(self, region: MemoryRegion) -> None:
+        if self.adapter.memlock is not None:
+            space, size = _locks(region)
+            self._locked[space] -= size
 
     def begin(self, verb: str) -> None:
         """Starts every verb that a fault rule can make fail."""
@@ -253,6 +273,11 @@ class Device:
         """What has been created and not destroyed."""
         keys = *self.regions.values(), *self.windows.values()
         return list(map(str, [*self.resources, *self.qps.values(), *keys]))
+
+
+def _locks(region: MemoryRegion) -> tuple[int, int]:
+    size = region.addr % _PAGE + region.length if region.length else 0
+    return region.memory.place(0) >> 64, size + -size % _PAGE
 
 
 def _qp_report(qp: QueuePair) -> dict[str, Any]:

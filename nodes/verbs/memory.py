@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING
 
@@ -53,6 +53,10 @@ class Memory(ABC):
 
     __slots__ = ()
     length: int
+    watchable = False
+    """Whether the device's BufferWatch hears of each write before it happens."""
+    stale = False
+    """Whether its program has unmapped or moved some of it, so that `reading` must be called."""
 
     @abstractmethod
     def read(self, offset: int, length: int) -> Buffer:
@@ -65,38 +69,61 @@ class Memory(ABC):
         """Writes `data[start:][:size]` for each start, one after another."""
         self.write(offset, b"".join([data[start : start + size] for start in starts]))
 
-    def place(self, offset: int) -> tuple[object, int]:
-        """An address space, and a byte's address in it. Regions that share the byte agree."""
-        return self, offset
+    def place(self, offset: int) -> int:
+        """A byte's address, with its address space above bit 63. Regions that share it agree."""
+        return id(self) << 64 | offset
+
+    def tell_of_writes(self, listener: WriteListener | None) -> None:  # noqa: B027
+        """It is called before each."""
+
+    def reading(self, offset: int, length: int, local: bool) -> None:  # noqa: B027
+        """A request of the program's own, or of a peer, has been admitted to read these bytes."""
+
+    def release(self) -> None:  # noqa: B027
+        """Its region has been deregistered."""
+
+
+WriteListener = Callable[[Memory, int, int], None]
 
 
 class BufferMemory(Memory):
     """A buffer of this process."""
 
-    __slots__ = ("length", "view")
+    __slots__ = ("_address", "_listener", "length", "view")
+    watchable = True
 
     def __init__(self, view: memoryview) -> None:
         self.view = view
         self.length = len(view)
+        self._address = 0
+        self._listener: WriteListener | None = None
+
+    def tell_of_writes(self, listener: WriteListener | None) -> None:
+        self._listener = listener
 
     def read(self, offset: int, length: int) -> Buffer:
         return self.view[offset : offset + length]
 
     def write(self, offset: int, data: Buffer) -> None:
+        if self._listener:
+            self._listener(self, offset, len(data))
         self.view[offset : offset + len(data)] = data
 
     def write_strided(self, offset: int, data: memoryview, starts: range, size: int) -> None:
+        if self._listener:
+            self._listener(self, offset, len(starts) * size)
         view = self.view
         for start in starts:
             view[offset : (offset := offset + size)] = data[start : start + size]
 
-    def place(self, offset: int) -> tuple[object, int]:
-        # A view does not tell where in its object it starts, but a Py_buffer begins with that.
-        py_buffer = (ctypes.c_size_t * 16)()
-        ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(self.view), py_buffer, 0)
-        address: int = py_buffer[0]
-        ctypes.pythonapi.PyBuffer_Release(py_buffer)
-        return self.view.obj, address + offset
+    def place(self, offset: int) -> int:
+        if not self._address:
+            # A view does not tell where it starts, but a Py_buffer begins with that.
+            py_buffer = (ctypes.c_size_t * 16)()
+            ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(self.view), py_buffer, 0)
+            self._address = py_buffer[0]
+            ctypes.pythonapi.PyBuffer_Release(py_buffer)
+        return self._address + offset
 
 
 class Grant:
@@ -122,7 +149,7 @@ class Grant:
         self.valid = False
 
 
-def check_rights(memory: Memory, access: int) -> None:
+def check_rights(memory: Memory | None, access: int) -> None:
     check_access(access)
     if int(access) & _LOCAL_WRITE:
         if isinstance(memory, BufferMemory) and memory.view.readonly:
@@ -171,7 +198,7 @@ class MemoryRegion(Grant, Resource):
     def rereg(self, *, pd: ProtectionDomain | None = None, access: int | None = None) -> None:
         """ibv_rereg_mr, for the PD and the rights. The keys stay as they are."""
         device = self.pd.device
-        device.begin("reg_mr")
+        device.begin("rereg_mr")
         if device.regions.get(self.rkey) is not self:
             raise invalid(f"{self} has been deregistered")
         self._check_unbound()
@@ -197,6 +224,8 @@ class MemoryRegion(Grant, Resource):
         if self.pd.device.regions.get(self.rkey) is self:
             del self.pd.device.regions[self.rkey]
             del self.pd.children[self]
+            self.pd.device.unlock(self)
+            self.memory.release()
 
 
 class Scatter(Struct, frozen=True, eq=False):
@@ -250,7 +279,7 @@ class Scatter(Struct, frozen=True, eq=False):
     def write_strided(self, offset: int, data: memoryview, starts: range, size: int) -> None:
         self._memory.write_strided(self._start + offset, data, starts, size)
 
-    def place(self) -> tuple[object, int]:
+    def place(self) -> int:
         return self._memory.place(self._start)
 
 

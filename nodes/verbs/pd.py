@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from nodes.verbs.device import Device
 
 _LOCAL_WRITE = int(Access.LOCAL_WRITE)
-
+_WRITING = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
 _ZERO_BASED = int(Access.ZERO_BASED)
 
 
@@ -94,6 +94,9 @@ class ProtectionDomain(Resource):
         check_range("addr", addr, 0, (1 << 64) - memory.length)
         key = self.device.new_key(rkey)
         region = MemoryRegion(self, memory, addr, key, int(access), invalidatable)
+        device.lock(region)
+        if device.buffers.active:
+            memory.tell_of_writes(device.buffers.writing)
         self._regions[key] = region
         self.children[region] = None
         return region
@@ -178,7 +181,11 @@ class ProtectionDomain(Resource):
         elif region.access & right != right:
             denial = Denial.RIGHTS
         else:
-            return Scatter(region.memory, addr - region.origin, length, (region,))
+            memory, placement = region.memory, self.device.placement
+            if memory.stale and not right & _WRITING:
+                memory.reading(addr - region.origin, length, not right)
+            found = Scatter(memory, addr - region.origin, length, (region,))
+            return placement.reach(found, bool(right & _WRITING)) if placement else found
         raise AccessDenied(denial, key, addr, length)
 
     def remote(self, qp: QueuePair, rkey: int, addr: int, length: int, right: int) -> Scatter:

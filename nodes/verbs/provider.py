@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from nodes.base.path import Path
 from nodes.base.timers import Callback
@@ -13,6 +13,15 @@ if TYPE_CHECKING:
     from nodes.verbs.cm_interface import ConnectionManager
     from nodes.verbs.qp import QueuePair
     from nodes.verbs.queues.send import SendWqe
+
+
+CommandVerb = Literal[
+    "open_device", "query_device", "query_port", "query_qp", "query_srq", "modify_srq", "resize_cq",
+    "create_comp_channel", "detach_mcast", "dealloc_pd", "dereg_mr", "dealloc_mw", "destroy_cq",
+    "destroy_qp", "destroy_srq", "destroy_ah", "poll_cq", "create_id", "destroy_id", "migrate_id",
+    "set_option", "notify", "leave_multicast", "get_cm_event",
+]  # fmt: skip
+"""Those that a rule can fail only in a command."""
 
 
 class Transport(Protocol):

@@ -190,6 +190,10 @@ class QueuePair(Resource):
         else:
             self._flush_sends()
 
+    @property
+    def free_send_slots(self) -> int:
+        return self.caps.max_send_wr - len(self.sends) - len(self._held) - self._send_slots.held
+
     def _not_ready(self) -> VerbsError:
         self._check_alive()
         remedy = "connect it first, or move it to RTS"

@@ -37,7 +37,9 @@ class DeviceAttr(Struct, frozen=True, kw_only=True):
 
 
 class AdapterSettings(DeviceAttr, frozen=True, kw_only=True):
-    strict: bool = False
+    strict: bool | None = None  # by default, once the node runs a command
+    placement: Literal["in-order", "any-order"] = "in-order"
+    memlock: Annotated[Size, Meta(ge=0)] | None = None
     model: Literal["generic", "tavor", "memfree"] = "generic"
     prelink: bool = True  # false links the receive ring as libmthca 1.0.4 did
     check_completions: bool = False

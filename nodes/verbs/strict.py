@@ -14,6 +14,8 @@ from wire.ib.opcodes import timeout_ns
 if TYPE_CHECKING:
     from nodes.verbs.qp import QueuePair
 
+PROBES = 8
+"""How often a QP trades speed in real time for showing that its peer's depth is too large."""
 _LOGGED = 1000  # a program may retry a full queue in a loop
 
 
@@ -35,6 +37,7 @@ class Strictness:
     def __init__(self, env: Env, virtual: bool) -> None:
         self._env = env
         self._logged = dict.fromkeys(Rule, 0)
+        self.virtual = virtual
         self.response_time = 2 * US if virtual else 2 * MS
         """How long the answer to a READ or atomic waits: long enough for a peer's other posts."""
 
@@ -72,16 +75,21 @@ class Slots:
 class ResponseTime:
     """Holds back a strict responder's answers, so that READs posted together are owed together."""
 
-    __slots__ = ("_qp", "_resume", "_timer", "armed", "strict")
+    __slots__ = ("_probes", "_qp", "_resume", "_timer", "armed", "strict")
 
     def __init__(self, qp: QueuePair, resume: Callback) -> None:
         self.strict = qp.device.strict
         self.armed = False
+        self._probes = PROBES
         self._qp, self._resume = qp, resume
         self._timer = qp.device.env.timer("the time that a response takes", self._passed)
 
     def start(self) -> None:
-        if self.strict and not self.armed:
+        qp = self._qp
+        # A peer with an adapter like ours cannot exceed the greatest depth.
+        can_exceed = qp.attr.max_dest_rd_atomic < qp.device.adapter.max_qp_init_rd_atom
+        if self.strict and not self.armed and can_exceed and self._probes:
+            self._probes -= not self.strict.virtual
             delay, timeout = self.strict.response_time, self._qp.attr.timeout
             # The peer's ACK timeout is likely to be ours, and must not run out.
             self._timer.start(min(delay, timeout_ns(timeout) // 4) if timeout else delay)

@@ -72,7 +72,7 @@ def need_compiler():
 
 
 @cache
-def compiled(name, static=False):
+def compiled(name, static=False, debug=False):
     gcc = need_compiler()
     built = _build_folder() / ("static" if static else "") / name
     built.parent.mkdir(exist_ok=True)
@@ -80,7 +80,8 @@ def compiled(name, static=False):
     if static:
         providers = [max(Path("/usr/lib").glob("*/librxe-rdmav*.a"))]
         libraries = [*STATIC, *providers, *libraries, "-lnl-route-3", "-lnl-3"]
-    command = [gcc, "-O1", "-Wall", "-Werror", "-s", "-o", built, PROGRAMS / f"{name}.c"]
+    command = [gcc, "-O1", "-Wall", "-Werror", "-o", built, PROGRAMS / f"{name}.c"]
+    command.append("-g" if debug else "-s")
     subprocess.run([*command, *libraries], check=True, timeout=120, capture_output=True)
     return str(built)
 

@@ -19,6 +19,7 @@ from nodes.verbs.errors import FATAL_NAKS, Failure
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
+from nodes.verbs.strict import PROBES
 from nodes.verbs.types import Opcode, SendFlags
 from wire.ib.opcodes import (
     PSN_MASK,
@@ -61,6 +62,7 @@ class Requester:
         self._unsent: deque[SendWqe] = deque()  # the tail of qp.sends, from `_next` on
         self._batch: list[bytes] = []  # READ requests, until the end of a pump
         self._fetching = 0  # requests under way that await a response of their own
+        self._probes = PROBES if qp.device.strict else 0  # READs that may ignore the window
         self._went_back = False  # since the last progress
         self._round_trips: deque[tuple[int, int]] | None = deque() if scheduler.rate else None
         """On a timed link: each PSN that has asked for an ACK on its first try, and when."""
@@ -157,9 +159,11 @@ class Requester:
         count = wqe.end - psn
         if self._fetching >= self._depth:
             return False
-        # An adapter has no window to keep it from using its whole depth.
-        if not (self._flow.take_responses(count) or (self._fetching and self._qp.device.strict)):
-            return False
+        if not self._flow.take_responses(count):
+            # An adapter has no window to keep it from using its whole depth.
+            if not (self._fetching and self._probes):
+                return False
+            self._probes -= 1
         self._fetching += 1
         self._sent(count)
         self._asked = self._next

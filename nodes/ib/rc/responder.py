@@ -97,6 +97,9 @@ class Responder:
         self._send_ack()  # for what completed before the QP failed
         self._inbound.abandon()
 
+    def awaits(self, psn: int) -> bool:
+        return psn_difference(psn & PSN_MASK, self._expected) >= 0
+
     def on_request(self, packet: Incoming) -> None:
         operation = packet.info.operation
         try:

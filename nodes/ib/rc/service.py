@@ -29,6 +29,10 @@ class ReliableConnection:
         assert self._requester
         self._requester.post(wqe)
 
+    def awaits(self, psn: int) -> bool:
+        """Whether the peer's packet with that PSN has yet to be taken in."""
+        return bool(self._responder and self._responder.awaits(psn))
+
     def on_state(self, old: QpState, new: QpState) -> None:
         qp, env, port = self.qp, self._adapter.env, self._adapter.port
         if new in (QpState.RTR, QpState.RTS):

@@ -5,7 +5,6 @@ import os
 import platform
 import signal
 import socket
-import struct
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from typing import NamedTuple, NoReturn
 
 from nodes.base.errors import InputError
 from nodes.kernel.linux import procfs
-from nodes.kernel.linux.seccomp import UNTRAPPED_SEND, install_filter
+from nodes.kernel.linux.seccomp import install_here
 from nodes.kernel.linux.syscalls import ARCHITECTURES, syscall
 
 FILTER, EXEC = b"f", b"x"  # the step that failed
@@ -156,8 +155,7 @@ def _become(how: Launch, parent: socket.socket) -> NoReturn:
         if how.cwd:
             os.chdir(how.cwd)
         step = FILTER
-        listener = struct.pack("i", install_filter(how.seccomp_filter))
-        parent.sendmsg([b"ok"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, listener)], UNTRAPPED_SEND)
+        install_here(how.seccomp_filter, parent)
         step = EXEC
         os.execve(how.executable, list(how.argv), how.environment)
     except OSError as error:

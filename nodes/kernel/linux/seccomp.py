@@ -2,20 +2,24 @@
 
 import ctypes
 import fcntl
+import gc
 import os
+import socket
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from nodes.kernel.linux.syscalls import architecture, syscall
+from nodes.kernel.linux.syscalls import architecture, as_argument, last_error, libc
 
 _LOAD, _AND, _EQUAL, _ABOVE, _AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x25, 0x35, 0x06
 _ALLOW, NOTIFY, TRACE, ERRNO = 0x7FFF0000, 0x7FC00000, 0x7FF00000, 0x00050000
 _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
 _NO_NEW_PRIVS, _SET_MODE_FILTER = 38, 1
 _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE_RECV = 4, 8, 32
+# A signal must not end a call that we have begun, or its restart would run it twice.
+_FLAGS = _NEW_LISTENER | _SPEC_ALLOW | _WAIT_KILLABLE_RECV
 _RECV, _SEND, _ID_VALID, _ADDFD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
 _SET_FLAGS = 0x40082104
 _SETFD = _SYNC_WAKE_UP = 1
@@ -87,14 +91,28 @@ def header(program: bytes, address: int) -> bytes:
 def install(call: Callable[..., int], header: object) -> int:
     """Filters a process and all its descendants, for good. Gives the listener's descriptor."""
     call("prctl", _NO_NEW_PRIVS, 1, 0, 0, 0)
-    # A signal must not end a call that we have begun, or its restart would run it twice.
-    flags = _NEW_LISTENER | _SPEC_ALLOW | _WAIT_KILLABLE_RECV
-    return call("seccomp", _SET_MODE_FILTER, flags, header)
+    return call("seccomp", _SET_MODE_FILTER, _FLAGS, header)
 
 
-def install_filter(program: bytes) -> int:
+def install_here(program: bytes, parent: socket.socket) -> None:
+    """As `install`, and sends `parent` the listener.
+
+    Until then nobody could answer a munmap of Python's. So nothing is collected meanwhile, and no
+    Python function returns, which may free a block of frames.
+    """
+
+    def call(name: str, *arguments: object) -> int:
+        number = architecture().numbers[name]
+        if (result := libc().syscall(*map(as_argument, (number, *arguments)))) < 0:
+            raise last_error()
+        if name == "seccomp":
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", result)
+            parent.sendmsg([b"ok"], [rights], UNTRAPPED_SEND)
+        return int(result)
+
     code = ctypes.create_string_buffer(program, len(program))
-    return install(syscall, header(program, ctypes.addressof(code)))
+    gc.disable()
+    install(call, header(program, ctypes.addressof(code)))
 
 
 def enable_sync_wakeup(listener: int) -> None:

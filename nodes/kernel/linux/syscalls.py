@@ -40,7 +40,9 @@ sendmmsg=307/269 getcpu=309/168 process_vm_readv=310/270 process_vm_writev=311/2
 sched_setattr=314/274 sched_getattr=315/275 renameat2=316/276 seccomp=317/277 getrandom=318/278
 memfd_create=319/279 statx=332/291 rseq=334/293 pidfd_send_signal=424/424 io_uring_setup=425/425
 pidfd_open=434/434 openat2=437/437 pidfd_getfd=438/438 faccessat2=439/439 epoll_pwait2=441/441
-execve=59/221 uname=63/160 getsockopt=55/209 futex_waitv=449/449 fchmodat2=452/452
+uname=63/160 getsockopt=55/209
+munmap=11/215 brk=12/214 mremap=25/216 madvise=28/233 shmdt=67/197
+execveat=322/281 futex_waitv=449/449 fchmodat2=452/452
 """
 
 
@@ -84,7 +86,7 @@ def last_error() -> OSError:
     return OSError(number, os.strerror(number))
 
 
-def _argument(value: Any) -> Any:
+def as_argument(value: Any) -> Any:
     if isinstance(value, bytearray):
         return ctypes.byref(ctypes.c_char.from_buffer(value))
     return ctypes.c_long(value) if isinstance(value, int) else value
@@ -93,7 +95,7 @@ def _argument(value: Any) -> Any:
 def syscall(name: str, *arguments: Any) -> int:
     """Whole numbers are passed as registers, and anything else as a pointer."""
     number = architecture().numbers[name]
-    result: int = libc().syscall(*map(_argument, (number, *arguments)))
+    result: int = libc().syscall(*map(as_argument, (number, *arguments)))
     if result == -1:
         raise last_error()
     return result

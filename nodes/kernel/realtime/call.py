@@ -3,18 +3,21 @@
 import os
 import select
 import stat
+import time
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from nodes.kernel.call import Call
 from nodes.kernel.linux import procfs, ptrace, seccomp
-from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.linux.syscalls import architecture, signed
 from nodes.verbs.memory import MemoryFault
 
 if TYPE_CHECKING:
     from nodes.kernel.realtime.scheduler import LinuxScheduler
 
 _WRITES = "write", "connect", "sendto", "sendmsg", "sendmmsg"
+_MOMENT, _PATIENCE = 50e-6, 1.0  # seconds
 _OPENS = {"open": 0, "openat": 1, "openat2": 1}
 
 
@@ -34,6 +37,20 @@ class NotifiedCall(Call):
     def carry_out(self) -> None:
         self.answered = self.passed_on = True
         seccomp.respond(self._scheduler.listener, self._notice, proceed=True)
+
+    def carry_out_now(self) -> int | None:
+        """A listener never sees a result, so the monitor stops the thread as the call returns."""
+        monitor, results = self._scheduler.monitor, SimpleQueue[int]()
+        if architecture().name != "x86_64" or not monitor.is_tracing(self.tid):
+            self.carry_out()
+            return None
+        monitor.ask(self.tid, lambda tid: results.put(ptrace.registers(tid).rax))
+        while not monitor.has_interrupted(self.tid):
+            time.sleep(_MOMENT)
+        self.carry_out()
+        with suppress(Empty):  # it has been killed
+            return results.get(timeout=_PATIENCE)
+        return None
 
     def give(self, descriptor: int, cloexec: bool, number: int | None = None) -> int:
         listener = self._scheduler.listener

@@ -19,6 +19,7 @@ from nodes.kernel.hosts import interfaces, netlink
 from nodes.kernel.linux import ptrace, stand_ins
 from nodes.kernel.linux.seccomp import ERRNO, NOTIFY, UNTRAPPED_SEND, Trap, Within
 from nodes.kernel.linux.syscalls import architecture
+from nodes.kernel.pinning import calls as pinning
 from nodes.kernel.realtime.scheduler import LinuxScheduler
 from nodes.kernel.syscalls.files import CHANGES
 from nodes.kernel.syscalls.socket_faults import SocketFaults
@@ -96,6 +97,8 @@ def _both_clocks(kernel: Kernel) -> Iterator[Row]:
         faults = SocketFaults(kernel.node, kernel.scheduler, kernel.sockets)
         kernel.cleanups.callback(faults.close)
         yield from _rows("write writev sendto sendmsg shutdown", faults.write)
+    for trap in pinning.traps():
+        yield Row(trap, partial(pinning.watch, kernel.scheduler), free=True)
 
 
 def _host(kernel: Kernel) -> Iterator[Row]:

@@ -74,6 +74,7 @@ class Tracee(Thread):
         self.overdue = False  # its turn came while it was halted
         self.progressed = True  # its last call did something, so it may now change memory
         self.unpaid = 0  # calls that it has been let through at no cost
+        self.free_calls = 0  # in a row, of rows that are free
         self.streak: Streak | None = None
         self.loop: Loop | None = None  # in which it was left spinning on memory
         self.has_spun = self.had_last_chance = False
@@ -222,6 +223,12 @@ class TracedCall(Call):
         else:
             self.answered = True
             self.thread.scheduler.passed_on(self)
+
+    def carry_out_now(self) -> int:
+        self.leave(result := self.run())
+        self.answered = True
+        self.thread.scheduler.tracer.ready(self.thread, 0)
+        return result
 
     def give(self, descriptor: int, cloexec: bool, number: int | None = None) -> int:
         listener = self.thread.scheduler.listener

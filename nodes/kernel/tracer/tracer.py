@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from nodes.kernel.tracer.scheduler import LabScheduler
 
 _BURST = 256  # calls in a row, after which trio gets a chance to see to signals
-_MOST_UNPAID = 8
+_MOST_UNPAID, _MOST_FREE = 8, 4096
 _LOOK_FOR_SIGNALS = 50 * MS  # of the wall's, while a thread waits for the outside
 
 
@@ -169,7 +169,12 @@ class Tracer:
             self.ready(thread, 0)
             return
         call.name, call.rows = rows[0].trap.name, iter(rows)
-        if thread.scheduler.preempts_after_polls(thread):
+        thread.free_calls = thread.free_calls + 1 if rows[0].free else 0
+        if 0 < thread.free_calls < _MOST_FREE:
+            unpaid = thread.unpaid
+            call.attempt(call.proceed)
+            thread.unpaid = unpaid
+        elif thread.scheduler.preempts_after_polls(thread):
             thread.pending = lambda: call.attempt(call.proceed)
         elif thread.unpaid < _MOST_UNPAID:
             call.attempt(call.proceed)

@@ -67,7 +67,8 @@ class UcmaFile(DeviceFile):
             if length > len(body):
                 raise invalid("the command's header gives more than was written")
             if number == _GET_EVENT:
-                call.name = "get_cm_event"
+                name = call.name = "get_cm_event"
+                self.services.begin(name)
                 response = parse(abi.GetEvent, body).response
                 _make_room(call, response, room, _OLDEST_EVENT_SIZE)
                 self._get_event(call, response, room)
@@ -76,6 +77,7 @@ class UcmaFile(DeviceFile):
                 raise self.services.unsupported(f"rdma_cm's {abi.UNSUPPORTED.get(number, number)}")
             name, fields = command.name, parse(command.request, body)
             call.name = name
+            self.services.begin(name)
             if command.least_room:
                 _make_room(call, fields.response, room, command.least_room)
             answer = command.handle(Request(self, call, fields))

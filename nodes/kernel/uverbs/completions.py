@@ -57,19 +57,31 @@ class RingCompletions:
             polled, self._count = self._count - left, left
             self._cq.note_polled(polled)
 
+    def unpoll(self) -> None:
+        """Puts back what the program has polled since the last look."""
+        self._ring.consumer = (self._next - self._count) & self._ring.mask
+
     def push(self, wc: WorkCompletion) -> bool:
         self.catch_up()
         if self._count >= self._cq.cqe:
             return False
         self._append(pack(wc))
-        self._on_push()
+        if placement := self._cq.device.placement:
+            placement.once_landed(self._show)
+        else:
+            self._show()
         return True
+
+    def _show(self) -> None:
+        if not self._cq.destroyed:
+            self._ring.producer = self._next
+            self._on_push()
 
     def _append(self, entry: bytes) -> None:
         ring = self._ring
         start = ring.at(self._next)
         ring.memory[start : start + _WC.size] = entry
-        ring.producer = self._next = (self._next + 1) & ring.mask
+        self._next = (self._next + 1) & ring.mask
         self._count += 1
 
     def _unpolled(self) -> list[bytes]:
@@ -85,6 +97,7 @@ class RingCompletions:
             self._count = 0
             for entry in compress(entries, stays):
                 self._append(entry)
+            self._ring.producer = self._next
         return stays
 
     def resized(self) -> None:
@@ -92,6 +105,7 @@ class RingCompletions:
         self._ring, self._next, self._count = Ring(self._shared, self._cq.cqe, _WC.size), 0, 0
         for entry in entries:
             self._append(entry)
+        self._ring.producer = self._next
         old.close()
 
     def close(self) -> None:

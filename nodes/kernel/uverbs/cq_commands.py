@@ -59,6 +59,8 @@ class Cq(Object[CompletionQueue]):
         return self.completions.sift(qp_num)
 
     def _notify(self) -> None:
+        if placement := self.engine.device.placement:
+            placement.settle()
         if self.channel and not self.engine.destroyed:
             self.touched = self._context.node.env.now()
             self.channel.put(self.user_handle, _EVENT.pack(self.user_handle), self.takes)
@@ -70,7 +72,7 @@ class Cq(Object[CompletionQueue]):
 
 def granted(context: Context, wanted: int, limit: int) -> int:
     """rxe rounds a queue up to what its ring holds. A strict adapter gives only what was asked."""
-    exact = context.device.adapter.strict
+    exact = context.device.strict
     return wanted if exact or not 0 < wanted <= limit else min(rounded(wanted), limit)
 
 

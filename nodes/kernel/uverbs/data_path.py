@@ -24,12 +24,11 @@ def post_send(context: Context, call: Call, data: bytes) -> None:
     if engine.state < _RTS:
         qp.sends.discard()
         raise invalid(f"{engine} cannot send while in {engine.state.name}")
-    if device.faults or device.adapter.strict or not qp.sends.bounds_queue:
+    if device.strict:
         qp.send_cq.completions.catch_up()
-        qp.sends.pull()
-        call.answer(len(data))
-    elif not isinstance(scheduler, LinuxScheduler):
-        qp.sends.pull()
+    watched = device.faults or device.buffers.active or device.buffers.stale_regions
+    if watched or not isinstance(scheduler, LinuxScheduler) or not qp.sends.fits():
+        context.services.post_for(call, qp.sends.pull)
         call.answer(len(data))
     elif not qp.sends.has_room():
         # All it can do next is to spin on its CQ, on a core that the nodes need for the answer.

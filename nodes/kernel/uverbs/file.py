@@ -72,6 +72,7 @@ class UverbsFile(DeviceFile):
             raise invalid("get_context must come first")
         if not command.destroys:
             context.device.check_present()
+        self._services.begin(command.name)
         if number & abi.EXTENDED:
             response, body, extra, room, provider_room = _extended(data, in_words, out_words)
         else:

@@ -4,12 +4,14 @@ import errno
 from typing import Any
 
 from nodes.base.path import Path
+from nodes.kernel.call import Call
 from nodes.kernel.linux.memory import is_mapped
+from nodes.kernel.pinning.address_space import AddressSpace
+from nodes.kernel.pinning.memory import ProcessMemory
 from nodes.kernel.sysfs import PORT
 from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.context import Command, Context, Object, Request, busy
 from nodes.kernel.uverbs.device_commands import check_port
-from nodes.kernel.uverbs.process_memory import ProcessMemory
 from nodes.verbs.memory import MemoryRegion, check_rights
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.provider import Stack
@@ -55,15 +57,22 @@ def alloc_pd(request: Request) -> Any:
     return abi.Handle(handle=request.context.add(Pd(request.context.device.alloc_pd())))
 
 
+def _pin(context: Context, call: Call, start: int, length: int) -> ProcessMemory:
+    scheduler = context.services.scheduler
+    process = scheduler.processes.thread(call.tid).process
+    space = process.address_space = process.address_space or AddressSpace(process, call.copier)
+    if space.before_use:
+        space.before_use()
+    origin = scheduler.origins.of(call)
+    return ProcessMemory(space, context.device, start, length, origin, scheduler.stir)
+
+
 def reg_mr(request: Request) -> Any:
     context, call, fields = request.context, request.call, request.fields
     pd, access = context.get(Pd, fields.pd_handle), fields.access_flags
     if (fields.start ^ fields.hca_va) & _PAGE_OFFSET:
         raise invalid("the region's address and its iova must have the same offset in a page")
-    process = context.services.processes.thread(call.tid).process
-    stir = context.services.scheduler.stir
-    memory = ProcessMemory(process, call.copier, fields.start, fields.length, stir)
-    check_rights(memory, access)
+    check_rights(None, access)
     if (fields.start + fields.length) >> 64:
         raise invalid(f"cannot register {fields.length} bytes at {fields.start:#x}")
     writable = bool(access & (Access.LOCAL_WRITE | Access.MW_BIND))
@@ -72,7 +81,12 @@ def reg_mr(request: Request) -> Any:
         raise VerbsError(
             errno.EFAULT, f"{fields.length} bytes at {fields.start:#x} are not all {state}"
         )
-    region = pd.engine.reg_mr(memory, access, addr=fields.hca_va)
+    memory = _pin(context, call, fields.start, fields.length)
+    try:
+        region = pd.engine.reg_mr(memory, access, addr=fields.hca_va)
+    except VerbsError:
+        memory.release()
+        raise
     return abi.RegMrResp(mr_handle=context.add(Mr(region)), lkey=region.lkey, rkey=region.rkey)
 
 

@@ -12,7 +12,7 @@ from nodes.kernel.uverbs.cq_commands import Cq, granted
 from nodes.kernel.uverbs.device_commands import check_port
 from nodes.kernel.uverbs.memory_commands import Pd, path_of
 from nodes.kernel.uverbs.qp_masks import FIELDS, Mask, check_mask
-from nodes.kernel.uverbs.receives import SGE, RingReceives
+from nodes.kernel.uverbs.receives import SGE, Refusal, RingReceives
 from nodes.kernel.uverbs.rings import MMAP_INFO
 from nodes.kernel.uverbs.sends import RingSends
 from nodes.kernel.uverbs.srq_commands import Srq
@@ -50,7 +50,7 @@ class Qp(Object[QueuePair]):
         self._pause = _FIRST_LOOK
 
     def attach_rings(self, context: Context, depth: int) -> None:
-        qp = self.engine
+        qp, self.services = self.engine, context.services
 
         def refused(error: VerbsError) -> None:
             context.services.refused("post_recv", error)
@@ -63,12 +63,13 @@ class Qp(Object[QueuePair]):
             self.receives = RingReceives(context.shared, *sizes, qp.post_recv, refused)
             qp.refill = self.refill
 
-    def pull_receives(self) -> None:
+    def pull_receives(self) -> Refusal | None:
         if self.engine.state is QpState.ERR:
             self.refill()
         elif self.receives:
             self.recv_cq.completions.catch_up()
-            self.receives.pull()
+            return self.receives.pull_or_refuse()
+        return None
 
     def refill(self) -> None:
         if self.engine.device.strict:  # there a receive keeps its slot until it has been polled

@@ -9,6 +9,8 @@ from nodes.verbs.types import RecvWR, Sge, VerbsError, invalid
 
 SGE = struct.Struct("QII")
 _WQE = struct.Struct("Q20xI8x")  # wr_id and dma.num_sge, up to the entries
+Refusal = tuple[int, VerbsError]
+"""How many receives of a post were taken, and why the next was not."""
 
 
 class RingReceives:
@@ -34,21 +36,36 @@ class RingReceives:
 
     def pull(self) -> None:
         """Posts what is new in the ring."""
-        ring = self._ring
-        end = ring.producer
+        end = self._ring.producer
         while self._next != end and self._posted < self._capacity:
-            start = ring.at(self._next)
-            self._next = (self._next + 1) & ring.mask
-            wr_id, count = _WQE.unpack_from(ring.memory, start)
-            start += _WQE.size
             try:
-                if count > self._max_sge:
-                    raise invalid(f"a receive in the ring has {count} entries")
-                entries = SGE.iter_unpack(ring.memory[start : start + count * SGE.size])
-                self._post(RecvWR(wr_id, [Sge(*entry) for entry in entries]))
-                self._posted += 1
+                self._post_next()
             except VerbsError as error:
                 self._on_error(error)
+
+    def pull_or_refuse(self) -> Refusal | None:
+        """As `pull`, for a post that has yet to return. A refused one goes back, with the rest."""
+        ring, taken = self._ring, 0
+        while (slot := self._next) != ring.producer:
+            try:
+                self._post_next()
+            except VerbsError as error:
+                ring.producer = self._next = slot
+                return taken, error
+            taken += 1
+        return None
+
+    def _post_next(self) -> None:
+        ring = self._ring
+        start = ring.at(self._next)
+        self._next = (self._next + 1) & ring.mask
+        wr_id, count = _WQE.unpack_from(ring.memory, start)
+        start += _WQE.size
+        if count > self._max_sge:
+            raise invalid(f"a receive in the ring has {count} entries")
+        entries = SGE.iter_unpack(ring.memory[start : start + count * SGE.size])
+        self._post(RecvWR(wr_id, [Sge(*entry) for entry in entries]))
+        self._posted += 1
 
     def take_one(self) -> None:
         """The engine is about to use a receive, so its slot is free again."""

@@ -86,8 +86,6 @@ class RingSends:
         self._qp = qp
         self._room = max(caps.max_send_sge * SGE.size, caps.max_inline_data, 8)
         self._ring = Ring(context.shared, caps.max_send_wr, WQE_SIZE + self._room)
-        self.bounds_queue = self._ring.mask <= caps.max_send_wr
-        """Whether the provider finds the ring full before the QP would refuse a request."""
         self._depth = max(depth, _SHALLOW)
         self._next = 0
         self._has_builders = False
@@ -121,10 +119,15 @@ class RingSends:
         start, size = start + WQE_SIZE, min(count * SGE.size, self._room & -SGE.size)
         return [Sge(*entry) for entry in SGE.iter_unpack(self._ring.memory[start : start + size])]
 
+    def fits(self) -> bool:
+        """Whether the QP would take all that is new in the ring."""
+        return self._ring.producer - self._next & self._ring.mask <= self._qp.free_send_slots
+
     def has_room(self) -> bool:
         """Whether the program has fewer requests outstanding than it said it would have."""
         ring = self._ring
-        return len(self._outstanding) + (ring.producer - self._next & ring.mask) < self._depth
+        new = ring.producer - self._next & ring.mask
+        return len(self._outstanding) + new < self._depth and new <= self._qp.free_send_slots
 
     def is_streaming(self) -> bool:
         return len(self._outstanding) >= _SHALLOW

@@ -8,7 +8,7 @@ from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.context import Command, Context, Object, Request
 from nodes.kernel.uverbs.cq_commands import Cq, granted
 from nodes.kernel.uverbs.memory_commands import Pd
-from nodes.kernel.uverbs.receives import RingReceives
+from nodes.kernel.uverbs.receives import Refusal, RingReceives
 from nodes.kernel.uverbs.rings import MMAP_INFO
 from nodes.verbs.queues.srq import SharedReceiveQueue
 from nodes.verbs.types import RecvWR, check_range, invalid
@@ -25,11 +25,12 @@ class Srq(Object[SharedReceiveQueue]):
     def attach_ring(self, context: Context) -> None:
         srq, refused = self.engine, partial(context.services.refused, "post_srq_recv")
         self.ring = RingReceives(context.shared, srq.max_wr, srq.max_sge, self._post, refused)
+        self.services = context.services
         self._objects = context.objects.values()
         srq.refill = self.ring.take_one
 
-    def pull_receives(self) -> None:
-        self.ring.pull()
+    def pull_receives(self) -> Refusal | None:
+        return self.ring.pull_or_refuse()
 
     def _post(self, wr: RecvWR) -> None:
         srq = self.engine

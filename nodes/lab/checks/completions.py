@@ -10,17 +10,15 @@ from nodes.base.env import Event
 from nodes.base.giving_up import GAVE_UP, GiveUp
 from nodes.host.node import Node
 from nodes.iwarp.cm.connection import Connection as IwarpConnection
-from nodes.lab.checks.buffers import SendBuffers
 from nodes.lab.checks.memory import Access, MemoryWatch, digest
 from nodes.lab.checks.misuse import (
-    BUFFER_IN_USE,
     COMPLETION,
     DATA,
     NOWHERE,
     Locator,
     Misuse,
     Origin,
-    python_caller,
+    python_origin,
 )
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.qp import QueuePair
@@ -81,7 +79,7 @@ class _Ledger:
 class Checks:
     """For one run, whose observer is `attach`. `close` gives what it has found."""
 
-    def __init__(self, locate: Locator = python_caller) -> None:
+    def __init__(self, locate: Locator = python_origin) -> None:
         self.locate = locate
         self.found: list[Misuse] = []
         self.deserted: list[Event] = []  # each gave-up of a QP whose peer had gone
@@ -121,7 +119,7 @@ class _Books:
         self._due = 0  # completions that should have reached a CQ
         self._overran = False
         self._streams = node.fabric == "iwarp"  # where a send completes before it arrives
-        self._buffers = SendBuffers(node, partial(self._note, BUFFER_IN_USE))
+        node.device.buffers.thorough = True
         node.device.observers.append(self)
         node.env.observers.append(self._on_event)
 
@@ -173,13 +171,12 @@ class _Books:
         origin = self._checks.locate(self._node)
         work = _Work(wqe, origin, {digest(wqe.memory)} if opcode in _SENDS else set())
         ledger.posted.append(work)
-        self._buffers.posted(qp, wqe, origin)
         if qp.state != QpState.RTS or not wqe.sends:
             work.arrived = True
         elif qp.qp_type == QpType.UD:
             self._checks.datagrams |= work.digests
         else:
-            if ledger.target and opcode not in _SENDS:
+            if ledger.target and opcode not in _SENDS and not qp.device.placement:
                 work.access = ledger.target.begin(wqe, self._node.name, origin)
             ledger.travelling.append(work)
 
@@ -196,7 +193,6 @@ class _Books:
         if work is not ledger.posted[0]:
             self._note(COMPLETION, qp, f"{name} completed before an earlier request", work.origin)
         ledger.posted.remove(work)
-        self._buffers.completed(wqe)
         work.completed = True
         if work.digests:
             work.digests.add(digest(wqe.memory))
@@ -283,7 +279,6 @@ class _Books:
         self._receives.pop(qp, None)
         if ledger := self._ledgers.pop(qp, None):
             for work in ledger.posted:
-                self._buffers.forget(work.wqe)
                 if work.access and ledger.target:
                     ledger.target.abandon(work.access)
 

@@ -41,7 +41,7 @@ class Access:
     sender: str
     origin: Origin
     target: Scatter
-    place: tuple[object, int]  # of the target
+    place: int  # of the target
     source: int  # the digest of what a WRITE carries
     seen: int = 0  # the target when last looked at: an atomic's value, or else a digest
     racy: bool = False
@@ -60,11 +60,7 @@ class Access:
         return digest(self.target) if self.writes or self.reads else _value(self.target)
 
     def overlaps(self, other: "Access") -> bool:
-        (space, start), (other_space, other_start) = self.place, other.place
-        meet = (
-            start < other_start + other.target.length and other_start < start + self.target.length
-        )
-        return space is other_space and meet
+        return -self.target.length < self.place - other.place < other.target.length
 
 
 class MemoryWatch:
@@ -74,7 +70,7 @@ class MemoryWatch:
         self._device, self._name = node.device, node.name
         self._note = complain
         self._accesses: list[Access] = []
-        self._swamped = False
+        self._swamped = bool(node.device.placement)  # whose bytes land between packets too
         node.port.observers.append(self)
 
     def before_receive(self) -> None:

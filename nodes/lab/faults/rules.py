@@ -13,11 +13,12 @@ from nodes.base.config import (
 from nodes.base.errors import InputError
 from nodes.base.units import Duration, Rate
 from nodes.link.faults.spec import Number24, PacketFault, Pattern, Positive
+from nodes.verbs.provider import CommandVerb
 from nodes.verbs.types import WcStatus
 
 Verb = Literal[
     "alloc_pd", "reg_mr", "create_cq", "req_notify_cq", "create_qp", "modify_qp", "create_srq",
-    "attach_mcast", "join_multicast",
+    "attach_mcast", "join_multicast", "alloc_mw", "rereg_mr", "init_qp_attr", CommandVerb,
     "create_ah", "post_send", "post_recv", "bind_addr", "resolve_addr", "resolve_route", "listen",
     "connect", "accept", "reject", "disconnect",
 ]  # fmt: skip

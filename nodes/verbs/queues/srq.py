@@ -80,5 +80,6 @@ class SharedReceiveQueue(FifoQueue, Resource):
             why = f"{next(qps, 'a QP')} still uses the SRQ; destroy the QP first"
             raise VerbsError(errno.EBUSY, why)
         self.destroyed = True
+        self.device.buffers.reset(self)
         self.pd.children.pop(self, None)
         self.device.srqs.discard(self)

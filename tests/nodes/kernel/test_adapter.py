@@ -31,8 +31,8 @@ def printed(document, clock="virtual"):
     ],
 )
 def test_a_strict_rule_holds_for_a_command(name, rule, forgiven, punished):
-    assert printed(case(name)) == forgiven
-    trace = succeeding(case(name, strict=True)).trace
+    assert printed(case(name, strict=False)) == forgiven
+    trace = succeeding(case(name)).trace
     assert (trace.output("node"), trace.events("strict")[0]["rule"]) == (punished, rule)
 
 

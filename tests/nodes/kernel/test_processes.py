@@ -46,8 +46,10 @@ def test_the_death_of_a_process_closes_its_connection_on_every_fabric(fabric):
 
 
 @both_clocks
-def test_a_write_to_pages_that_were_unmapped_is_refused(clock):
-    assert succeeding(case("unmapped"), clock).trace.output("node") == "status 10"
+def test_a_write_to_pages_that_were_unmapped_succeeds_and_is_misuse(clock):
+    done = run(case("unmapped"), clock)
+    assert done.trace.output("node") == "status 0"
+    assert [event["check"] for event in done.trace.events("misuse")] == ["stale-region"]
 
 
 @pytest.mark.parametrize(

@@ -124,4 +124,4 @@ async def test_unreliable_services_report_both_kinds_of_failed_copy(rdma_lab, qp
 def test_views_of_one_buffer_agree_on_where_a_byte_is():
     whole = memoryview(bytearray(100))
     part = BufferMemory(whole[30:].toreadonly()).place(5)
-    assert part[0] is whole.obj and part[1] == BufferMemory(whole).place(35)[1]
+    assert part == BufferMemory(whole).place(35) != BufferMemory(whole).place(34)

@@ -28,7 +28,7 @@ BUGS = [
     ("late_receive", "program", "RNR retry counter exceeded", "cm.rtu"),
     pytest.param("short_timeout", "program", "rdma_connect", "cm.req", marks=slow),
     pytest.param("early_free", "program", "local protection error", "rc.ack", marks=slow),
-    pytest.param("early_reuse", "data", "changed", "rc.send", marks=slow),
+    pytest.param("early_reuse", "misuse", "changed", "rc.send", marks=slow),
 ]
 
 
@@ -69,13 +69,11 @@ def test_an_exit_after_a_break_is_clean_but_an_abort_is_not():
 
 
 @slow
-def test_finds_the_two_losses_that_stock_rping_does_not_handle():
+def test_finds_the_one_loss_that_stock_rping_does_not_handle():
     line = stock("rping -a {server} -C 1 -V")
     found = explore(pair(f"{line} -s", f"{line} -c"), Space(races=False))
     assert found.complete and found.runs == found.frames + 1
     assert {failure.kind: failure.faults for failure in found.failures} == {
-        # The client fills its send buffer again on the server's answer, not on its completion.
-        "data": ["drop rc.ack from=server nth=1"],
         # The client exits without waiting for DISCONNECTED, so nobody repeats the DREQ.
         "hang": ["drop cm.dreq from=client nth=1"],
     }

@@ -1,0 +1,1 @@
+"""A region keeps the pages that it was registered with, whatever its program maps there later."""

@@ -1,0 +1,307 @@
+"""The check `buffer-in-use`: a program changes or unmaps a buffer that the adapter still owns.
+
+A buffer's digest is taken at its post, and compared once, at the last moment at which a change can
+only be the program's mistake. That is just before the adapter writes there, or before the program
+can learn that the request is done. A request that fails or is discarded is never judged.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from zlib_ng.zlib_ng import crc32
+
+from nodes.verbs.memory import Memory, MemoryFault
+from nodes.verbs.misuse.callers import Caller
+from nodes.verbs.misuse.intervals import Entry, Intervals
+from nodes.verbs.misuse.report import Origin
+from nodes.verbs.types import Opcode, RecvWR, Sge, WcStatus, WorkCompletion
+
+if TYPE_CHECKING:
+    from nodes.verbs.device import Device
+    from nodes.verbs.qp import QueuePair
+    from nodes.verbs.queues.send import SendWqe
+
+# Where speed matters, a device watches only so many requests and bytes.
+_REQUESTS, _BYTES = 1000, 32 << 20
+_LARGEST = 16 << 20
+_INLINE_KEPT = 16
+
+_Part = tuple[Memory, int, int]  # with an offset and a length
+
+
+@dataclass(eq=False, slots=True)
+class _Loan:
+    """The buffer of one request."""
+
+    watch: BufferWatch
+    owner: object  # its QP or SRQ
+    wr_id: int
+    address: int
+    parts: list[_Part]
+    origin: Origin
+    wqe: SendWqe | None  # a receive has none
+    digest: int | None = None
+    entries: Sequence[Entry[_Loan]] = ()  # none once it is no longer watched
+    unmapped: Origin | None = None
+    harmless_at: int | None = None  # it has reached the peer, after so many retransmissions
+
+    @property
+    def name(self) -> str:
+        return Opcode(self.wqe.wr.opcode).name if self.wqe else "receive"
+
+    def contents(self) -> Iterator[bytes]:
+        for memory, offset, length in self.parts:
+            yield bytes(memory.read(offset, length))
+
+
+def _digest(parts: list[_Part]) -> int | None:
+    digest = 0
+    try:
+        for memory, offset, length in parts:
+            digest = crc32(memory.read(offset, length), digest)
+    except MemoryFault:
+        return None
+    return digest
+
+
+def _ranges(parts: list[_Part]) -> list[tuple[int, int]]:
+    return [(start := memory.place(offset), start + length) for memory, offset, length in parts]
+
+
+@dataclass(eq=False, slots=True)
+class _Posted:
+    """The receives that have one and the same buffer."""
+
+    entries: list[Entry[None]]
+    loan: _Loan
+    count: int = 1
+
+
+class BufferWatch:
+    """One device's, whose observer it is."""
+
+    def __init__(self, device: Device) -> None:
+        self.active = False
+        self.thorough = False
+        """Whether it watches every request."""
+        self.locate: Callable[[], Origin] = Caller
+        """Says who is posting. The kernel sets it while it posts for a command."""
+        self.stale_regions = 0
+        """While there are any, a post may have to be located even if nothing is watched."""
+        self.neighbours: Mapping[str, Device] = {}
+        """By address, the lab's devices that are in this process."""
+        self._device = device
+        self._requests, self._bytes = _REQUESTS, _BYTES
+        self._clear()
+
+    def _clear(self) -> None:
+        self._watched: Intervals[_Loan] = Intervals()
+        self._sends: dict[SendWqe, _Loan] = {}
+        self._receives: dict[tuple[object, Sequence[Sge]], _Posted] = {}
+        self._receiving: Intervals[None] = Intervals()
+        self._inline: deque[bytes] = deque(maxlen=_INLINE_KEPT)
+        self._travelling: dict[QueuePair, deque[_Loan]] = {}  # the sends of ours
+        self._coming: dict[QueuePair, deque[_Loan]] = {}  # and those of our peers
+        self._hearing = False
+
+    def start(self) -> None:
+        if not self.active and self._device.misuses.wants("buffer-in-use"):
+            self.active = True
+            self._device.observers = [*self._device.observers, self]
+            for region in self._device.regions.values():
+                region.memory.tell_of_writes(self.writing)
+
+    def _spend(self) -> None:
+        self._requests -= 1
+        if self._requests < 0 and not self.thorough:
+            self.active, device = False, self._device
+            device.observers = [other for other in device.observers if other is not self]
+            for region in device.regions.values():
+                region.memory.tell_of_writes(None)
+            for loan in self._sends.values():
+                loan.entries = ()
+            self._clear()
+
+    # Posts
+
+    def _lend(
+        self, owner: object, wr_id: int, sges: Sequence[Sge], wqe: SendWqe | None = None
+    ) -> _Loan | None:
+        parts = []
+        for sge in sges:
+            if sge.length:
+                region = self._device.regions.get(sge.lkey)
+                if not (region and region.memory.watchable and region.holds(sge.addr, sge.length)):
+                    return None
+                parts.append((region.memory, sge.addr - region.origin, sge.length))
+        if not parts:
+            return None
+        return _Loan(self, owner, wr_id, sges[0].addr, parts, self.locate(), wqe)
+
+    def _watch(self, loan: _Loan, ranges: list[tuple[int, int]]) -> None:
+        size = sum([end - start for start, end in ranges])
+        if size <= _LARGEST and (self.thorough or size <= self._bytes):
+            self._bytes -= size
+            loan.digest = _digest(loan.parts)
+            loan.entries = [self._watched.add(start, end, loan) for start, end in ranges]
+
+    def _release(self, loan: _Loan) -> None:
+        for entry in loan.entries:
+            self._watched.remove(entry)
+        loan.entries = ()
+
+    def _share(self, ranges: list[tuple[int, int]]) -> bool:
+        """A receive's buffer that serves another request too is the program's to fill."""
+        shared = [span for span in ranges if self._receiving.overlapping(*span)]
+        for span in shared:
+            for *_, loan in self._watched.overlapping(*span):
+                if not loan.wqe:
+                    self._release(loan)
+        return bool(shared)
+
+    def posted_send(self, qp: QueuePair, wqe: SendWqe) -> None:
+        if not wqe.memory.regions:  # inline data has been copied
+            if wqe.memory.length and not (wqe.fetches or wqe.status):
+                self._inline.append(bytes(wqe.memory.read(0, wqe.memory.length)))
+        elif loan := self._lend(qp, wqe.wr.wr_id, wqe.wr.sg_list, wqe):
+            self._share(ranges := _ranges(loan.parts))
+            self._watch(loan, ranges)
+            self._sends[wqe] = loan
+            if not wqe.fetches:
+                self._travelling.setdefault(qp, deque()).append(loan)
+                if (peer := self._peer(qp)) and peer.device.buffers.active:
+                    peer.device.buffers._coming.setdefault(qp, deque()).append(loan)
+        self._spend()
+
+    def posted_recv(self, owner: object, slot: RecvWR) -> None:
+        if posted := self._receives.get((owner, slot.sg_list)):
+            posted.count += 1
+            self._release(posted.loan)
+        elif loan := self._lend(owner, slot.wr_id, slot.sg_list):
+            if not self._share(ranges := _ranges(loan.parts)):
+                self._watch(loan, ranges)
+            entries = [self._receiving.add(start, end, None) for start, end in ranges]
+            self._receives[owner, slot.sg_list] = _Posted(entries, loan)
+
+    # Ends
+
+    def completed_send(self, qp: QueuePair, wqe: SendWqe, status: WcStatus) -> None:
+        if loan := self._sends.pop(wqe, None):
+            if not status:
+                self._judge(loan)
+            self._release(loan)
+            peer = self._peer(qp)
+            for queues in (self._travelling, peer.device.buffers._coming if peer else {}):
+                if (queue := queues.get(qp)) and queue[0] is loan:
+                    queue.popleft()
+
+    def completed_recv(self, qp: QueuePair, slot: RecvWR, wc: WorkCompletion) -> None:
+        if posted := self._receives.get(key := (qp.srq or qp, tuple(slot.sg_list))):
+            posted.count -= 1
+            if not posted.count:
+                self._forget(key)
+        if not wc.status:
+            self._hear()
+            self._spend()
+
+    def _forget(self, key: tuple[object, Sequence[Sge]]) -> None:
+        posted = self._receives.pop(key)
+        self._release(posted.loan)
+        for entry in posted.entries:
+            self._receiving.remove(entry)
+
+    def reset(self, owner: object) -> None:
+        for wqe in [wqe for wqe, loan in self._sends.items() if loan.owner is owner]:
+            self._release(self._sends.pop(wqe))
+        for key in [key for key in self._receives if key[0] is owner]:
+            self._forget(key)
+
+    # What happens to memory
+
+    def writing(self, memory: Memory, offset: int, length: int) -> None:
+        """The adapter is about to write there."""
+        if self._watched:
+            start = memory.place(offset)
+            for *_, loan in self._watched.overlapping(start, start + length):
+                self._judge(loan)
+                self._release(loan)
+        self._hear()
+
+    def unmapping(self, start: int, end: int, origin: Origin) -> None:
+        for *_, loan in self._watched.overlapping(start, end):
+            loan.unmapped = loan.unmapped or origin
+
+    def poster_of(self, memory: Memory, offset: int) -> tuple[str, Origin] | None:
+        """The name and the origin of a request that has those bytes as its buffer or its target."""
+        for loan in (*self._sends.values(), *(posted.loan for posted in self._receives.values())):
+            aimed_at = loan.wqe and self._device.grant(loan.wqe.wr.rkey)
+            holds = (m is memory and at <= offset < at + length for m, at, length in loan.parts)
+            if (aimed_at and aimed_at.memory is memory) or any(holds):
+                return loan.name, loan.origin
+        return None
+
+    # An answer shows that a send is done, even while its ACK is missing
+
+    def _peer(self, qp: QueuePair) -> QueuePair | None:
+        device = self.neighbours.get(qp.attr.ah.address) if qp.has_peer and qp.attr.ah else None
+        return device.qps.get(qp.attr.dest_qp_num) if device else None
+
+    def _hear(self) -> None:
+        if not self.neighbours:
+            self._heard()
+        elif not self._hearing and (self._travelling or self._coming):
+            self._hearing = True
+            self._device.env.soon(self._heard)  # once the responder has counted the packet
+
+    def _heard(self) -> None:
+        self._hearing = False
+        for _, loan in self._arrivals(self._travelling):
+            self._judge(loan)
+            self._release(loan)
+        for qp, loan in self._arrivals(self._coming):  # which our program may tell of, as by TCP
+            loan.watch._judge(loan)
+            loan.harmless_at = qp.counters["retransmitted_psns"]
+
+    def _arrivals(self, queues: dict[QueuePair, deque[_Loan]]) -> Iterator[tuple[QueuePair, _Loan]]:
+        """Takes out the sends that may have reached their peer."""
+        for qp, queue in list(queues.items()):
+            peer = self._peer(qp)
+            awaits = getattr(peer.transport, "awaits", None) if peer else None
+            while queue:
+                if (loan := queue[0]).entries and awaits and loan.wqe and awaits(loan.wqe.end - 1):
+                    break
+                yield qp, queue.popleft()
+            else:
+                del queues[qp]
+
+    # The verdict
+
+    def _judge(self, loan: _Loan) -> None:
+        if not loan.entries or loan.digest is None:
+            return
+        counters = getattr(loan.owner, "counters", None)
+        if counters is not None and loan.harmless_at == counters["retransmitted_psns"]:
+            return
+        if not loan.unmapped:
+            if _digest(loan.parts) in (loan.digest, None):
+                return
+            # Inline data does not say where it was taken from.
+            sent = (data in part for part in loan.contents() for data in self._inline)
+            if not loan.wqe and any(sent):
+                return
+        self._release(loan)
+        if self._device.misuses.wants("buffer-in-use"):
+            size = sum(length for *_, length in loan.parts)
+            stacks = [loan.origin.stack(f"posted the {loan.name}")]
+            stacks += [loan.unmapped.stack("unmapped it")] if loan.unmapped else []
+            self._device.misuses.report(
+                "buffer-in-use",
+                f"the buffer of the {loan.name} with wr_id {loan.wr_id!r} on {loan.owner} "
+                f"({size} bytes at {loan.address:#x}) "
+                f"was {'unmapped' if loan.unmapped else 'changed'} before it completed",
+                *stacks,
+            )

@@ -1,0 +1,92 @@
+"""A buffer belongs to the adapter from its post to its completion, in a Python program too."""
+
+import linecache
+
+import pytest
+import trio
+
+from nodes.api import Access, Opcode, RecvWR, SendFlags, SendWR
+from nodes.lab import open_lab, run_virtually
+from tests.support.pairs import pair
+
+LOST = "drop rc.send,rc.write from=client nth=1"
+UNACKNOWLEDGED = "drop rc.ack from=server nth=1"
+
+
+def misuses(program, rule=None, prepare=lambda connection: connection.post_receives()):
+    async def main():
+        async with open_lab() as lab:
+            passive, active = await pair(lab, prepare)
+            if rule:
+                lab.fault(rule)
+            await program(passive, active)
+            await trio.sleep(5)
+            return lab.trace.events("misuse")
+
+    return run_virtually(main, 1)
+
+
+def changing(opcode, flags=SendFlags.SIGNALED, by_the_peer=False, answer=False, wait=0.001):
+    """Changes the buffer's last byte some time after the post."""
+
+    async def program(passive, active):
+        target = passive.register(4, Access.ALL)
+        source = active.register(bytearray(b"0000"), Access.ALL)
+        flag = active.register(1, Access.ALL)
+        active.qp.post_send(SendWR(7, opcode, [source.sge()], flags, target.addr, target.rkey))
+        await trio.sleep(wait)
+        if answer:
+            await passive.write(b"1", flag.addr, flag.rkey)
+        if by_the_peer:
+            await passive.write(b"1", source.addr + 3, source.rkey)
+        else:
+            source.view[3:] = b"1"
+
+    return program
+
+
+@pytest.mark.parametrize("flags", [SendFlags.SIGNALED, 0])
+@pytest.mark.parametrize("rule", [LOST, UNACKNOWLEDGED])
+@pytest.mark.parametrize("opcode", [Opcode.SEND, Opcode.RDMA_WRITE])
+def test_a_change_before_the_completion_is_caught_and_names_the_request(opcode, rule, flags):
+    (misuse,) = misuses(changing(opcode, flags), rule)
+    request = f"{opcode.name} with wr_id 7 on QP 0x11"
+    assert misuse["why"].startswith(f"buffer-in-use: the buffer of the {request} (4 bytes at 0x")
+    assert (misuse["check"], misuse["node"]) == ("buffer-in-use", "client")
+    file, line = misuse["locations"][0].split(":")
+    assert file == "test_buffers.py"
+    assert "active.qp.post_send(" in linecache.getline(__file__, int(line))
+
+
+def test_a_change_after_the_completion_is_allowed():
+    assert misuses(changing(Opcode.SEND)) == []
+
+
+def test_inline_data_may_change_at_once():
+    assert misuses(changing(Opcode.SEND, SendFlags.INLINE), LOST) == []
+
+
+def test_what_the_adapter_writes_into_the_buffer_is_not_the_programs_change():
+    assert misuses(changing(Opcode.SEND, by_the_peer=True), UNACKNOWLEDGED) == []
+
+
+def test_an_answer_frees_a_buffer_only_if_the_message_has_arrived():
+    assert misuses(changing(Opcode.SEND, answer=True), UNACKNOWLEDGED) == []
+    assert len(misuses(changing(Opcode.SEND, answer=True), LOST)) == 1
+
+
+def test_a_message_that_has_arrived_may_change_while_its_ack_is_on_the_way():
+    assert misuses(changing(Opcode.SEND, wait=7e-6)) == []
+    assert len(misuses(changing(Opcode.SEND, wait=3e-6))) == 1
+
+
+@pytest.mark.parametrize(("posts", "reports"), [(1, 1), (2, 0)])
+def test_a_receives_buffer_may_change_only_if_it_is_shared(posts, reports):
+    async def program(passive, active):
+        inbox = passive.register(8, Access.ALL)
+        for _ in range(posts):
+            passive.qp.post_recv(RecvWR(1, [inbox.sge()]))
+        inbox.view[:1] = b"x"
+        await active.send(b"hello")
+
+    assert len(misuses(program, prepare=lambda connection: None)) == reports
