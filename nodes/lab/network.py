@@ -152,7 +152,8 @@ class Network:
         clock = self.clock
         if not clock.virtual:
             return None
-        return Tracer(Timers(clock.now, clock.heap), clock.epoch_ns, loopback_block)
+        timers = Timers(clock.now, clock.heap)
+        return Tracer(timers, clock.epoch_ns, loopback_block, has_rates=bool(self.timed))
 
     def _write(self, block: bytes, nodes: list[str]) -> None:
         for name in (TRACE, *node_captures(self.options, nodes)):

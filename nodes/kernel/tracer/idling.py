@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from math import isqrt
 from typing import NamedTuple
 
+from nodes.base.env import Env
 from nodes.base.timers import SECOND, US
 
 GIVE_UP = 120 * SECOND
@@ -20,6 +21,7 @@ _FRACTION = 64  # of the time so far, so that a timeout is overshot by little
 # A hold is at most the geometric mean of the time so far and one of these.
 _ONLY_CLOCKS, _NO_CLOCKS, _TIMED, _ONLY_POLLS = 16, 250, 4 * US, 64 * US
 _QUICKEST_POLL, _SLOWEST_POLL, _POLL_FRACTION = 250, 8 * US, 1 << 13
+_UNHURRIED, _MOST_HASTE, _PACKETS_IN_A_STEP = 4096, 128, 8
 
 
 class Idle(NamedTuple):
@@ -66,3 +68,26 @@ class Streak:
         each = min(_QUICKEST_POLL + spun // _POLL_FRACTION, _SLOWEST_POLL)
         self.free_polls = min(spun + made * each, isqrt(spun * _ONLY_POLLS)) // each
         return None if now - self._clock_read > GIVE_UP else made * each
+
+
+class Haste:
+    """For a benchmark that works until its alarm rings, which would take millions of calls."""
+
+    def __init__(self, env: Env, program: str) -> None:
+        self._env, self._program = env, program
+        self._steps, self._sent = 0, env.counters["tx_packets"]
+
+    def factor(self) -> int:
+        """For the cost of a call, by the work that has been done so far."""
+        sent, self._sent = self._sent, self._env.counters["tx_packets"]
+        steps = 1 + (self._sent - sent) // _PACKETS_IN_A_STEP
+        self._steps += steps
+        if self._steps < _UNHURRIED:
+            return 1
+        if self._steps - steps < _UNHURRIED:
+            why = (
+                f"{self._program} works until its alarm rings, so its calls take ever more lab "
+                "time, and its own figures are too slow; a [network] table keeps them true"
+            )
+            self._env.log("kernel", "note", why=why)
+        return min(steps, _MOST_HASTE) * min((self._steps // _UNHURRIED) ** 2, _MOST_HASTE)

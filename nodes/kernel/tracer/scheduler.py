@@ -130,6 +130,8 @@ class LabScheduler(Scheduler):
     def hold(self, thread: Tracee, idle: Idle | None) -> None:
         cost, thread.unpaid = _LEAST_COST + self.chance.getrandbits(_COST_BITS), 0
         if idle is None:
+            if thread.process.haste:
+                cost *= thread.process.haste.factor()
             thread.streak, thread.progressed = None, True
             thread.process.cpu += cost
             self.tracer.ready(thread, cost)

@@ -17,7 +17,7 @@ from nodes.kernel.linux.ptrace import Gone, Registers
 from nodes.kernel.linux.syscalls import architecture
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.scheduler import Wait
-from nodes.kernel.tracer.idling import Idle, Streak
+from nodes.kernel.tracer.idling import Haste, Idle, Streak
 
 if TYPE_CHECKING:
     from nodes.kernel.tracer.scheduler import LabScheduler
@@ -39,6 +39,7 @@ class TracedProcess(Process):
         self.on_end: list[Callback] = []
         self.cpu = self.cpu_step = 0  # the lab time that its calls have taken, and its last step
         self.spin_loops: frozenset[int] = frozenset()  # the code of loops that proved to be waits
+        self.haste: Haste | None = None
         self.zombies: list[int] = []
         self.stopping = False  # by SIGSTOP
 

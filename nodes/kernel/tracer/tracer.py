@@ -40,12 +40,17 @@ class Tracer:
     """One for each lab, since a program on one node can wake one on another, through TCP."""
 
     def __init__(
-        self, timers: Timers, epoch_ns: int, reserve: Callable[[], AbstractContextManager[str]]
+        self,
+        timers: Timers,
+        epoch_ns: int,
+        reserve: Callable[[], AbstractContextManager[str]],
+        has_rates: bool,
     ) -> None:
         """`reserve` gives a block of loopback addresses that no other run uses."""
         self.now, self.heap, self.epoch_ns = timers.now, timers.heap, epoch_ns
         self._reserve, self._held = reserve, ExitStack()
         self.real_block = ""
+        self.has_rates = has_rates  # so that what programs measure means something
         self.commands: list[LabScheduler] = []
         self.threads: dict[int, Tracee] = {}
         self.ids, self.futexes = Identities(), Futexes()

@@ -9,13 +9,16 @@ from functools import partial
 
 from nodes.base.timers import SECOND, US
 from nodes.kernel.descriptors import Descriptors, Pipe
+from nodes.kernel.linux import procfs
 from nodes.kernel.linux.posix_timers import posix_timer
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.tracer.calls.clocks import ABSOLUTE, PAIR, pack_time, read_time
+from nodes.kernel.tracer.idling import Haste
 from nodes.kernel.tracer.scheduler import LabScheduler
 from nodes.kernel.tracer.tracee import TracedCall, TracedProcess
 
 _ALARM = -1  # beside the numbers of a process's POSIX timers
+_LONGEST_BENCHMARK = 10 * SECOND
 _COUNT = struct.Struct("Q")
 
 
@@ -87,6 +90,7 @@ class Timers:
             if not process.alive:
                 return False
             if number == _ALARM:
+                process.haste = None
                 signals.signal_now(process, signal.SIGALRM)
             elif (real := posix_timer(process.pid, number)) and real.expire():
                 signals.sent(process, real.signal)
@@ -101,16 +105,25 @@ class Timers:
             process.on_end.append(timer.timer.stop)
         return self._signalling[process, number]
 
+    def _note_alarm(self, call: TracedCall, timer: _Timer) -> None:
+        """One that is not caught, or is far off, is a watchdog, and must not come sooner."""
+        ends_work = 0 < timer.left() <= _LONGEST_BENCHMARK and not self._scheduler.tracer.has_rates
+        hurries = ends_work and procfs.catches(call.tid, signal.SIGALRM)
+        process = call.thread.process
+        process.haste = Haste(self._scheduler.env, process.name) if hurries else None
+
     def alarm(self, call: TracedCall) -> None:
         timer = self._signaller(call.thread.process, _ALARM)
         left = timer.left()
         timer.set((call.args[0] & 0xFFFFFFFF) * SECOND, 0)
+        self._note_alarm(call, timer)
         call.answer(max(round(left / SECOND), 1) if left else 0)
 
     def itimer(self, call: TracedCall) -> None:
         timer = self._signaller(call.thread.process, _ALARM)
         if call.name == "setitimer":
             self._set(call, timer, 0, 0, US)
+            self._note_alarm(call, timer)
         else:
             call.write(call.args[1], timer.state(US))
             call.answer()
