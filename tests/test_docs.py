@@ -47,6 +47,26 @@ def test_the_commands_and_code_work(page, tmp_path):
         assert done.returncode == 0, f"{code}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
 
 
+@pytest.mark.slow
+def test_the_readme_opens_with_a_true_report(tmp_path):
+    need_compiler()
+    (_, program), (_, session) = BLOCK.findall(PAGES[0].read_text())[:2]
+    (tmp_path / FILE.match(program)[1]).write_text(program)
+    command, _, report = session.removeprefix("$ ").partition("\n")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        command,
+        shell=True,
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert done.returncode == 1
+    assert doctest.OutputChecker().check_output(report, done.stderr, doctest.ELLIPSIS), done.stderr
+
+
 def sessions(page):
     return [code for language, code in BLOCK.findall(page.read_text()) if language == "pycon"]
 

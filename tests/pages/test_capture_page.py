@@ -296,7 +296,7 @@ def test_without_packets_a_page_has_its_events_and_only_a_success_is_green(visit
 def test_threads_calls_a_preemption_and_a_misuse_stand_on_the_ladder(visit, tmp_path):
     rc = Rc().connect()
     (tmp_path / "one.pcap").write_bytes(pcap(rc.tap.records))
-    stack = stack_of("armed CQ 3", "app", 2, (Frame("arm", "/src/app.c", 12),))
+    stack = stack_of("armed CQ 3", "app", 2, (Frame("arm", "app.c:12", "/src/app.c", 12),))
     calls = [{"event": "call", "call": "poll_cq", "thread": 1 + n % 2} for n in range(600)]
     calls[300] = {"event": "preempted", "call": "poll_cq", "thread": 2, "why": "preempt a nth=150"}
     calls[304] = {"event": "misuse", "check": "missed-completion", "thread": 2}

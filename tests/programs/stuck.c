@@ -257,6 +257,41 @@ static void flushes(void)
 	ibv_poll_cq(cq, 1, &wc);
 }
 
+/* A bad send gives an error, and then receives are flushed between refused calls. */
+static void overflows(void)
+{
+	struct ibv_qp *qp = new_qp(new_cq());
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RTR, .path_mtu = IBV_MTU_1024, .dest_qp_num = qp->qp_num,
+				    .ah_attr = { .is_global = 1, .port_num = 1 } };
+	struct ibv_send_wr wr = { .opcode = IBV_WR_SEND, .num_sge = 1, .sg_list = &(struct ibv_sge){ 8, 8, 0xbad } }, *bad;
+
+	MUST(!ibv_query_gid(pd->context, 1, 0, &attr.ah_attr.grh.dgid));
+	MUST(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+			    IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+	attr.qp_state = IBV_QPS_RTS;
+	MUST(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+			    IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
+	MUST(!ibv_post_send(qp, &wr, &bad));
+	usleep(1000);
+	for (int i = 0; i < 2; i++) {
+		flush(qp, 512);
+		ibv_create_cq(pd->context, -1, NULL, NULL, 0);
+	}
+}
+
+static void *failing_job(void *unused)
+{
+	volatile int job = 12;
+	assert(!job);
+	return unused;
+}
+
+static void worker(void)
+{
+	start(sleeper, NULL);
+	start(failing_job, NULL);
+}
+
 int main(int argc, char **argv)
 {
 	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
@@ -266,6 +301,6 @@ int main(int argc, char **argv)
 	CASE(crash); CASE(jump); CASE(asserts); CASE(exits); CASE(spins); CASE(undrained);
 	CASE(patient); CASE(unarmed); CASE(solicited); CASE(lazy); CASE(helped); CASE(idle);
 	CASE(unacked_cq); CASE(acked_late); CASE(unacked_async); CASE(unacked_cm); CASE(leaks);
-	CASE(flushes);
+	CASE(flushes); CASE(overflows); CASE(worker);
 	return 9;
 }

@@ -71,16 +71,28 @@ def need_compiler():
     return need("gcc")
 
 
+def _source(name):
+    return next(PROGRAMS.glob(f"{name}.c*"))
+
+
+def place(name, mark):
+    """The line of a test program that has this comment, as in "stuck.c:12"."""
+    lines = enumerate(_source(name).read_text().splitlines(), 1)
+    (number,) = (number for number, line in lines if f"/* {mark} */" in line)
+    return f"{_source(name).name}:{number}"
+
+
 @cache
-def compiled(name, static=False, debug=False):
-    gcc = need_compiler()
-    built = _build_folder() / ("static" if static else "") / name
+def compiled(name, static=False, debug=False, level=1):
+    gcc, source = need_compiler(), _source(name)
+    gcc = need("g++") if source.suffix == ".cc" else gcc
+    built = _build_folder() / f"{static:d}{debug:d}{level}" / name
     built.parent.mkdir(exist_ok=True)
     libraries = ["-lrdmacm", "-libverbs"]
     if static:
         providers = [max(Path("/usr/lib").glob("*/librxe-rdmav*.a"))]
         libraries = [*STATIC, *providers, *libraries, "-lnl-route-3", "-lnl-3"]
-    command = [gcc, "-O1", "-Wall", "-Werror", "-o", built, PROGRAMS / f"{name}.c"]
+    command = [gcc, f"-O{level}", "-Wall", "-Werror", "-o", built, source]
     command.append("-g" if debug else "-s")
     subprocess.run([*command, *libraries], check=True, timeout=120, capture_output=True)
     return str(built)

@@ -19,6 +19,7 @@ from nodes.kernel.linux.syscalls import syscall
 from nodes.kernel.processes import Thread
 from nodes.kernel.scheduler import Scheduler
 from nodes.kernel.tracer.tracee import Tracee
+from nodes.kernel.uverbs.shims import RETURNED
 
 # Selects the failing frame. A gdb without Python stays in the innermost.
 _SELECT = """
@@ -95,6 +96,10 @@ def _leave_stopped(thread: Tracee) -> None:
         thread.await_stop()
     regs = ptrace.registers(thread.tid)
     regs.orig_rax = -1
+    if thread.call and regs.rip == thread.call.regs.rip and regs.r9 == RETURNED.lowest:
+        # gdb could not find its way out of a shim.
+        regs.rip = int.from_bytes(thread.call.read(regs.rsp, 8), "little") - 1
+        regs.rsp += 8
     ptrace.set_registers(thread.tid, regs)
     syscall("tgkill", thread.process.pid, thread.tid, signal.SIGSTOP)
     ptrace.request(ptrace.DETACH, thread.tid)
