@@ -1,6 +1,7 @@
 """Where a thread of a program stood, as reports and result.json give it."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 import msgspec
 
@@ -32,7 +33,9 @@ class Stack(msgspec.Struct, frozen=True, omit_defaults=True):
     def frame_lines(self) -> list[str]:
         """Of the system's frames at the top, only the one that the program called."""
         own = next((n for n, frame in enumerate(self.frames) if not frame.system), 0)
-        return [f"    {frame}" for frame in self.frames[max(own - 1, 0) :]]
+        runs = groupby(self.frames[max(own - 1, 0) :])  # of a recursion
+        counted = ((frame, len(list(run))) for frame, run in runs)
+        return [f"    {frame}" + (f" (x{n})" if n > 1 else "") for frame, n in counted]
 
 
 def stack_of(what: str, program: str, thread: int, frames: tuple[Frame, ...]) -> Stack:

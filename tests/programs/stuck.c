@@ -80,6 +80,14 @@ static void jump(void)
 	puts("back");
 }
 
+static int descend(int depth)
+{
+	volatile char room[10000] = { 1 };
+	return depth < 0 ? 0 : descend(depth + 1) + room[0]; /* descend */
+}
+
+static void recurses(void) { descend(0); }
+
 static void asserts(void)
 {
 	volatile int credits = -3;
@@ -301,6 +309,6 @@ int main(int argc, char **argv)
 	CASE(crash); CASE(jump); CASE(asserts); CASE(exits); CASE(spins); CASE(undrained);
 	CASE(patient); CASE(unarmed); CASE(solicited); CASE(lazy); CASE(helped); CASE(idle);
 	CASE(unacked_cq); CASE(acked_late); CASE(unacked_async); CASE(unacked_cm); CASE(leaks);
-	CASE(flushes); CASE(overflows); CASE(worker);
+	CASE(flushes); CASE(overflows); CASE(worker); CASE(recurses);
 	return 9;
 }

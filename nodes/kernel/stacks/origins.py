@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nodes.base.stacks import Stack, stack_of
 from nodes.kernel.call import Call
 from nodes.kernel.linux import procfs, ptrace
-from nodes.kernel.linux.memory import Copier
+from nodes.kernel.linux.memory import PAGE, Copier
 from nodes.kernel.linux.ptrace import Registers
 from nodes.kernel.processes import Process, ProcessTable, Thread
 
@@ -65,7 +65,7 @@ class Origins:
         if depth > NEAR or not (image := self._images.get(thread.process)):
             image = self._images[thread.process] = image_of(thread.tid)
         pointer = registers[0] if isinstance(registers, tuple) else registers.rsp
-        memory = self._copier.read_some(thread.tid, pointer, depth)
+        memory = _read_stack(self._copier, thread.tid, pointer, depth)
         return Origin(thread.number, image, registers, memory)
 
     def _pointers_of(self, call: Call) -> tuple[int, int]:
@@ -79,10 +79,20 @@ class Origins:
         return pointers
 
 
+def _read_stack(copier: Copier, tid: int, pointer: int, depth: int) -> bytes:
+    """After an overflow, the pointer lies below what is mapped."""
+    memory, skipped = copier.read_some(tid, pointer, depth), -pointer % PAGE
+    while pointer and not memory and skipped < depth:
+        if found := copier.read_some(tid, pointer + skipped, depth):
+            return bytes(skipped) + found
+        skipped += PAGE
+    return memory
+
+
 def capture(tid: int, number: int, copier: Copier) -> Origin:
     """For the tracer of a thread that has stopped."""
     regs = ptrace.registers(tid)
-    return Origin(number, image_of(tid), regs, copier.read_some(tid, regs.rsp, WHOLE))
+    return Origin(number, image_of(tid), regs, _read_stack(copier, tid, regs.rsp, WHOLE))
 
 
 def image_of(tid: int) -> Image:

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 import drgn
@@ -26,7 +27,7 @@ _PROLOGUE = re.compile(
 )
 _WORD = struct.Struct("Q")
 _KEPT = "rbx", "rbp", "r12", "r13", "r14", "r15"  # across a call
-_MOST_FRAMES = 64
+_MOST_FRAMES = 48
 
 
 class _Binary(NamedTuple):
@@ -103,9 +104,10 @@ class _Unwinder:
         self._start, self._memory = regs.rsp, memory
         frames: list[Frame] = []
         following: Registers | None = regs
-        with suppress(drgn.FaultError):
-            while following and len(frames) < _MOST_FRAMES:
-                following = self._follow(following, frames)
+        with suppress(Exception):  # as drgn raises for debug information that it cannot read
+            for _ in range(_MOST_FRAMES):
+                if following and len(frames) < _MOST_FRAMES:
+                    following = self._follow(following, frames)
         return _trimmed(frames[:_MOST_FRAMES])
 
     def _follow(self, regs: Registers, frames: list[Frame]) -> Registers | None:
@@ -113,13 +115,19 @@ class _Unwinder:
         trace = self._program.stack_trace(
             drgn.Object.from_bytes_(self._program, self._type, bytes(regs))
         )
-        inlined, known = 0, [frame for frame in trace if "rip" in frame.registers()]
+        inlined, known = (
+            0,
+            [frame for frame in islice(trace, _MOST_FRAMES) if "rip" in frame.registers()],
+        )
         for number, frame in enumerate(known):
             pc = frame.pc - (not frame.interrupted)
             if not (binary := self._binary(pc)):
                 # A call through a bad pointer has left its return address on top.
-                is_first = not (number or frames) and self._binary(self._word(regs.rsp))
-                return self._caller(_registers(frame), 0) if is_first else None
+                if not (number or frames) and self._binary(self._word(regs.rsp)):
+                    return self._caller(_registers(frame), 0)
+                if frames or frame is known[-1]:
+                    return None
+                continue  # the vDSO and most code that is made at run time have frame pointers
             if binary not in self._loaded:
                 self._load(binary)
                 return _registers(frame, pc)

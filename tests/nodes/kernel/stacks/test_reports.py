@@ -62,6 +62,12 @@ def test_the_other_threads_stand_beside_it_and_alike_ones_are_folded():
     assert own(pool) == at("pause")
 
 
+@both_clocks
+def test_a_stack_that_has_overflowed_can_be_read(clock):
+    (stack,) = run(case("recurses"), clock).result.problem_details[0].stacks
+    assert stack.frame_lines()[-1].startswith(f"    descend at {at('descend')[0]} (x")
+
+
 def test_a_status_that_main_returned_is_called_that():
     (stack,) = run(case("unknown")).result.problem_details[0].stacks
     assert stack.title == "stuck exited with status 9, which main returned"
@@ -121,7 +127,7 @@ def test_a_cq_that_was_never_armed_misses_its_completion():
 
 def test_a_daemon_is_checked_and_shown_only_if_the_run_is_stuck():
     daemon = {"command": case("undrained")["nodes"]["node"]["command"], "daemon": True}
-    done = run(commands(server=daemon, client="sleep 1000"))
+    done = run(commands(server=daemon, client="sleep 1000") | {"time_limit": 60})
     assert [problem.node for problem in problems(done, "misuse")] == ["server"]
     assert [problem.node for problem in problems(done, "waiting")] == ["client", "server"]
     succeeding(commands(server=daemon, client="sleep 1"))
