@@ -100,7 +100,8 @@ class Deaths:
             report = found[1].decode(errors="replace") if found else "UndefinedBehaviorSanitizer"
             what = f"printed a report of {report}"
             stack = self._origins.of(call, WHOLE).stack(what)
-            self._found(procfs.name(pid), what, [stack], report=report)
+            stacks = [] if all(frame.system for frame in stack.frames) else [stack]  # of leaks
+            self._found(procfs.name(pid), what, stacks, report=report)
 
 
 def _is_pipe(tid: int, descriptor: int) -> bool:

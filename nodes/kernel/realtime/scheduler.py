@@ -3,7 +3,7 @@
 import os
 import select
 import signal
-import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -30,7 +30,7 @@ from nodes.kernel.scheduler import Poller, Scheduler, Wait
 from nodes.kernel.stacks.origins import WHOLE, Origin, capture
 
 _FREE_TRIES = 2  # a thread that only looks, or drains a queue, is never held
-_LOOKS = 40
+_LOOKS = 250  # at a thread that the monitor has been asked to stop
 _SIGNAL_CHECK = 20 * MS
 _RELISTENING = 2 * SECOND  # in virtual time a program always wins that race
 
@@ -283,20 +283,16 @@ class LinuxScheduler(Scheduler):
                     yield self.thread(tid), what
 
     def whereabouts(self, thread: Thread) -> Origin:
-        pointers, found, done = procfs.pointers(thread.tid), [], threading.Event()
-
-        def look(tid: int) -> None:
-            found.append(capture(tid, thread.number, self.monitor.copier))
-            done.set()
-
-        if not pointers and self.monitor.is_tracing(thread.tid):  # it runs, so it must be stopped
-            self.monitor.ask(thread.tid, look)
+        tid, monitor = thread.tid, self.monitor
+        found: list[Origin] = []
+        if not procfs.pointers(tid) and monitor.is_tracing(tid):  # it runs, so it must be stopped
+            monitor.ask(tid, lambda _: found.append(capture(tid, thread.number, monitor.copier)))
             for _ in range(_LOOKS):
-                self.monitor.has_interrupted(thread.tid)
-                if done.wait(0.005):
+                monitor.has_interrupted(tid)
+                time.sleep(0.002)
+                if found and procfs.state(tid) != b"t":
                     return found[0]
-            pointers = procfs.pointers(thread.tid)
-        return self.origins.at(thread, pointers or (0, 0), WHOLE)
+        return self.origins.at(thread, procfs.pointers(tid) or (0, 0), WHOLE)
 
     def blocked_in(self, thread: Thread) -> list[int] | None:
         return procfs.current_call(thread.tid)

@@ -128,6 +128,9 @@ class _Unwinder:
                 if frames or frame is known[-1]:
                     return None
                 continue  # the vDSO and most code that is made at run time have frame pointers
+            if not binary.version:  # its file has gone
+                frames.append(_describe(frame, pc, binary))
+                return None
             if binary not in self._loaded:
                 self._load(binary)
                 return _registers(frame, pc)
