@@ -159,7 +159,7 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield from _rows(identity.GIVES_ID, ids.in_result)
     yield from _rows(identity.SIGINFO_AT, ids.in_siginfo)
     yield from _rows("timer_create", ids.in_sigevent)
-    yield from _rows("getdents64", ids.in_listing)
+    yield from _rows("getdents getdents64", ids.in_listing)
     yield from _rows("sched_getaffinity sched_setaffinity", ids.affinity)
     yield from _rows("getcpu", identity.getcpu)
     yield from _rows("getrandom", identity.getrandom)

@@ -34,6 +34,7 @@ from nodes.kernel.uverbs.shims import RETURNED
 _LEAST_COST, _COST_BITS = 256, 8  # a call takes 256 to 511 ns
 _LEAST_WAKING, _WAKING_BITS = US, 11  # and a thread that has waited, 1 to 3 µs
 _POLLS_IN_A_ROW = 3  # that show a loop of nothing else
+_UNBLOCKING = "ppoll", "pselect6", "epoll_pwait", "epoll_pwait2", "rt_sigsuspend"
 _TERMINAL = os.makedev(5, 0)  # /dev/tty
 
 
@@ -205,6 +206,9 @@ class LabScheduler(Scheduler):
             tracer.unwatched[wait] = None
         if wait.outside:
             tracer.count_outside(1)
+        if thread.may_be_signalled or wait.call.name in _UNBLOCKING:
+            thread.may_be_signalled = False
+            tracer.signals.sent(thread.process)
         return wait
 
     def _watch(self, wait: Parked, wanted: Iterable[tuple[int, int]]) -> bool:

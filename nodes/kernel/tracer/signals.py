@@ -59,6 +59,7 @@ class Signals:
             if wait and (pending & ~status.blocked_signals or wait.tried or process.stopping):
                 tracer.guard(thread, self.retry, thread)
             elif pending & ~status.blocked_signals:
+                thread.may_be_signalled = True
                 process.scheduler.stir()
 
     def retry(self, thread: Tracee) -> None:

@@ -71,6 +71,7 @@ class Tracee(Thread):
         self.delay: int | None = None  # during its turn: when it can go on, or None if it waits
         self.pending: Callback | None = None  # for its next turn, in place of running
         self.signal = 0  # that it takes when it goes on
+        self.may_be_signalled = False  # so that its next wait must look for that
         self.halted = False  # by SIGSTOP, or by the tracer that a sanitizer starts
         self.overdue = False  # its turn came while it was halted
         self.progressed = True  # its last call did something, so it may now change memory

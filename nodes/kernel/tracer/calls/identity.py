@@ -34,7 +34,7 @@ SIGINFO_AT = {"waitid": 2, "rt_sigtimedwait": 1}
 _INT = struct.Struct("i")
 _SENDER, _NOTIFY, _NOTIFIED, _TO_THREAD = 16, 12, 16, 4  # in siginfo, and in sigevent
 _IN_PATH = re.compile(rb"(?<=/)\d{7,9}(?=/|$)")
-_DIRENT = struct.Struct("QqHB")
+_DIRENT = struct.Struct("QqH")
 _PROVIDERS = "/libibverbs.d"
 _MOST_RANDOM = 1 << 25
 
@@ -106,14 +106,17 @@ class Identities:
         call.change(2, call.args[2] * 3 // 4)  # which leaves room for the longer names
         size, listing = call.run(), b""
         data = call.read(call.args[1], max(size, 0))
+        start = _DIRENT.size + (call.name == "getdents64")  # the older call has the type last
         while data:
-            inode, position, length, kind = _DIRENT.unpack_from(data)
-            name, data = data[_DIRENT.size : length].partition(b"\0")[0], data[length:]
+            inode, position, length = _DIRENT.unpack_from(data)
+            entry, data = data[:length], data[length:]
+            name = entry[start:].partition(b"\0")[0]
             name = b"%d" % self.shown(int(name)) if name.isdigit() else name
-            if name.endswith(b".driver") and name != b"rxe.driver":
-                continue
-            length = (_DIRENT.size + len(name) + 8) & -8
-            listing += (_DIRENT.pack(inode, position, length, kind) + name).ljust(length, b"\0")
+            if name == b"rxe.driver" or not name.endswith(b".driver"):
+                length = (_DIRENT.size + len(name) + 9) & -8
+                head = _DIRENT.pack(inode, position, length) + entry[_DIRENT.size : start]
+                kind = b"\0" if call.name == "getdents64" else entry[-1:]
+                listing += (head + name).ljust(length - 1, b"\0") + kind
         call.write(call.args[1], listing)
         call.answer(len(listing) if size > 0 else size)
 

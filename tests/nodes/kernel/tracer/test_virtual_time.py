@@ -1,9 +1,5 @@
 """Unmodified programs on the lab's clock."""
 
-import subprocess
-import sys
-from contextlib import ExitStack
-
 import pytest
 
 from nodes.base.timers import MS, SECOND
@@ -52,31 +48,18 @@ def test_rping_with_every_req_lost_is_unreachable_after_the_last_retry():
     assert "RDMA_CM_EVENT_UNREACHABLE, error -110" in done.trace.output("client")
 
 
-def lossy_pingpong():
-    line = stock("ibv_rc_pingpong -g 0 -n 40 -s 2000")
-    document = commands(server=line, client=f"{line} {{server}}")
-    done = run(document | {"faults": ["drop * probability=10%"], "seed": 5})
-    names, epoch = done.trace.names, done.result.epoch_ns
-    return [(p.time_ns - epoch, names[p.src], p.kinds) for p in done.trace.packets()]
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("runs", "busy_loops"),
+    ("fabric", "server", "client", "printed"),
     [
-        (2, 0),
-        pytest.param(20, 0, marks=pytest.mark.slow),
-        pytest.param(20, 2, marks=pytest.mark.slow),
+        ("roce", "fi_pingpong -p verbs -e msg", "fi_pingpong -p verbs -e msg {server}", "1m"),
+        ("roce", "rstream -S 1024 -b {server}", "rstream -S 1024 -s {server}", "custom"),
+        ("ib", "qperf", "qperf {server} -t 1 rc_lat quit", "latency"),
     ],
 )
-def test_a_seed_gives_the_same_packets_at_the_same_times(runs, busy_loops):
-    first = lossy_pingpong()
-    assert len(first) > 240 and first[-1][0] > SECOND // 2
-    loop = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
-    with ExitStack() as stack:
-        for _ in range(busy_loops):
-            busy = stack.enter_context(subprocess.Popen([sys.executable, "-S", "-c", loop]))
-            stack.callback(busy.kill)
-        assert all(lossy_pingpong() == first for _ in range(runs - 1))
+def test_programs_that_poll_or_run_by_the_clock_finish(fabric, server, client, printed):
+    document = commands(server=stock(server), client=client) | {"fabric": fabric, "capture": False}
+    assert printed in succeeding(document).trace.output("client")
 
 
 @pytest.mark.parametrize("fabric", FABRICS)

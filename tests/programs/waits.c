@@ -1,0 +1,140 @@
+/* Signals and timeouts as Linux has them. It needs no device, so it also runs on Linux itself. */
+#include "common.h"
+#include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/file.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/time.h>
+#include <sys/timerfd.h>
+#include <sys/wait.h>
+
+static const struct timespec moment = { 0, 50000000 };
+static volatile int caught;
+static int word;
+
+static void count(int number)
+{
+	caught++;
+}
+
+static sigset_t *only(int number)
+{
+	static sigset_t set;
+	sigemptyset(&set);
+	sigaddset(&set, number);
+	return &set;
+}
+
+#define LASTS(least, call) do { double began = seconds(); MUST(call); MUST(seconds() - began >= least); } while (0)
+
+static void *wake(void *unused)
+{
+	while (syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, 1) != 1)
+		usleep(1000);
+	return NULL;
+}
+
+static void timeouts(void)
+{
+	int pair[2], timer = timerfd_create(CLOCK_MONOTONIC, 0), copy = dup(timer);
+	struct itimerspec left;
+	pthread_t thread;
+	uint64_t expiries;
+	LASTS(0.05, syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, 0, &moment) < 0 && errno == ETIMEDOUT);
+	pthread_create(&thread, NULL, wake, NULL);
+	MUST(syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, 0, &(struct timespec){ 900 }) == 0);
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+	MUST(setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){ 0, 50000 }, 16) == 0);
+	LASTS(0.04, read(pair[0], &expiries, 1) < 0 && errno == EAGAIN);
+	LASTS(0.05, sigtimedwait(only(SIGUSR2), NULL, &moment) < 0 && errno == EAGAIN);
+	timerfd_settime(timer, 0, &(struct itimerspec){ moment, moment }, NULL);
+	close(timer);
+	usleep(175000);
+	MUST(read(copy, &expiries, 8) == 8 && expiries >= 3 && timerfd_gettime(copy, &left) == 0);
+	MUST(left.it_interval.tv_nsec == moment.tv_nsec && left.it_value.tv_nsec <= moment.tv_nsec);
+}
+
+static void masks(void)
+{
+	sigset_t none;
+	struct epoll_event event;
+	struct signalfd_siginfo info;
+	sigemptyset(&none);
+	sigprocmask(SIG_BLOCK, only(SIGUSR1), NULL);
+	raise(SIGUSR1);
+	LASTS(0.05, ppoll(NULL, 0, &moment, only(SIGUSR1)) == 0 && !caught);
+	MUST(ppoll(NULL, 0, NULL, &none) < 0 && errno == EINTR && caught == 1);
+	raise(SIGUSR1);
+	MUST(pselect(0, NULL, NULL, NULL, NULL, &none) < 0 && errno == EINTR && caught == 2);
+	raise(SIGUSR1);
+	MUST(epoll_pwait(epoll_create1(0), &event, 1, -1, &none) < 0 && errno == EINTR && caught == 3);
+	if (fork() == 0)
+		_exit((usleep(10000), kill(getppid(), SIGUSR1)));
+	MUST(read(signalfd(-1, only(SIGUSR1), 0), &info, sizeof(info)) > 0 && info.ssi_signo == SIGUSR1);
+}
+
+static void stops(void)
+{
+	int status, child = fork();
+	if (child == 0)
+		_exit(nanosleep(&(struct timespec){ 0, 300000000 }, NULL) ? 1 : 7);
+	usleep(10000);
+	MUST(kill(child, SIGSTOP) == 0 && waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
+	MUST(kill(child, SIGCONT) == 0 && waitpid(child, &status, 0) == child && WEXITSTATUS(status) == 7);
+}
+
+/* A signal ends a call that waits, and no call that does not. */
+static void storm(void)
+{
+	static char much[1 << 20];
+	struct stat about;
+	int ends[2], sink = open("/dev/null", O_WRONLY);
+	MUST(pipe(ends) == 0);
+	setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 200 }, { 0, 200 } }, NULL);
+	for (int i = 0; i < 2000; i++)
+		MUST(stat("/", &about) == 0 && close(open("/", O_RDONLY)) == 0 && write(sink, much, 64) == 64);
+	MUST(caught && write(ends[1], much, sizeof(much)) < sizeof(much));
+	MUST(write(ends[1], much, 64) < 0 && errno == EINTR);
+}
+
+/* We do not play flock. */
+static void locks(void)
+{
+	FILE *file = tmpfile();
+	char path[64];
+	sprintf(path, "/proc/%d/fd/%d", getpid(), fileno(file));
+	MUST(flock(fileno(file), LOCK_EX) == 0);
+	if (fork() == 0)
+		exit(close(fileno(file)) || flock(open(path, O_RDONLY), LOCK_EX));
+	usleep(50000);
+	MUST(waitpid(-1, &word, WNOHANG) == 0 && flock(fileno(file), LOCK_UN) == 0 && wait(&word) > 0 && !word);
+}
+
+static void *become_true(void *unused)
+{
+	execlp("true", "true", NULL);
+	abort();
+}
+
+static void exec_from_a_thread(void)
+{
+	pthread_t thread;
+	MUST(system("exit 3") == 3 << 8);
+	pthread_create(&thread, NULL, wake, NULL);
+	pthread_create(&thread, NULL, become_true, NULL);
+	pause();
+}
+
+int main(int argc, char **argv)
+{
+	sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = count }, NULL);
+	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = count }, NULL);
+#define CASE(name) if (!strcmp(argv[1], #name)) return name(), 0
+	CASE(timeouts); CASE(masks); CASE(stops); CASE(storm); CASE(locks); CASE(exec_from_a_thread);
+	return 2;
+}
