@@ -110,7 +110,7 @@ class _Watch:
         self._scheduler = thread.scheduler
         self._clock = ~thread.process.pid << 3 | 2
         self._began = self._cpu()
-        self._look_at = 0 if thread.has_spun else thread.first_look
+        self._look_at = _QUICK_TICK // 2 if thread.has_spun else thread.first_look
         self._steps = _FIRST_STEPS
         self._polls_left = b""
 

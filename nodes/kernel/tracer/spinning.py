@@ -56,6 +56,7 @@ def follow(thread: Tracee, most: int) -> Loop | None:
     """Steps a stopped thread through at most `most` instructions. Raises Stopped."""
     path: list[tuple[int, bytes]] = []
     seen: dict[bytes, int] = {}
+    _step(thread)  # just after a call, the first step stops before any instruction
     for _ in range(most):
         place, state = _state(thread)
         if state in seen:
