@@ -116,6 +116,7 @@ def test_stock_dapltest_on_a_strict_iwarp_adapter_with_no_rtr(tmp_path, test, pa
         client={"command": f"dapltest {kind} -D lab -s {{server}} {options}", "env": env},
     )
     document["settings"] = {"iwarp": {"mpa_revision": 1, "rtr": "off", "startup_rule": "strict"}}
+    document["settings"]["adapter"] = {"strict": False}  # DAPL reads a failed completion's opcode
     done = run(document | {"fabric": "iwarp", "time_limit": 600}, base=tmp_path)
     # dapltest exits with 0 either way.
     assert done.result.ok and ("Test Error" not in outputs(done)) == passes, outputs(done)
