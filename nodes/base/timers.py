@@ -6,9 +6,12 @@ In real time each node has a heap of its own. In virtual time the whole lab shar
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
+from typing import Final
 
-NEVER = 1 << 63
-US, MS, SECOND = 1_000, 1_000_000, 1_000_000_000
+NEVER: Final = 1 << 63
+US: Final = 1_000
+MS: Final = 1_000_000
+SECOND: Final = 1_000_000_000
 
 Callback = Callable[[], object]
 _Entry = tuple[int, int, "Timer"]  # the deadline, and the order among equal deadlines

@@ -104,6 +104,8 @@ class Rounds:
         self.runnable: Sized = runner.runq
         self.awaiting_idle: Sized = runner.waiting_for_idle
         self.next_deadline = runner.deadlines.next_deadline
+        self.deadlines: Callable[[], list[Any]] = partial(getattr, runner.deadlines, "_heap")
+        """A cheap look at trio's heap: no deadline is earlier than `deadlines()[0][0]`."""
         self._no_events = type(runner.io_manager.get_events(0))()  # its type depends on the system
 
     @contextmanager

@@ -146,7 +146,6 @@ def _is_capture(path: Path) -> bool:
 
 def _analyse(captures: list[str], selection: "Selection", html: Path | None) -> "Report":
     from wire.analysis import explanation as api
-    from wire.analysis.render.page import render_page
     from wire.analysis.run_folder import open_run
     from wire.capture.reader import source_name
 
@@ -170,6 +169,8 @@ def _analyse(captures: list[str], selection: "Selection", html: Path | None) -> 
         for file in report.files:
             file.name = names.get(file.name, file.name)
         if html:
+            from wire.analysis.render.page import render_page
+
             page = render_page(
                 report, files, selection, progress=progress,
                 names=run.names if run else None, events=run.whole_events() if run else (),

@@ -20,6 +20,7 @@ from nodes.cli.options import Grouped
 from nodes.cli.run import run
 from nodes.cli.scenarios import scenarios
 from nodes.cli.sweep import sweep
+from wire.build import IS_COMPILED
 
 app = typer.Typer(
     add_completion=False,
@@ -34,14 +35,14 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"rdmalab {version('rdmalab')}")
+        print(f"rdmalab {version('rdmalab')} ({'compiled' if IS_COMPILED else 'pure Python'})")
         raise typer.Exit
 
 
 @app.callback()
 def rdmalab(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and build.")
     ] = False,
 ) -> None:
     """An RDMA network in ordinary processes. Start with: rdmalab run lost-req

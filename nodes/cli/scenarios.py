@@ -4,14 +4,14 @@ from typing import Annotated
 
 from typer import Argument
 
-from nodes.base.config import choose
-from nodes.lab.scenario.files import bundled_scenarios, read_document
-
 
 def scenarios(
     name: Annotated[str | None, Argument(help="Print this one, to start your own from.")] = None,
 ) -> None:
     """List the bundled scenarios, or print one."""
+    from nodes.base.config import choose
+    from nodes.lab.scenario.files import bundled_scenarios, read_document
+
     bundled = bundled_scenarios()
     if name is not None:
         print(choose("scenario", name, bundled).read_text(encoding="utf-8"), end="")

@@ -11,7 +11,6 @@ from nodes.base.timers import SECOND, TimerHeap
 
 class Clock:
     virtual = False
-    firing = False  # while a virtual clock runs a timer's callback
     heap: TimerHeap | None = None
     """The timers of all nodes, if the clock fires them. Otherwise each node fires its own."""
 
@@ -20,6 +19,11 @@ class Clock:
         self.epoch_ns = epoch_ns  # when that was, for captures
         self.entered: Callable[[], AbstractContextManager[None]] = nullcontext
         """Makes trio callable, which between a workbench's calls it is not."""
+
+    @property
+    def firing(self) -> bool:
+        """Whether a virtual clock is running a timer's callback."""
+        return False
 
     def wall(self) -> int:
         return self.epoch_ns + self.now()

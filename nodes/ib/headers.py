@@ -1,18 +1,17 @@
 """The transport headers as the data path uses them."""
 
 from functools import cache
-
-from msgspec import Struct
+from typing import Final
 
 from nodes.base.path import Path
 from wire.codec.compiler import Codec
 from wire.ib.opcodes import OpcodeInfo
 from wire.layers.transport import AETH, BTH, DETH, FETH, IETH, RETH, AtomicAckETH, AtomicETH, ImmDt
 
-BTH_SIZE = BTH.size()
-AETH_SIZE = AETH.size()
-FETH_SIZE = FETH.size()
-TRAILING_SIZE = ImmDt.size()  # an ImmDt or IETH is always the last header
+BTH_SIZE: Final = BTH.size()
+AETH_SIZE: Final = AETH.size()
+FETH_SIZE: Final = FETH.size()
+TRAILING_SIZE: Final = ImmDt.size()  # an ImmDt or IETH is always the last header
 
 
 class Headers:
@@ -44,14 +43,27 @@ class Headers:
 headers_for = cache(Headers)
 
 
-class Incoming(Struct, gc=False):
+class Incoming:
     """A packet that has passed the checks common to all services. Its views die with the call."""
 
-    path: Path
-    info: OpcodeInfo
-    psn: int
-    ackreq: int
-    solicited: int
-    data: memoryview  # from the BTH on
-    start: int  # of the payload in `data`
-    payload: memoryview
+    __slots__ = ("ackreq", "data", "info", "path", "payload", "psn", "solicited", "start")
+
+    def __init__(
+        self,
+        path: Path,
+        info: OpcodeInfo,
+        psn: int,
+        ackreq: int,
+        solicited: int,
+        data: memoryview,
+        start: int,
+        payload: memoryview,
+    ) -> None:
+        self.path = path
+        self.info = info
+        self.psn = psn
+        self.ackreq = ackreq
+        self.solicited = solicited
+        self.data = data  # from the BTH on
+        self.start = start  # of the payload in `data`
+        self.payload = payload

@@ -1,16 +1,20 @@
 """Puts the packets of SENDs and RDMA WRITEs into memory, for RC and UC."""
 
+from typing import Final
+
 from nodes.ib.headers import BTH_SIZE, TRAILING_SIZE, Headers, Incoming
 from nodes.verbs.errors import Failure, Refusal
-from nodes.verbs.memory import NO_MEMORY, AccessDenied, MemoryFault, MemoryRegion, Scatter
+from nodes.verbs.memory import AccessDenied, MemoryFault, MemoryRegion
 from nodes.verbs.qp import QueuePair
+from nodes.verbs.scatter import NO_MEMORY, Scatter
 from nodes.verbs.types import MAX_MESSAGE, Access, WcOpcode, WcStatus, WorkCompletion
 from nodes.verbs.window import MemoryWindow
 from wire.ib.opcodes import Operation
 
-_REMOTE_WRITE = Access.REMOTE_WRITE.value
-_WRITE = Operation.WRITE
-_SUCCESS, _RECV = WcStatus.SUCCESS, WcOpcode.RECV
+_REMOTE_WRITE: Final = Access.REMOTE_WRITE.value
+_WRITE: Final = Operation.WRITE
+_SUCCESS: Final = WcStatus.SUCCESS
+_RECV: Final = WcOpcode.RECV
 
 
 class NotReady(Refusal):

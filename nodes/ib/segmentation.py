@@ -1,20 +1,18 @@
 """Cuts messages into packets."""
 
 import errno
-from typing import NamedTuple
-
-from msgspec import Struct
+from typing import Final, NamedTuple
 
 from nodes.ib.headers import BTH_SIZE, Headers
 from nodes.link.port import Port
-from nodes.verbs.memory import Scatter
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
+from nodes.verbs.scatter import Scatter
 from nodes.verbs.types import Opcode, SendFlags, SendWR, VerbsError
 from wire.buffer import Buffer
 from wire.ib.opcodes import PSN_MASK, Op
 
-_SOLICITED = SendFlags.SOLICITED.value
+_SOLICITED: Final = SendFlags.SOLICITED.value
 
 
 class Opcodes(NamedTuple):
@@ -28,28 +26,32 @@ def _opcodes(first: Op, last: Op, only: Op) -> Opcodes:
     return Opcodes(first.value, first.value + 1, last.value, only.value)
 
 
-READ_RESPONSE = _opcodes(Op.READ_RESPONSE_FIRST, Op.READ_RESPONSE_LAST, Op.READ_RESPONSE_ONLY)
-_REQUESTS = {
+READ_RESPONSE: Final = _opcodes(
+    Op.READ_RESPONSE_FIRST, Op.READ_RESPONSE_LAST, Op.READ_RESPONSE_ONLY
+)
+_REQUESTS: Final = {
     Opcode.SEND: _opcodes(Op.SEND_FIRST, Op.SEND_LAST, Op.SEND_ONLY),
     Opcode.SEND_WITH_IMM: _opcodes(Op.SEND_FIRST, Op.SEND_LAST_IMM, Op.SEND_ONLY_IMM),
     Opcode.SEND_WITH_INV: _opcodes(Op.SEND_FIRST, Op.SEND_LAST_INV, Op.SEND_ONLY_INV),
     Opcode.RDMA_WRITE: _opcodes(Op.WRITE_FIRST, Op.WRITE_LAST, Op.WRITE_ONLY),
     Opcode.RDMA_WRITE_WITH_IMM: _opcodes(Op.WRITE_FIRST, Op.WRITE_LAST_IMM, Op.WRITE_ONLY_IMM),
 }
-_WRITES = frozenset({Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM})
-_IMMEDIATES = frozenset({Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM})
-_SEND_WITH_INV, _PLAIN_WRITE = Opcode.SEND_WITH_INV, Opcode.RDMA_WRITE
+_WRITES: Final = frozenset({Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM})
+_IMMEDIATES: Final = frozenset({Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM})
+_SEND_WITH_INV: Final = Opcode.SEND_WITH_INV
+_PLAIN_WRITE: Final = Opcode.RDMA_WRITE
 
 
-class Message(Struct, gc=False):
-    """What goes into a message's packets."""
+class Message:
+    """What goes into a message's packets. `after` has the headers that follow the BTH."""
 
-    opcodes: Opcodes
-    memory: Scatter
-    after_first: bytes  # the headers that follow the BTH, by the packet's place
-    after_last: bytes
-    after_only: bytes
-    solicited: int
+    __slots__ = ("after_first", "after_last", "after_only", "memory", "opcodes", "solicited")
+
+    def __init__(
+        self, opcodes: Opcodes, memory: Scatter, after: tuple[bytes, bytes, bytes], solicited: int
+    ) -> None:
+        self.opcodes, self.memory, self.solicited = opcodes, memory, solicited
+        self.after_first, self.after_last, self.after_only = after
 
 
 def require(qp: QueuePair, wr: SendWR, allowed: frozenset[Opcode]) -> None:
@@ -98,7 +100,7 @@ class Outbound:
             only = _REQUESTS[opcode].only
             self.send_only(only, psn, first + last, payloads[0], solicited, ackreq)
         else:
-            message = Message(_REQUESTS[opcode], wqe.memory, first, last, first + last, solicited)
+            message = Message(_REQUESTS[opcode], wqe.memory, (first, last, first + last), solicited)
             self.send(message, index, payloads, psn, ackreq)
 
     def lone_request(self, wqe: SendWqe) -> tuple[Op, bytes]:

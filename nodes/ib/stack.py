@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Protocol
+from typing import Final, Protocol
 
 from nodes.base.env import Env
 from nodes.base.events import DropReason
@@ -31,11 +31,11 @@ _SERVICES: dict[QpType, Callable[[Adapter, QueuePair], Service]] = {
     QpType.UC: UnreliableConnection,
     QpType.UD: UnreliableDatagram,
 }
-_RECEIVING = frozenset({QpState.RTR, QpState.RTS, QpState.SQD, QpState.SQE})
-_MIDDLES = frozenset(code for code, info in OPCODES.items() if not (info.first or info.last))
-_FULL_MEMBER = 0x8000
-_CNP_RESERVED = bytes(16)
-_LOGGED_CNPS = 100  # on a timed network, where there may be one for every packet
+_RECEIVING: Final = frozenset({QpState.RTR, QpState.RTS, QpState.SQD, QpState.SQE})
+_MIDDLES: Final = frozenset(code for code, info in OPCODES.items() if not (info.first or info.last))
+_FULL_MEMBER: Final = 0x8000
+_CNP_RESERVED: Final = bytes(16)
+_LOGGED_CNPS: Final = 100  # on a timed network, where there may be one for every packet
 
 
 class Addressing(Resolver, Protocol):

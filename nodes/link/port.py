@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Protocol
+from typing import Final, Protocol
 
 from nodes.base.env import Env
 from nodes.base.errors import InputError
@@ -20,7 +20,7 @@ from wire.buffer import Buffer
 from wire.codec.inet import DONT_FRAGMENT, PLAIN, ROCE_PORT, TTL, Envelope
 from wire.ib.flows import source_port
 
-_BULK = 4096  # bytes of capture; anything smaller is written, and sent, at once
+_BULK: Final = 4096  # bytes of capture; anything smaller is written, and sent, at once
 
 
 @lru_cache(maxsize=4096)
@@ -68,7 +68,7 @@ class Port:
         second. An interceptor puts itself in front of the third."""
         self._powered = True
         self._flush_timer = env.timer("writing the capture", self.flush)
-        self._counters = env.counters
+        self._counters, self._own = env.counters, directory.own
         medium.attach(self.arrive, self.end_of_burst)
         if recorder:
             medium.show_envelopes()
@@ -100,7 +100,7 @@ class Port:
 
     def reaches(self, underlay: str) -> bool:
         if self.directory.closed:
-            return underlay in self.directory.own
+            return underlay in self._own
         return self.medium.reaches(underlay)
 
     def pause(self) -> None:
@@ -156,7 +156,7 @@ class Port:
     def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope = PLAIN) -> None:
         if not self._powered:
             return
-        if address in self.directory.own:
+        if address in self._own:
             self.medium.transmit(address, batch, stride, envelope)
         elif self.framing.is_group(address):
             # Each of our nodes gets a copy, this one too, and its stack picks out its own groups.
@@ -177,7 +177,7 @@ class Port:
         except Refused as refusal:
             if len(batch) <= stride:
                 packet = self.incoming(source, envelope, DONT_FRAGMENT, batch)
-                self.refuse(packet, refusal, traced=source not in self.directory.own)
+                self.refuse(packet, refusal, traced=source not in self._own)
                 return
             for one in split(batch, stride):
                 (self.interceptor or self).arrive(source, envelope, one, len(one))
@@ -185,7 +185,7 @@ class Port:
         if self.recorder:
             destination = arrival.path.group or self.host.underlay
             packet = Datagrams(source, destination, envelope, arrival.ident, batch, stride)
-            self.recorder.record(packet, traced=source not in self.directory.own)
+            self.recorder.record(packet, traced=source not in self._own)
         counters, total = self._counters, len(batch)
         counters["rx_packets"] += 1 if total == stride else -(-total // stride)
         counters["rx_bytes"] += total

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from nodes.verbs.attributes import QpCaps
 from nodes.verbs.memory import (
-    NO_MEMORY,
     AccessDenied,
     BufferMemory,
     Denial,
     Grant,
     Memory,
     MemoryRegion,
-    Scatter,
     check_rights,
 )
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.queues.srq import SharedReceiveQueue
+from nodes.verbs.scatter import NO_MEMORY, Scatter
 from nodes.verbs.types import (
     Access,
     MwType,

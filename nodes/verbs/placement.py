@@ -6,7 +6,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from nodes.base.timers import US, Callback
-from nodes.verbs.memory import Memory, MemoryFault, Scatter
+from nodes.verbs.memory import Memory, MemoryFault
+from nodes.verbs.scatter import Scatter
 from nodes.verbs.types import RecvWR, SendFlags, WcStatus, WorkCompletion
 from wire.buffer import Buffer
 

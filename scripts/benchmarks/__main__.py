@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from scripts.benchmarks.rows import GROUPS, ROWS, Row
-from scripts.benchmarks.trees import CHECKOUT, Tree, unpack
+from scripts.benchmarks.trees import CHECKOUT, Tree, prepared, unpack
 
 
 def measure(row: Row, others: dict[str, Tree], runs: int, seconds: float) -> dict[str, Any]:
@@ -54,6 +54,7 @@ def _options() -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help="rows or groups, or all; the default is main")
     add("--against", metavar="REV", help="also measure this git revision")
+    add("--pure", action="store_true", help="also measure the checkout's pure build")
     add("--json", action="store_true", help="print one JSON object")
     add("--runs", type=int, default=3, help="of the row, and of what it is compared with")
     add("--seconds", type=float, default=1.0, help="for each run; scales work of a fixed size")
@@ -77,6 +78,10 @@ def main() -> int:
         if options.against:
             others["against"] = unpack(options.against, Path(scratch))
             columns |= {"against": options.against[:9], "speedup": "speed-up"}
+        if options.pure:
+            others["pure"] = Tree(CHECKOUT, pure=True)
+            columns |= {"pure": "pure"} | ({"pure_speedup": "speed-up"} if options.against else {})
+        print(f"The build is {'pure' if prepared(CHECKOUT).pure else 'compiled'}.", file=table)
         heads = "".join(f"{head:>10}" for head in columns.values())
         print(f"{'row':24}{'unit':9}{heads}  goal", file=table)
         for name in options.rows:

@@ -24,6 +24,7 @@ print(json.dumps(pickle.load(sys.stdin.buffer)(float(sys.argv[2]))))
 
 class Tree(NamedTuple):
     path: Path
+    pure: bool = False
 
     def call(self, function: Measure, seconds: float, folder: str) -> Figures:
         """Calls it with `folder` as the working directory."""
@@ -32,12 +33,21 @@ class Tree(NamedTuple):
             input=pickle.dumps(function),
             stdout=subprocess.PIPE,
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": f"{self.path}{os.pathsep}{CHECKOUT}"},
+            env=os.environ
+            | {"PYTHONPATH": f"{self.path}{os.pathsep}{CHECKOUT}"}
+            | ({"RDMALAB_PURE": "1"} if self.pure else {}),
         )
         if done.returncode:
             raise ChildProcessError(f"failed in {self.path}")
         figures: Figures = json.loads(done.stdout.splitlines()[-1])
         return figures
+
+
+def prepared(folder: Path) -> Tree:
+    """With its bytecode, and with its compiled build where it can have one."""
+    subprocess.run([sys.executable, "-m", "compileall", "-q", "nodes", "wire"], cwd=folder)
+    compiler = folder / "scripts" / "compiler.py"
+    return Tree(folder, not compiler.exists() or subprocess.call([sys.executable, compiler]) != 0)
 
 
 def unpack(revision: str, folder: Path) -> Tree:
@@ -49,5 +59,4 @@ def unpack(revision: str, folder: Path) -> Tree:
     # Each side runs the checkout's measurements.
     extract = ["tar", "-x", "--exclude=scripts/benchmarks"]
     subprocess.run(extract, cwd=folder, input=archive.stdout, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", "nodes", "wire"], cwd=folder)
-    return Tree(folder)
+    return prepared(folder)

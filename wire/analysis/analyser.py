@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from wire.analysis import formatting as fmt
 from wire.analysis.congestion import Congestion, is_marked
-from wire.analysis.evidence import Scope, Tally, Traffic, between
+from wire.analysis.evidence import Scope, Tally, between
 from wire.analysis.ib import bulk_shortcut as ib_shortcut
 from wire.analysis.ib.cm import ConnectionManagers
 from wire.analysis.ib.cm_findings import query_findings
@@ -18,6 +18,7 @@ from wire.analysis.packets.checksums import Integrity
 from wire.analysis.packets.mirror_duplicates import MirrorDuplicates
 from wire.analysis.packets.packet import CM_LAYERS, MAD_AT, Packet, Remark, Segment, packets_of
 from wire.analysis.report import SEVERITIES, UNANSWERED, Connection, Finding
+from wire.analysis.traffic import Traffic
 from wire.capture.amendments import EXPIRED
 from wire.capture.encapsulation import Carrier
 from wire.capture.frame import Frame

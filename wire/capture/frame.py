@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Final
 
 # Above any real frame (BIG TCP reaches 512 KiB), so a corrupt length cannot exhaust memory.
-MAX_FRAME = 1 << 20
+MAX_FRAME: Final = 1 << 20
 
 Read = Callable[[int], bytes]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Frame:
     """One record of a capture. `number` is the one Wireshark shows."""
 
@@ -18,8 +19,23 @@ class Frame:
     linktype: int
     data: bytes
     original_length: int
-    comment: str = ""
-    interface: int = 0
+    comment: str
+    interface: int
+
+    # Written out, since mypyc does not compile the one that a dataclass generates.
+    def __init__(
+        self,
+        number: int,
+        time_ns: int,
+        linktype: int,
+        data: bytes,
+        original_length: int,
+        comment: str = "",
+        interface: int = 0,
+    ) -> None:
+        self.number, self.time_ns, self.linktype = number, time_ns, linktype
+        self.data, self.original_length = data, original_length
+        self.comment, self.interface = comment, interface
 
 
 class CaptureError(ValueError):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Final
 
 from wire.capture.reader import (
     CaptureError,
@@ -15,7 +16,7 @@ from wire.capture.reader import (
     source_name,
 )
 
-_SECOND = 10**9
+_SECOND: Final = 10**9
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from nodes.ib.headers import BTH_SIZE, Incoming
 from nodes.ib.placement import Inbound, NotReady, out_of_reach, remote_memory
@@ -25,10 +25,10 @@ from wire.ib.opcodes import (
     psn_difference,
 )
 
-_READ = Operation.READ
-_MESSAGES = frozenset({Operation.SEND, Operation.WRITE})
-_ACK = Op.ACK.value
-_REMOTE_READ = Access.REMOTE_READ.value
+_READ: Final = Operation.READ
+_MESSAGES: Final = frozenset({Operation.SEND, Operation.WRITE})
+_ACK: Final = Op.ACK.value
+_REMOTE_READ: Final = Access.REMOTE_READ.value
 
 
 class _Fetch(NamedTuple):
@@ -240,7 +240,7 @@ class Responder:
     def _response(self, rkey: int, va: int, length: int, msn: int) -> Message:
         memory = remote_memory(self._qp, rkey, va, length, _REMOTE_READ)
         aeth = self._out.headers.aeth(ACK_NO_CREDITS, msn)
-        return Message(READ_RESPONSE, memory, aeth, aeth, aeth, 0)
+        return Message(READ_RESPONSE, memory, (aeth, aeth, aeth), 0)
 
     def _read(
         self, psn: int, rkey: int, va: int, length: int, msn: int, again: bool = False

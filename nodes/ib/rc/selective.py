@@ -12,8 +12,6 @@ from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 
-from msgspec.structs import replace
-
 from nodes.base.env import Env
 from nodes.base.units import format_duration
 from nodes.ib.headers import BTH_SIZE, Incoming
@@ -41,7 +39,11 @@ _ACK, _READ_REQUEST, _SEQUENCE = Op.ACK.value, Op.READ_REQUEST.value, Nak.SEQUEN
 
 def _copy(packet: Incoming) -> Incoming:
     data = memoryview(bytes(packet.data))
-    return replace(packet, data=data, payload=data[packet.start :][: len(packet.payload)])
+    payload = data[packet.start :][: len(packet.payload)]
+    return Incoming(
+        packet.path, packet.info, packet.psn, packet.ackreq, packet.solicited,
+        data, packet.start, payload,
+    )  # fmt: skip
 
 
 class SelectiveResponder(Responder):

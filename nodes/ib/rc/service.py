@@ -13,10 +13,8 @@ from wire.ib.opcodes import RC, Operation
 
 
 class ReliableConnection:
-    bits = RC
-
     def __init__(self, adapter: Adapter, qp: QueuePair) -> None:
-        self.qp = qp
+        self.qp, self.bits = qp, RC
         self._adapter = adapter
         self._requester: Requester | None = None
         self._responder: Responder | None = None

@@ -3,9 +3,10 @@
 from nodes.iwarp.cm.negotiation import Agreement
 from nodes.iwarp.rdmap.sender import MSN_MASK, Outbound, WorkFailed
 from nodes.verbs.errors import Failure
-from nodes.verbs.memory import AccessDenied, Denial, Grant, MemoryFault, MemoryRegion, Scatter
+from nodes.verbs.memory import AccessDenied, Denial, Grant, MemoryFault, MemoryRegion
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
+from nodes.verbs.scatter import Scatter
 from nodes.verbs.types import Access, WcOpcode, WcStatus, WorkCompletion
 from nodes.verbs.window import MemoryWindow
 from wire.buffer import Buffer

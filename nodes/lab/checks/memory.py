@@ -12,8 +12,9 @@ from zlib_ng.zlib_ng import crc32
 
 from nodes.host.node import Node
 from nodes.lab.checks.misuse import Origin
-from nodes.verbs.memory import MemoryFault, Scatter
+from nodes.verbs.memory import MemoryFault
 from nodes.verbs.queues.send import SendWqe
+from nodes.verbs.scatter import Scatter
 from nodes.verbs.types import Opcode
 
 MOST_WATCHED = 256

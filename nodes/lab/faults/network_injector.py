@@ -4,8 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from msgspec.structs import replace
-
 from nodes.host.node import Node
 from nodes.lab.faults.actions import ACTIONS
 from nodes.lab.faults.counts import FaultCounts, total
@@ -147,7 +145,7 @@ class NetworkInjector:
 
         def forward(datagram: bytes) -> None:
             note = notes.pop() if notes else ""
-            copy = replace(frame, datagram=datagram, original=original, note=note)
+            copy = frame.altered(datagram, original, note)
             events.at(events.now(), port.receive, copy)
 
         ends = route.source, route.destination
@@ -157,4 +155,4 @@ class NetworkInjector:
             port.rx_packets += 1
             port.rx_bytes += frame.size
             port.count_drop(now, frame)
-            self.network.altered(replace(frame, note=notes[0]))
+            self.network.altered(frame.altered(frame.datagram, frame.original, notes[0]))

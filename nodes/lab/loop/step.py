@@ -80,14 +80,14 @@ class Loop:
             with self.rounds.entered():
                 return self._turn(done, leap)
         finally:
-            self.running, self.clock.horizon = False, 0
+            self.running, self.clock.time.horizon = False, 0
 
     @trio.lowlevel.enable_ki_protection
     def _turn(self, done: Callable[[], object] | None, leap: bool) -> Stop:
         rounds, trio_now, spins = self.rounds, self._mock.current_time, self.detector.spins
         while not (rounds.finished or self.interrupted):
             clock, over = self.clock, done and done()
-            clock.horizon = 0 if over else self._until - clock.start_ns
+            clock.time.horizon = 0 if over else self._until - clock.start_ns
             rounds.poll(0)
             before = clock.heap.fired
             fired = clock.fire_timers()

@@ -304,7 +304,7 @@ class Workbench:
             return bool(packets)
 
         def hold_the_clock() -> None:
-            stepper.clock.horizon = 0
+            stepper.clock.time.horizon = 0
 
         stepper.recording.on_packet = hold_the_clock
         try:

@@ -1,87 +1,17 @@
-"""RoCEv2's framing: the ICRC, which covers IP and UDP headers that a socket does not show."""
-
-import struct
-from collections.abc import Sequence
-from functools import lru_cache
-from ipaddress import IPv4Address
-
-from zlib_ng.zlib_ng import crc32
+"""RoCEv2's framing on a UDP socket."""
 
 from nodes.base.path import Path
 from nodes.link.directory import Directory
-from nodes.link.framing import Arrival, Refused
+from nodes.link.framing.roce_icrc import Sealer
 from nodes.link.framing.shared import TransportBodies, UdpFrames
-from nodes.link.media import MAX_SEGMENTS
-from wire.buffer import Buffer
 from wire.capture.writer import LINKTYPE_ETHERNET
 from wire.codec.icrc import (
     ICRC_SIZE,
-    RESIDUE,
-    batch_residue,
-    destination_error,
-    ident_error,
-    roce_seed,
-    source_port_term,
 )
 from wire.codec.inet import (
-    DONT_FRAGMENT,
     ROCE_PORT,
-    Envelope,
     is_ipv4_group,
-    packed,
-    udp_headers,
 )
-from wire.ib.multicast import MULTICAST_QPN
-from wire.layers.transport import BTH
-
-_SMALLEST = BTH.size() + ICRC_SIZE
-_VARIANT = 4  # the BTH's byte of FECN and BECN
-_DEST_QP, _MULTICAST = slice(5, 8), MULTICAST_QPN.to_bytes(3)
-_pack_icrc = struct.Struct("<I").pack
-_FROM_PORT_0 = Envelope(sport=0)
-
-
-@lru_cache(maxsize=16384)
-def _path(source: str, envelope: Envelope, group: str = "") -> Path:
-    seen = envelope if ":" in source else envelope._replace(flow_label=0)
-    return Path(source, group=group, envelope=seen)
-
-
-@lru_cache(maxsize=8192)
-def _common_seed(source: str, destination: str, length: int, ip_id: int, variant: int) -> int:
-    """What all the flows between two nodes share."""
-    ident = ip_id << 16 | DONT_FRAGMENT
-    headers = udp_headers(source, destination, ROCE_PORT, length, ident, _FROM_PORT_0)
-    return roce_seed(headers, variant)
-
-
-@lru_cache(maxsize=16384)
-def _seed(
-    source: str, destination: str, sport: int | None, length: int, ip_id: int, variant: int
-) -> int:
-    port_term = source_port_term(ROCE_PORT if sport is None else sport)
-    return _common_seed(source, destination, length, ip_id, variant) ^ port_term
-
-
-def _lengths(stride: int, total: int) -> list[int]:
-    return [min(stride, total - start) for start in range(0, total, stride)]
-
-
-@lru_cache(maxsize=16384)
-def _seeds(source: str, destination: str, sport: int | None, stride: int, total: int) -> list[int]:
-    """The seed of each datagram in one of our batches."""
-    port_term = source_port_term(ROCE_PORT if sport is None else sport)
-    numbered = enumerate(_lengths(stride, total))
-    return [_common_seed(source, destination, n, i, 0) ^ port_term for i, n in numbered]
-
-
-@lru_cache(maxsize=16384)
-def _check(
-    source: str, destination: str, sport: int | None, stride: int, total: int
-) -> tuple[int, int]:
-    """The first seed of one of our batches, and the CRC of the whole."""
-    seeds = _seeds(source, destination, sport, stride, total)
-    return seeds[0], batch_residue(seeds, _lengths(stride, total))
 
 
 class RoceFraming(UdpFrames, TransportBodies):
@@ -90,78 +20,14 @@ class RoceFraming(UdpFrames, TransportBodies):
 
     def __init__(self, address: str, directory: Directory, peer_ip_id: int | None = None) -> None:
         self._address = address
-        self._own = directory.own
-        self._peer_ip_id = peer_ip_id
-        self._last_id = 0
+        sealer = Sealer(address, directory, peer_ip_id)
+        self.seal, self.open = sealer.seal, sealer.open
 
     def overhead(self, path: Path) -> int:
         return ICRC_SIZE
 
     def is_group(self, address: str) -> bool:
         return is_ipv4_group(address) and ":" not in self._address
-
-    def seal(self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]) -> bytes:
-        count, sport = len(headers), path.envelope.sport
-        if count == 1:
-            size = len(body := headers[0] + payloads[0])
-            variant = body[_VARIANT] if size > _VARIANT else 0
-            seed = _seed(self._address, path.address, sport, size + ICRC_SIZE, 0, variant)
-            return body + _pack_icrc(crc32(body, seed))
-        stride = len(headers[0]) + len(payloads[0]) + ICRC_SIZE
-        total = stride * (count - 1) + len(headers[-1]) + len(payloads[-1]) + ICRC_SIZE
-        seeds = _seeds(self._address, path.address, sport, stride, total)
-        parts: list[Buffer] = [b""] * (3 * count)
-        parts[0::3] = headers
-        parts[1::3] = payloads
-        parts[2::3] = map(_pack_icrc, map(crc32, payloads, map(crc32, headers, seeds)))
-        return b"".join(parts)
-
-    def open(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> Arrival:
-        total = len(batch)
-        if stride < _SMALLEST or 0 < total % stride < _SMALLEST:
-            raise Refused("truncated", f"{total} bytes cannot hold a BTH and an ICRC")
-        path, own, sport = _path(source, envelope), source in self._own, envelope.sport
-        if own:
-            seed, residue = _check(source, self._address, sport, stride, total)
-            if crc32(batch, seed) == residue:
-                self._last_id = 0
-                return Arrival(path, batch[:-ICRC_SIZE], stride - ICRC_SIZE, DONT_FRAGMENT)
-        if total > stride:
-            raise Refused("bad_icrc", "a datagram of the batch has a wrong ICRC")
-        if own and batch[_DEST_QP] == _MULTICAST and (group := self._group(source, sport, batch)):
-            path = _path(source, envelope, group)
-            return Arrival(path, batch[:-ICRC_SIZE], total - ICRC_SIZE, DONT_FRAGMENT)
-        ident = self._solve(source, sport, batch, own)
-        return Arrival(path, batch[:-ICRC_SIZE], total - ICRC_SIZE, ident)
-
-    def _group(self, source: str, sport: int | None, datagram: memoryview) -> str | None:
-        """A lab's node sends a group's packet as unicast, and its ICRC tells which group it was."""
-        if ":" in source:
-            return None
-        seed = _seed(source, self._address, sport, len(datagram), 0, datagram[_VARIANT])
-        error = destination_error(crc32(datagram, seed), len(datagram))
-        address = IPv4Address(int.from_bytes(packed(self._address)) ^ error)
-        return str(address) if address.is_multicast else None
-
-    def _solve(self, source: str, sport: int | None, datagram: memoryview, own: bool) -> int:
-        """Finds the IPv4 identification and flags under which the ICRC is right."""
-        pinned = None if own else self._peer_ip_id
-        batched = own and not datagram[_VARIANT]  # a CNP, with its BECN, always goes alone
-        guess = (self._last_id + 1) % MAX_SEGMENTS if batched else pinned or 0
-        seed = _seed(source, self._address, sport, len(datagram), guess, datagram[_VARIANT])
-        residue = crc32(datagram, seed)
-        ident = guess << 16 | DONT_FRAGMENT
-        if residue != RESIDUE:
-            ident ^= ident_error(residue, len(datagram))
-            ip_id, flags = divmod(ident, 1 << 16)
-            if own:
-                plausible = ip_id < MAX_SEGMENTS and flags == DONT_FRAGMENT
-            else:
-                plausible = pinned in (None, ip_id) and flags in (0, DONT_FRAGMENT)
-            if not plausible or ":" in source:
-                raise Refused("bad_icrc", f"the ICRC {datagram[-ICRC_SIZE:].hex()} is wrong")
-        self._last_id = ident >> 16
-        return ident
 
     def corrupt(self, datagram: bytes, pattern: str, bit: int) -> bytes:
         return self.damage(datagram, 0, len(datagram) - ICRC_SIZE, bit)

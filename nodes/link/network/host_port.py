@@ -5,24 +5,27 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Final
 
 from nodes.base.env import Env
 from nodes.base.path import Path
+from nodes.base.timers import Callback
 from nodes.link import liveness
 from nodes.link.congestion import ControlFactory
 from nodes.link.directory import Host
-from nodes.link.media import Medium
+from nodes.link.media import Deliver, Medium
 from nodes.link.network.event_queue import PS, wire_time
-from nodes.link.network.line_rate import LineRateScheduler
+from nodes.link.network.line_rate import LineFlow, LineRateScheduler
 from nodes.link.network.link_layer import CNP_DSCP, DATA_DSCP, DEST_QP
 from nodes.link.network.ports import Cause, Frame, Lane, LinkPort, Route
 from nodes.link.network.report import OutageReport
 from nodes.link.network.routing import NO_FLOW, Router
-from wire.codec.inet import CE, ECT, Envelope
+from wire.codec.inet import CE, ECT, PLAIN, Envelope
 from wire.kinds import Summary
 
-_MOST_SPELLS = 256
-_SILENCE = 32  # frames' time, after which a flow's next frame begins a new spell
+_LONGEST_PROBE: Final = liveness.LONGEST
+_MOST_SPELLS: Final = 256
+_SILENCE: Final = 32  # frames' time, after which a flow's next frame begins a new spell
 
 
 @lru_cache(maxsize=16384)
@@ -68,12 +71,12 @@ class HostPort(LinkPort):
     def _take(self, now: int, lane: Lane) -> Frame | None:
         queue, medium = lane.queue, self.medium
         if not queue and medium and medium.runs() and (flow := medium.line.next_turn(now, lane)):
-            counters, timers = medium.env.counters, medium.env.timers
+            counters = medium.counters
             before = counters["tx_bytes"]
             try:
                 flow.resume()
             except BaseException as error:
-                timers.fail(error)
+                medium.timers.fail(error)
             if size := counters["tx_bytes"] - before:
                 size += self.layer.around + self._gap
                 # A packet that a fault took has had its time on the wire.
@@ -135,7 +138,7 @@ class HostPort(LinkPort):
 
 
 class NetworkMedium(Medium):
-    window = 1 << 20
+    window: int = 1 << 20
     watch_network: Callable[[Callable[[LinkPort, Summary], None]], None]
     """The lab's way to tell an observer of each packet that comes to any port."""
 
@@ -149,14 +152,15 @@ class NetworkMedium(Medium):
         ecn: bool,
     ) -> None:
         self.env = env
-        self._timers = env.timers
+        self.timers, self.counters = env.timers, env.counters
         self.line = LineRateScheduler(port, control)
         self._port = port
         self.layer = port.layer
         self._router = router
         self._host = host
         self._last_path = self._last_stamped = Path("")
-        self._last_way: tuple[object, str, Envelope] | None = None
+        self._last_turn: LineFlow | None = None
+        self._last_address, self._last_envelope = "", PLAIN
         self._last_route: Route | None = None
         self._routes: dict[tuple[str, bytes, Envelope, int, bool], Route] = {}
         self.on_carrier: Callable[[bool, str], None] = lambda up, why: None
@@ -164,9 +168,12 @@ class NetworkMedium(Medium):
         self._resumed = env.timer("the end of a pause", self._go_on)
         port.plug(self)
 
+    def attach(self, deliver: Deliver, end_of_burst: Callback) -> None:
+        self._arrive, self._acknowledge = deliver, end_of_burst
+
     def runs(self) -> bool:
         """A paused node's timers are held, so one of them tells when it goes on."""
-        if self._timers.running:
+        if self.timers.running:
             return True
         if not self._resumed.armed:
             self._resumed.start(0)
@@ -188,7 +195,7 @@ class NetworkMedium(Medium):
 
     def forget_routes(self) -> None:
         self._routes.clear()
-        self._last_way = None
+        self._last_turn = None
 
     def _route(self, address: str, batch: bytes, envelope: Envelope) -> Route | None:
         layer, turn = self.layer, self.line.turn
@@ -198,22 +205,29 @@ class NetworkMedium(Medium):
         if route and not self._router.sprays:
             self._routes[flow] = route
             if turn and layer.roce:  # where the envelope holds all that ECMP hashes
-                self._last_way, self._last_route = (turn, address, envelope), route
+                self._last_turn, self._last_route = turn, route
+                self._last_address, self._last_envelope = address, envelope
         if route and turn and route.lanes:
             turn.route, turn.lane = route, route.lanes[0]
         return route
 
     def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None:
         layer, port, route = self.layer, self._port, self._last_route
-        if (self.line.turn, address, envelope) != self._last_way:
+        turn = self.line.turn
+        if not (
+            turn is not None
+            and turn is self._last_turn
+            and envelope is self._last_envelope
+            and address == self._last_address
+        ):
             route = self._route(address, batch, envelope)
         if route is None:
             return
         size = len(batch) + layer.around
         if size < layer.smallest:
             size = layer.smallest
-        frame = Frame(batch, size, route, self.env.now())
-        if not route.lanes or len(batch) <= liveness.LONGEST:
+        frame = Frame(batch, size, route, self.timers.now())
+        if not route.lanes or len(batch) <= _LONGEST_PROBE:
             self._bypass(frame)
             return
         lane = route.lanes[0]
@@ -242,10 +256,10 @@ class NetworkMedium(Medium):
             if frame.marked:
                 envelope = _marked(envelope)
                 self.line.on_mark(now, int.from_bytes(datagram[DEST_QP : DEST_QP + 3]))
-            self._deliver(frame.route.source, envelope, memoryview(datagram), len(datagram))
-            self._end_of_burst()
+            self._arrive(frame.route.source, envelope, memoryview(datagram), len(datagram))
+            self._acknowledge()
         except BaseException as error:
-            self.env.timers.fail(error)
+            self.timers.fail(error)
 
     def has_node(self, address: str) -> bool:
         port = self._router.port_of(address)

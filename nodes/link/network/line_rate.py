@@ -5,6 +5,7 @@ adapter, a packet is traced as it leaves, and a NAK takes effect with the very n
 """
 
 from collections.abc import Callable
+from typing import Final
 
 from nodes.base.path import Path
 from nodes.base.timers import Callback
@@ -13,7 +14,7 @@ from nodes.link.network.event_queue import PS, wire_time
 from nodes.link.network.link_layer import CNP_PRIORITY
 from nodes.link.network.ports import Lane, LinkPort, Route
 
-_NO_CEILING = 1 << 20
+_NO_CEILING: Final = 1 << 20
 
 
 class _Limiter:
@@ -68,10 +69,19 @@ class LineFlow:
         if control := self.limiter.control:
             control.on_loss(self._line.now() // PS)
 
-    def _ignore(self, *args: object, **keywords: object) -> None:
-        """Only a window needs to know. A sender that has stopped lets its turn pass."""
+    # Only a window needs to know these. A sender that has stopped lets its turn pass.
 
-    acknowledged = release = rewind = serve = overran = stop = _ignore
+    def acknowledged(self, packets: int) -> None: ...
+
+    def release(self, packets: int) -> None: ...
+
+    def rewind(self) -> None: ...
+
+    def serve(self) -> None: ...
+
+    def overran(self) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 class LineRateScheduler:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Final, NamedTuple, Protocol
 
-from msgspec import Struct
-
-from nodes.link.network.event_queue import BYTE_PS, PS, EventQueue, wire_time
+from nodes.link.network.event_queue import PS, EventQueue, wire_time
 from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.report import FlowName, OutageReport, PortReport
 from nodes.link.network.timeline import PauseSeries, QueueSeries, RateSeries
@@ -21,11 +20,13 @@ from wire.layers.pfc import LONGEST_PAUSE, QUANTUM_BYTES
 if TYPE_CHECKING:
     from nodes.link.network.line_rate import LineFlow
 
-CNP_LANE = 8  # beside the eight priorities: it goes first, takes no buffer and is never paused
-_MOST_IDLE_REFRESHES = 32
+# It lies beside the eight priorities, goes first, takes no buffer and is never paused.
+CNP_LANE: Final = 8
+_MOST_IDLE_REFRESHES: Final = 32
 
 
-class Route(Struct, eq=False):
+@dataclass(eq=False)
+class Route:
     """One flow's way from an adapter to an adapter."""
 
     sender: str
@@ -38,20 +39,31 @@ class Route(Struct, eq=False):
     envelope: Envelope  # as it arrives
     urgent: bool
     expires_at: int = -1  # the hop at which its hop limit runs out
-    spells: list[list[int]] = []  # from when to when it was sending
+    spells: list[list[int]] = field(default_factory=list)  # from when to when it was sending
     spell_ends: int = -1  # unless another frame follows by then
 
 
-class Frame(Struct, gc=False):
-    datagram: bytes
-    size: int  # in a buffer; on the wire a gap follows it
-    route: Route
-    sent_ns: int
-    hop: int = 0  # of the lane that holds it, or has sent it
-    marked: bool = False
-    note: str = ""  # what fault rules have done to it on the way
-    original: bytes = b""  # if they have corrupted it
-    summary: Summary | None = None  # once one of them has looked at it
+class Frame:
+    __slots__ = (
+        "datagram", "hop", "marked", "note", "original", "route", "sent_ns", "size", "summary",
+    )  # fmt: skip
+
+    def __init__(self, datagram: bytes, size: int, route: Route, sent_ns: int) -> None:
+        self.datagram = datagram
+        self.size = size  # in a buffer; on the wire a gap follows it
+        self.route = route
+        self.sent_ns = sent_ns
+        self.hop = 0  # of the lane that holds it, or has sent it
+        self.marked = False
+        self.note = ""  # what fault rules have done to it on the way
+        self.original = b""  # if they have corrupted it
+        self.summary: Summary | None = None  # once one of them has looked at it
+
+    def altered(self, datagram: bytes, original: bytes, note: str) -> Frame:
+        copy = Frame(datagram, self.size, self.route, self.sent_ns)
+        copy.hop, copy.marked, copy.summary = self.hop, self.marked, self.summary
+        copy.original, copy.note = original, note
+        return copy
 
 
 class Cause(NamedTuple):
@@ -116,11 +128,47 @@ class FrameBuffer(Protocol):
 class LinkPort(ABC):
     # CPython is slow with this many attributes in a dictionary.
     __slots__ = (
-        "_data_lanes", "_gap", "_only", "_owed", "_served", "_witness", "awake", "buffer", "closed",
-        "depths", "device", "dropped_bytes", "drops", "drops_so_far", "events", "far_end",
-        "free_at", "lanes", "latency", "layer", "link", "mac", "marks", "marks_so_far", "outage",
-        "paused_at", "pauses", "pauses_sent", "peer", "queued", "rate", "rx_bytes", "rx_packets",
-        "tx_bytes", "tx_packets", "urgent", "watchdog_trips",
+        "_data_lanes",
+        "_gap",
+        "_only",
+        "_owed",
+        "_served",
+        "_timed_rate",
+        "_timed_size",
+        "_when_free",
+        "_wire_time",
+        "_witness",
+        "awake",
+        "buffer",
+        "closed",
+        "depths",
+        "device",
+        "dropped_bytes",
+        "drops",
+        "drops_so_far",
+        "events",
+        "far_end",
+        "free_at",
+        "lanes",
+        "latency",
+        "layer",
+        "link",
+        "mac",
+        "marks",
+        "marks_so_far",
+        "outage",
+        "paused_at",
+        "pauses",
+        "pauses_sent",
+        "peer",
+        "queued",
+        "rate",
+        "rx_bytes",
+        "rx_packets",
+        "tx_bytes",
+        "tx_packets",
+        "urgent",
+        "watchdog_trips",
     )  # fmt: skip
     peer: LinkPort
     far_end: Callable[[int, Frame], None]
@@ -156,6 +204,8 @@ class LinkPort(ABC):
         self.free_at = 0
         self.paused_at: int | None = None  # since when some priority has been paused
         self.awake = False  # whether `_send_next` is due or under way
+        self._when_free = self._send_next  # bound once
+        self._timed_size = self._timed_rate = self._wire_time = 0  # of the last frame
         self._owed: list[Lane] = []  # those with a pause frame to send
         self.tx_packets = self.tx_bytes = self.rx_packets = self.rx_bytes = 0
         self.drops = self.dropped_bytes = self.marks = self.pauses_sent = self.queued = 0
@@ -200,7 +250,7 @@ class LinkPort(ABC):
         """There may be something to send."""
         if not self.awake:
             self.awake = True
-            self.events.at(max(now, self.free_at), self._send_next)
+            self.events.at(max(now, self.free_at), self._when_free)
 
     def send_now(self, now: int) -> None:
         """As `wake`, but within the present event, which saves scheduling another."""
@@ -229,7 +279,7 @@ class LinkPort(ABC):
             else self._next_lane()
         )
         if more or self.urgent or self._owed:
-            self.events.then(self.free_at if self.free_at > now else now, self._send_next)
+            self.events.then(self.free_at if self.free_at > now else now, self._when_free)
         else:
             self.awake = False
 
@@ -244,7 +294,10 @@ class LinkPort(ABC):
     def transmit(self, now: int, frame: Frame) -> None:
         self.tx_packets += 1
         self.tx_bytes += frame.size
-        self.free_at = end = now - (-(frame.size + self._gap) * BYTE_PS // self.rate)
+        if frame.size != self._timed_size or self.rate != self._timed_rate:
+            self._timed_size, self._timed_rate = frame.size, self.rate
+            self._wire_time = wire_time(frame.size + self._gap, self.rate)
+        self.free_at = end = now + self._wire_time
         self.events.then(end + self.latency, self.far_end, frame)
 
     def drop(self, now: int, frame: Frame, why: str) -> None:

@@ -101,3 +101,13 @@ class NetworkReport(Struct, kw_only=True):
 def describe_deadlock(switches: list[str]) -> str:
     cycle = " -> ".join([*switches, switches[0]])
     return f"a PFC deadlock holds the cycle {cycle}, where each switch is paused by the next"
+
+
+class Timeline(Struct):
+    """Times are nanoseconds. A value holds until the next point."""
+
+    rates: dict[str, list[tuple[int, int]]]  # bits a second on the wire, from a node to a node
+    queues: dict[str, list[tuple[int, int]]]  # the most bytes that waited at a port
+    pauses: dict[str, list[tuple[int, float]]]  # the part of the time that a port was paused
+    marks: dict[str, list[tuple[int, int]]] = {}  # the packets that a port has marked so far
+    drops: dict[str, list[tuple[int, int]]] = {}  # and those that it has dropped

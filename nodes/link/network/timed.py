@@ -19,11 +19,11 @@ from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.outages import Outages
 from nodes.link.network.pauses import Victims, find_cycle
 from nodes.link.network.ports import Frame, Lane, LinkPort
-from nodes.link.network.report import FlowReport, NetworkReport, describe_deadlock
+from nodes.link.network.report import FlowReport, NetworkReport, Timeline, describe_deadlock
 from nodes.link.network.routing import Router
 from nodes.link.network.spec import NetworkSpec
 from nodes.link.network.switch import SwitchPort
-from nodes.link.network.timeline import QueueSeries, Timeline
+from nodes.link.network.timeline import QueueSeries
 from nodes.link.network.topology import Link, Topology
 from wire.capture.amendments import Amendment, amendment
 from wire.capture.writer import packet_block

@@ -4,26 +4,14 @@ A series starts with narrow bins, and doubles their width whenever it has too ma
 """
 
 from itertools import zip_longest
-
-from msgspec import Struct
+from typing import Final
 
 from nodes.link.network.event_queue import BYTE_PS, PS
 
-_NARROWEST = 20  # a bin is 2 ** this picoseconds wide: about a microsecond
-_MOST_BINS = 512
-_STANDSTILL = (
-    3  # a bin this many times as long as the one before it holds a stop, not a slower rate
-)
-
-
-class Timeline(Struct):
-    """Times are nanoseconds. A value holds until the next point."""
-
-    rates: dict[str, list[tuple[int, int]]]  # bits a second on the wire, from a node to a node
-    queues: dict[str, list[tuple[int, int]]]  # the most bytes that waited at a port
-    pauses: dict[str, list[tuple[int, float]]]  # the part of the time that a port was paused
-    marks: dict[str, list[tuple[int, int]]] = {}  # the packets that a port has marked so far
-    drops: dict[str, list[tuple[int, int]]] = {}  # and those that it has dropped
+_NARROWEST: Final = 20  # a bin is 2 ** this picoseconds wide: about a microsecond
+_MOST_BINS: Final = 512
+# A bin this many times as long as the one before it holds a stop, not a slower rate.
+_STANDSTILL: Final = 3
 
 
 class RateSeries:

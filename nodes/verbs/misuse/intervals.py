@@ -21,11 +21,11 @@ class Intervals(Generic[T]):
 
     def add(self, start: int, end: int, item: T) -> Entry[T]:
         entry = start, end, next(self._numbers), item
-        insort(self._by_size.setdefault((end - start).bit_length(), []), entry)
+        insort(self._by_size.setdefault(int(end - start).bit_length(), []), entry)
         return entry
 
     def remove(self, entry: Entry[T]) -> None:
-        entries = self._by_size[size := (entry[1] - entry[0]).bit_length()]
+        entries = self._by_size[size := int(entry[1] - entry[0]).bit_length()]
         del entries[bisect_left(entries, entry[:3])]
         if not entries:
             del self._by_size[size]

@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from nodes.verbs.errors import Failure
-from nodes.verbs.memory import NO_MEMORY, AccessDenied, MemoryFault, Scatter
+from nodes.verbs.memory import AccessDenied, MemoryFault
+from nodes.verbs.scatter import NO_MEMORY, Scatter
 from nodes.verbs.types import (
     MAX_MESSAGE,
     Flush,
@@ -47,6 +48,10 @@ BRINGS_DATA = _ATOMICS | {Opcode.RDMA_READ}
 _FETCHES = BRINGS_DATA | {Opcode.FLUSH, Opcode.ATOMIC_WRITE}
 _LOCAL = frozenset({Opcode.LOCAL_INV, Opcode.BIND_MW})
 _PARTICULAR = frozenset({Opcode.FLUSH, Opcode.ATOMIC_WRITE, Opcode.BIND_MW})
+_NUMBERS = (
+    "rkey", "imm_data", "invalidate_rkey", "remote_qkey", "remote_qpn",
+    "remote_addr", "compare_add", "swap",
+)  # fmt: skip
 # Plain names for the data path, where looking up an enum member costs as much as a call.
 _INLINE = SendFlags.INLINE.value
 _READ, _ATOMIC_WRITE = Opcode.RDMA_READ, Opcode.ATOMIC_WRITE
@@ -90,7 +95,10 @@ def admit_send(qp: QueuePair, wr: SendWR, flags: int, payload: bytes | None) -> 
     if opcode not in WC_OPCODES:
         raise invalid(f"{opcode!r} is not an Opcode")
     narrow = wr.rkey | wr.imm_data | wr.invalidate_rkey | wr.remote_qkey | wr.remote_qpn << 8
-    if narrow >> 32 or (wr.remote_addr | wr.compare_add | wr.swap) >> 64:
+    wide = wr.remote_addr | wr.compare_add | wr.swap
+    if type(narrow) is not int or type(wide) is not int:  # numpy's, say
+        wr = replace(wr, **{name: index(getattr(wr, name)) for name in _NUMBERS})
+    if narrow >> 32 or wide >> 64:
         raise invalid(f"a field of {wr} is negative or too large for its header")
     if payload is not None:
         payload = copy_of("payload", payload)

@@ -76,6 +76,7 @@ def outcome(seed, qp_type, operations):
     ("qp_type", "operations"),
     [(QpType.RC, ["send", "write"]), (QpType.RC, ["read"]), (QpType.UC, ["send", "write"])],
 )
+@pytest.mark.pure
 def test_batches_and_single_packets_agree(qp_type, operations, monkeypatch):
     seeds = range(40)
     batched = [outcome(seed, qp_type, operations) for seed in seeds]

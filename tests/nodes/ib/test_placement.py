@@ -58,6 +58,7 @@ def outcome(seed, qp_type):
 
 
 @pytest.mark.parametrize("qp_type", [QpType.RC, QpType.UC])
+@pytest.mark.pure
 def test_the_short_way_and_the_general_way_agree(qp_type, monkeypatch):
     seeds = range(80)
     short = [outcome(seed, qp_type) for seed in seeds]

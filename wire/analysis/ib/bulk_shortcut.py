@@ -5,7 +5,7 @@ the frame its headers lie, and no `Packet` is built for it. Anything else takes 
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
@@ -23,17 +23,20 @@ from wire.codec.inet import IPV4_SIZE, IPV6_SIZE, UDP_SIZE
 from wire.ib.opcodes import OPCODES, PSN_MASK, RC, SERVICE_MASK
 from wire.layers.transport import BTH, HEADER_SIZES
 
-_MAX_ROUTES = 1 << 14
-_ACKREQ = int.from_bytes(bytes(BTH(pkey=0, ackreq=1)))
-_PAD_SHIFT, _PAD_MASK = 84, 3
-_CHANGING_BTH = b"\xff\xf0" + bytes(BTH(pkey=0, ackreq=1, psn=PSN_MASK))[2:]  # opcode, SE, M, pad
-_CHANGING_UDP = bytes(4) + b"\xff" * 4  # the length and the checksum
-_CHANGING_IP = {  # by header size: the length and, for IPv4, the identification and the checksum
+_MAX_ROUTES: Final = 1 << 14
+_ACKREQ: Final = 0x80  # in the byte before the PSN
+_PAD_SHIFT: Final = 4
+_PAD_MASK: Final = 3
+# The opcode, SE, M and the pad count; AckReq and the PSN.
+_CHANGING_BTH: Final = b"\xff\xf0" + bytes(BTH(pkey=0, ackreq=1, psn=PSN_MASK))[2:]
+_CHANGING_UDP: Final = bytes(4) + b"\xff" * 4  # the length and the checksum
+# By header size: the length and, for IPv4, the identification and the checksum.
+_CHANGING_IP: Final = {
     IPV4_SIZE: bytes.fromhex("0000ffff ffff0000 0000ffff").ljust(IPV4_SIZE, b"\0"),
     IPV6_SIZE: bytes.fromhex("00000000 ffff").ljust(IPV6_SIZE, b"\0"),
 }
 # By RC opcode: the bytes that follow the BTH and are no payload, and whether it is a response.
-_LAYOUTS = {
+_LAYOUTS: Final = {
     opcode: (HEADER_SIZES[opcode] - BTH_SIZE + ICRC_SIZE, info.is_response)
     for opcode, info in OPCODES.items()
     if opcode & SERVICE_MASK == RC
@@ -73,22 +76,23 @@ class BulkShortcut:
             size = len(data)
             if requests and size >= stop and (opcode := data[stop - BTH_SIZE]) in _LAYOUTS:
                 overhead, is_response = _LAYOUTS[opcode]
-                head = number(data[start:stop])
+                head, bth = number(data[start:stop]), stop - BTH_SIZE
                 flow = (responses if is_response else requests).get(head & steady)
                 end = length_from + (data[length_at] << 8 | data[length_at + 1])
-                length = end - stop - overhead - (head >> _PAD_SHIFT & _PAD_MASK)
+                length = end - stop - overhead - (data[bth + 1] >> _PAD_SHIFT & _PAD_MASK)
                 body = data[stop:end]
                 if length < 0 or (
                     end <= size
                     and crc32(body, crc32((head | mask).to_bytes(stop - start), seed)) != RESIDUE
                 ):
                     flow = None
+                psn = head & PSN_MASK
                 if flow and is_response:
-                    taken = flow.take_response(frame, head & PSN_MASK, opcode, length, body)
+                    taken = flow.take_response(frame, psn, opcode, length, body)
                 elif flow:
                     first_bytes = body[: min(HEAD_SIZE, end - stop - ICRC_SIZE)]
                     request = Request(
-                        head & PSN_MASK, frame.number, frame.time_ns, opcode, head & _ACKREQ,
+                        psn, frame.number, frame.time_ns, opcode, data[bth + 8] & _ACKREQ,
                         length, first_bytes,
                     )  # fmt: skip
                     taken = flow.take_request(request)

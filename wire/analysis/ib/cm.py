@@ -4,13 +4,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from wire.analysis.evidence import Tally, Traffic
+from wire.analysis.evidence import Tally
 from wire.analysis.ib.queue_pairs import QueuePairs
 from wire.analysis.ib.rc import Flow, Limits
 from wire.analysis.packets.headers import read_header
 from wire.analysis.packets.packet import MAD_AT, Packet, Remark
 from wire.analysis.report import Endpoint
 from wire.analysis.stalls import Stalls
+from wire.analysis.traffic import Traffic
 from wire.codec.icrc import ICRC_SIZE
 from wire.ib.mtu import mtu_bytes
 from wire.ib.opcodes import timeout_ns

@@ -6,11 +6,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from wire.analysis.congestion import Congestion
-from wire.analysis.evidence import NumberedTally, Traffic
+from wire.analysis.evidence import NumberedTally
 from wire.analysis.ib.rc import Flow, Limits
 from wire.analysis.packets.mirror_duplicates import MirrorDuplicates
 from wire.analysis.packets.packet import Packet
 from wire.analysis.report import Endpoint
+from wire.analysis.traffic import Traffic
 from wire.capture.encapsulation import Carrier
 from wire.ib.opcodes import PSN_MASK, SERVICE_MASK, UC, psn_difference
 

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
-from wire.analysis.evidence import Tally, Traffic
+from wire.analysis.iwarp.tallies import StreamErrors, Terminates
 from wire.analysis.iwarp.work import Work
 from wire.analysis.packets.packet import Packet, Remark
+from wire.analysis.traffic import Traffic
 from wire.capture.frame import Frame
 from wire.iwarp.classify import FrameMap, guess_kinds
 from wire.iwarp.fpdu import MARKER_SIZE, Deframer, crc_holds, locate
@@ -21,7 +21,6 @@ from wire.iwarp.rdmap import (
     TERMINATE_SIZE,
     UNTAGGED_SIZE,
     Decoder,
-    Terminate,
     header_size,
     parse_terminate,
     read_control,
@@ -31,22 +30,12 @@ from wire.iwarp.startup import ENHANCED_SIZE, HEADER_SIZE, StartupFrame, parse_s
 from wire.iwarp.terminate import Cause, StreamError
 from wire.layers.iwarp import DDPTagged, DDPUntagged, RdmapOpcode
 
-_DECODER = Decoder()
-_FAILURES = {  # the finding's code, and the packet's note
+_DECODER: Final = Decoder()
+_FAILURES: Final = {  # the finding's code, and the packet's note
     Cause.MPA_BAD_CRC: ("mpa-bad-crc", "bad crc"),
     Cause.MPA_MARKER_MISMATCH: ("mpa-bad-marker", "bad marker"),
 }
-_LONGEST_STARTUP = 1024
-
-
-@dataclass(slots=True)
-class StreamErrors(Tally):
-    why: str = ""  # of the first
-
-
-@dataclass(slots=True)
-class Terminates(Tally):
-    first: Terminate | None = None  # None if the snap length cut it off
+_LONGEST_STARTUP: Final = 1024
 
 
 class FirstFpdu(NamedTuple):
@@ -80,8 +69,8 @@ def _routines() -> Iterator[tuple[bytes, _Routine]]:
         yield header[:CONTROL_SIZE], _Routine(int(opcode), last, len(header), queue, carries)
 
 
-_ROUTINES = dict(_routines())  # by their control bytes
-_QUEUE_AT = 6
+_ROUTINES: Final = dict(_routines())  # by their control bytes
+_QUEUE_AT: Final = 6
 
 
 class MpaReader:

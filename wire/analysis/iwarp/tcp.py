@@ -2,14 +2,16 @@
 
 import heapq
 from collections import deque
-from dataclasses import dataclass, field
+from typing import Final
 
-from wire.analysis.congestion import Congestion, Sign
-from wire.analysis.evidence import REORDER_NS, Holes, NumberedTally, Tally, Traffic
+from wire.analysis.congestion import Congestion
+from wire.analysis.evidence import REORDER_NS, Holes, NumberedTally, Tally
 from wire.analysis.iwarp.mpa import MpaReader
+from wire.analysis.iwarp.tallies import Closes, Resends
 from wire.analysis.packets.mirror_duplicates import MirrorDuplicates
 from wire.analysis.packets.packet import Packet, Remark, Segment
 from wire.analysis.report import Endpoint
+from wire.analysis.traffic import Traffic
 from wire.capture.frame import Frame
 from wire.codec.checksum import checksum
 from wire.codec.inet import PROTOCOL_TCP
@@ -17,36 +19,20 @@ from wire.iwarp.classify import FrameMap
 from wire.iwarp.reassembly import SEQ_MASK, unwrap
 from wire.layers.overlay import ACK, FIN, PSH, RST, SYN
 
-_MAX_EARLY = 1024
-_MAX_DOUBTFUL = 64
-_SUMS_TO_JUDGE = 3
-_MAX_IN_FLIGHT = 1024
-_FAR = 1 << 30
+_MAX_EARLY: Final = 1024
+_MAX_DOUBTFUL: Final = 64
+_SUMS_TO_JUDGE: Final = 3
+_MAX_IN_FLIGHT: Final = 1024
+_FAR: Final = 1 << 30
 
 
-@dataclass(slots=True)
-class Resends(Tally):
-    what: str = ""  # the first segment that was resent
-    seq: int = 0
-    lost_frame: int | None = None  # that segment or its ACK, if the capture has it
-    beside: set[Sign] = field(default_factory=set)
-
-
-@dataclass(slots=True)
-class Closes(Tally):
-    """FINs, or resets. The numbers are those of the first."""
-
-    seq: int = 0
-    ack: int | None = None
-
-
-@dataclass(slots=True)
 class InFlight:
     """A segment that has not been acknowledged."""
 
-    end: int
-    frame: int
-    kind: str
+    __slots__ = ("end", "frame", "kind")
+
+    def __init__(self, end: int, frame: int, kind: str) -> None:
+        self.end, self.frame, self.kind = end, frame, kind
 
 
 class Direction(Traffic):

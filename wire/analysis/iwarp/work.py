@@ -1,12 +1,12 @@
 """The RDMAP messages of one direction, as far as they show work left undone."""
 
 from collections import deque
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from wire.layers.iwarp import RdmapOpcode
 
 _READ_REQUEST, _READ_RESPONSE = int(RdmapOpcode.READ_REQUEST), int(RdmapOpcode.READ_RESPONSE)
-_MAX_READS = 1024
+_MAX_READS: Final = 1024
 
 
 class Message(NamedTuple):

@@ -5,7 +5,8 @@ from typing import Any
 
 from wire.analysis import formatting as fmt
 from wire.analysis.evidence import Scope, Tally, timing
-from wire.analysis.iwarp.tcp import Closes, Direction, InFlight
+from wire.analysis.iwarp.tallies import Closes
+from wire.analysis.iwarp.tcp import Direction, InFlight
 from wire.analysis.iwarp.work import Message
 from wire.analysis.packets.naming import segment_name
 from wire.analysis.report import Finding

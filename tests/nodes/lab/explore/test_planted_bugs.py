@@ -15,7 +15,7 @@ from nodes.lab.scenario.model import load_scenario
 from nodes.tcp.sender import Sender
 from nodes.verbs.qp import QueuePair
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.pure]
 
 
 def edit(owner, name, old, new):

@@ -1,8 +1,10 @@
 """Places each packet of one RC flow in its sequence, and hands it to the part that judges it."""
 
+from typing import Final
+
 from wire.analysis import formatting as fmt
 from wire.analysis.congestion import LONG_PAUSE_NS, PAUSE_REACTION_NS, Congestion
-from wire.analysis.evidence import REORDER_NS, Holes, NumberedTally, Traffic
+from wire.analysis.evidence import REORDER_NS, Holes, NumberedTally
 from wire.analysis.ib.rc.fetches import Fetches, SeenMtu
 from wire.analysis.ib.rc.recovery import Recovery, asks_for_one_response
 from wire.analysis.ib.rc.requests import FETCHES, FULL, HEAD_SIZE, STARTS, Request, Requests
@@ -10,6 +12,7 @@ from wire.analysis.ib.rc.sightings import Sightings
 from wire.analysis.ib.rc.violations import Clash, Violations
 from wire.analysis.packets.mirror_duplicates import MirrorDuplicates
 from wire.analysis.packets.packet import BTH_SIZE, Packet, Remark
+from wire.analysis.traffic import Traffic
 from wire.capture.encapsulation import Carrier
 from wire.capture.frame import Frame
 from wire.codec.compiler import FAST
@@ -18,12 +21,12 @@ from wire.ib.mtu import MTUS
 from wire.ib.opcodes import PSN_MASK, SYNDROME_ACK, SYNDROME_CLASS, Op, psn_difference
 from wire.layers.transport import AETH
 
-_LONGEST_PAUSE_NS = 10_000_000
-_MOST_MISSED_AT_START = 4096
-_ACK = int(Op.ACK)
-_SHORTEST_RESET_NS = 100_000_000  # the silence between two lives of one QP number
-_SHORTEST_TIMEOUT_NS = 1_000_000  # of those that programs use
-_AETH_SIZE = AETH.size()
+_LONGEST_PAUSE_NS: Final = 10_000_000
+_MOST_MISSED_AT_START: Final = 4096
+_ACK: Final = int(Op.ACK)
+_SHORTEST_RESET_NS: Final = 100_000_000  # the silence between two lives of one QP number
+_SHORTEST_TIMEOUT_NS: Final = 1_000_000  # of those that programs use
+_AETH_SIZE: Final = AETH.size()
 _read_aeth = FAST.unpacker(AETH, "syndrome", "msn")
 
 

@@ -2,28 +2,28 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from wire.codec.compiler import FAST
 from wire.ib.opcodes import OPCODES, Op, psn_difference
 from wire.layers.transport import FETH, RETH, AtomicETH
 
-READ = int(Op.READ_REQUEST)
-ATOMICS = frozenset({int(Op.COMPARE_SWAP), int(Op.FETCH_ADD)})
-FETCHES = ATOMICS | {READ, int(Op.ATOMIC_WRITE), int(Op.FLUSH)}
-STARTS = frozenset(code for code, info in OPCODES.items() if info.first)
-FULL = frozenset(code for code, info in OPCODES.items() if not info.last)  # exactly one MTU long
-REMEMBERED = 512
-HEAD_SIZE = AtomicETH.size()  # the longest header that follows a request's BTH
+READ: Final = int(Op.READ_REQUEST)
+ATOMICS: Final = frozenset({int(Op.COMPARE_SWAP), int(Op.FETCH_ADD)})
+FETCHES: Final = ATOMICS | {READ, int(Op.ATOMIC_WRITE), int(Op.FLUSH)}
+STARTS: Final = frozenset(code for code, info in OPCODES.items() if info.first)
+FULL: Final = frozenset(code for code, info in OPCODES.items() if not info.last)  # one MTU long
+REMEMBERED: Final = 512
+HEAD_SIZE: Final = AtomicETH.size()  # the longest header that follows a request's BTH
 
-_REMEMBERED_ACKED = 32
-_FAR = 1 << 17  # a PSN this far from the rest means that the QP was reset
-_RETH_AT = {
+_REMEMBERED_ACKED: Final = 32
+_FAR: Final = 1 << 17  # a PSN this far from the rest means that the QP was reset
+_RETH_AT: Final = {
     code: FETH.size() if "FETH" in info.headers else 0
     for code, info in OPCODES.items()
     if "RETH" in info.headers
 }
-_RETH_SIZE = RETH.size()
+_RETH_SIZE: Final = RETH.size()
 _read_reth = FAST.unpacker(RETH, "va", "rkey", "length")
 _read_atomic = FAST.unpacker(AtomicETH, "va")
 
@@ -45,18 +45,27 @@ class Reth(NamedTuple):
     length: int
 
 
-@dataclass(slots=True)
 class Request:
     """A request packet as first seen."""
 
-    psn: int
-    frame: int
-    time_ns: int
-    opcode: int
-    ackreq: int
-    length: int  # of its payload
-    head: bytes  # the first bytes after its BTH
-    damaged: bool = False  # its ICRC was wrong
+    __slots__ = ("ackreq", "damaged", "frame", "head", "length", "opcode", "psn", "time_ns")
+
+    def __init__(
+        self,
+        psn: int,
+        frame: int,
+        time_ns: int,
+        opcode: int,
+        ackreq: int,
+        length: int,
+        head: bytes,
+        damaged: bool = False,
+    ) -> None:
+        self.psn, self.frame, self.time_ns = psn, frame, time_ns
+        self.opcode, self.ackreq = opcode, ackreq
+        self.length = length  # of its payload
+        self.head = head  # the first bytes after its BTH
+        self.damaged = damaged  # its ICRC was wrong
 
     @property
     def ends_message(self) -> bool:
