@@ -12,11 +12,10 @@ from wire.buffer import Buffer
 class Scatter:
     """A checked range of memory, as a request names it. Any copy may raise MemoryFault."""
 
-    __slots__ = ("_memory", "_start", "_view", "length", "regions")
+    __slots__ = ("_memory", "_start", "length", "regions")
 
     def __init__(self, memory: Memory, start: int, length: int, regions: tuple[Grant, ...]) -> None:
         self._memory = memory
-        self._view = memory.view if type(memory) is BufferMemory else None  # saves a call
         self._start = start
         self.length = length
         self.regions = regions
@@ -53,22 +52,14 @@ class Scatter:
         """`count` pieces of `size` bytes, in one read. The last is shorter if the range ends."""
         length = self.length - offset
         if count == 1:
-            start, length = self._start + offset, length if length < size else size
-            if self._view is not None:
-                return [self._view[start : start + length]]
-            return [self._memory.read(start, length)]
+            return [self._memory.read(self._start + offset, length if length < size else size)]
         length = min(length, count * size)
         view = memoryview(self._memory.read(self._start + offset, length))
         return [view[start : start + size] for start in range(0, length, size)]
 
     def write(self, offset: int, data: Buffer) -> None:
-        if not (size := len(data)):
-            return
-        start = self._start + offset
-        if self._view is not None:
-            self._view[start : start + size] = data
-        else:
-            self._memory.write(start, data)
+        if data:
+            self._memory.write(self._start + offset, data)
 
     def write_strided(self, offset: int, data: memoryview, starts: range, size: int) -> None:
         self._memory.write_strided(self._start + offset, data, starts, size)
