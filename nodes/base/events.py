@@ -33,6 +33,7 @@ CommonEvent = Literal[
     "fail-qp",
     "remove-device",
     "change-address",
+    "change-gids",
     "fail-wr",
     "fail-verb",
     # Verbs
@@ -111,6 +112,7 @@ DropReason = Literal[
     "bad_version",
     "bad_icrc",
     "no_route",
+    "no_gid",
     "send_error",
     # InfiniBand's link and subnet administrator
     "bad_vcrc",
@@ -161,6 +163,8 @@ CounterName = Literal[
     "rx_cnps",
     # A port
     "tx_cnps",
+    "rx_marks",
+    "link_downs",
     "tx_bytes",
     "rx_bytes",
     "kernel_drops",

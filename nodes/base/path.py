@@ -15,6 +15,8 @@ class Path(NamedTuple):
     sl: int = 0
     group: str = ""  # on the way back from a multicast packet, the address that it was sent to
     envelope: Envelope = PLAIN  # on the way back from a packet, as that packet arrived
+    ends: tuple[str, str] | None = None
+    """Our IP address and the peer's, where they are not the sockets': IPv6 GIDs on loopback."""
 
     def with_envelope(self, **fields: int | None) -> "Path":
         return self._replace(envelope=self.envelope._replace(**fields))  # type: ignore[arg-type]

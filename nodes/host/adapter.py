@@ -5,6 +5,7 @@ from functools import partial
 from nodes.host.clock import Clock
 from nodes.host.driver import Driver
 from nodes.host.fabrics import Fabric
+from nodes.host.gid_table import GidTable
 from nodes.host.polling import TrioPollers
 from nodes.host.settings import Settings
 from nodes.link.port import Port
@@ -31,5 +32,5 @@ class Adapter:
             device.placement = AnyOrder(device, clock.virtual)
         device.receive_queue = receive_queues(settings.adapter, env)
         device.stack = port.stack = fabric.stack(env, port, device, settings)
-        self.gids = [device.stack.gid] * (1 if fabric.name == "iwarp" else 2)
-        """The GID table. It holds the one GID twice, since users of Soft-RoCE pass index 1."""
+        # Twice, since users of Soft-RoCE pass index 1.
+        self.gids = GidTable(port, device, usual=1 if fabric.name == "iwarp" else 2)

@@ -27,7 +27,7 @@ _UNTIMED_RATE = 100 * 10**9
 class Node:
     """One host, with its first adapter. Each further adapter is a Node too, in `adapters`.
 
-    `env`, `port`, `device` and `driver` are not for programs.
+    `env`, `port`, `device`, `driver` and `gids` are not for programs.
     """
 
     def __init__(self, fabric: Fabric, port: Port, clock: Clock, settings: Settings) -> None:

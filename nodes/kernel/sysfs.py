@@ -8,21 +8,47 @@ import struct
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
+from typing import NamedTuple
 
 from nodes.base.errors import InputError
 from nodes.host.node import Node
+from nodes.kernel.hosts.counters import hardware_counters, port_counters
 from nodes.kernel.hosts.interfaces import interface_name
 from nodes.kernel.hosts.tree import Entry, Link
 from wire.ib.opcodes import DEFAULT_PKEY
 
 PORT = 1
-GID_TABLE_SIZE = 3  # the last is empty, as most of a real table is
 _DRIVER = "etc/libibverbs.d/rxe.driver"
 _PREFIXES = Path("/"), Path("/usr/local")
 _CA, _RNIC = "1: CA", "4: RNIC"
+_CM_SUPPORTED, _IP_BASED_GIDS = 1 << 16, 1 << 26
 _SIOCGIFADDR = 0x8915
+
+
+class Speed(NamedTuple):
+    gigabits: float
+    name: str
+    active_width: int
+    active_speed: int
+
+
+# A link shows as the first that is as fast, since the verbs know only InfiniBand's speeds.
+_SPEEDS = (
+    Speed(2.5, "1X SDR", 1, 1),
+    Speed(10, "1X QDR", 1, 4),
+    Speed(20, "4X DDR", 2, 2),
+    Speed(25, "1X EDR", 1, 32),
+    Speed(40, "4X QDR", 2, 4),
+    Speed(50, "1X HDR", 1, 64),
+    Speed(56, "4X FDR", 2, 16),
+    Speed(100, "4X EDR", 2, 32),
+    Speed(200, "4X HDR", 2, 64),
+    Speed(400, "4X NDR", 2, 128),
+    Speed(800, "8X NDR", 4, 128),
+)
 
 
 class SysfsDevice:
@@ -32,7 +58,6 @@ class SysfsDevice:
         self.name, self.file = f"rxe{index}", f"uverbs{index}"
         self.guid = node.port.host.guid
         self.is_infiniband, self.is_iwarp = node.fabric == "ib", node.fabric == "iwarp"
-        self.gids = node.gids
 
     def require_provider(self, executable: str, environment: Mapping[str, str]) -> None:
         """Refuses to run only where the library has been installed without its providers."""
@@ -57,6 +82,9 @@ class SysfsDevice:
         guid = self.guid.to_bytes(8).hex(":", 2)
         return {
             "node_type": _RNIC if self.is_iwarp else _CA,
+            "fw_ver": "0.0.0",
+            "hca_type": "rdmalab",
+            "hw_rev": 0,
             "node_guid": guid,
             "sys_image_guid": guid,
             "node_desc": f"rdmalab {self.node.name}",
@@ -64,23 +92,41 @@ class SysfsDevice:
             "ports": {str(PORT): self._port},
         }
 
+    @property
+    def link(self) -> Speed:
+        return next((one for one in _SPEEDS if one.gigabits * 1e9 >= self.node.rate), _SPEEDS[-1])
+
+    @property
+    def capabilities(self) -> int:
+        return _CM_SUPPORTED | (_IP_BASED_GIDS if self.node.fabric == "roce" else 0)
+
+    @property
+    def sm_lid(self) -> int:
+        manager = self.node.port.directory.by_name.get("sa") if self.is_infiniband else None
+        return manager.lid if manager else 0
+
     def _port(self) -> Entry:
-        node, active = self.node, self.node.device.port_active
-        places = list(map(str, range(GID_TABLE_SIZE)))
-        gids = [*self.gids, *[bytes(16)] * GID_TABLE_SIZE]
+        node, active, link = self.node, self.node.device.port_active, self.link
+        gids = {str(index): node.gids[index].hex(":", 2) for index in range(node.gids.size)}
         kind = "RoCE v2" if node.fabric == "roce" else "IB/RoCE v1"
         return {
             "state": "4: ACTIVE" if active else "1: DOWN",
             "phys_state": "5: LinkUp" if active else "2: Polling",
-            "rate": "100 Gb/sec (4X EDR)",
+            "rate": f"{link.gigabits:g} Gb/sec ({link.name})",
             "link_layer": "InfiniBand" if self.is_infiniband else "Ethernet",
+            "cap_mask": f"{self.capabilities:#010x}",
             "lid": hex(node.lid),
+            "lid_mask_count": 0,
+            "sm_lid": hex(self.sm_lid),
+            "sm_sl": 0,
             "pkeys": {"0": hex(DEFAULT_PKEY)},
-            "gids": {place: gid.hex(":", 2) for place, gid in zip(places, gids, strict=False)},
+            "gids": gids,
             "gid_attrs": {
-                "types": dict.fromkeys(places, kind),
-                "ndevs": {} if self.is_infiniband else dict.fromkeys(places, self._interface),
+                "types": dict.fromkeys(gids, kind),
+                "ndevs": {} if self.is_infiniband else dict.fromkeys(gids, self._interface),
             },
+            "counters": partial(port_counters, node),
+            "hw_counters": partial(hardware_counters, node),
         }
 
     def _verbs_folder(self) -> Entry | None:

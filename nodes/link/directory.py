@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from nodes.base.errors import InputError, unknown
 from nodes.link.media.cable import Plug
 from wire.codec.ethernet import is_group, parse_mac
-from wire.codec.inet import mac_address
+from wire.codec.inet import ipv6_addresses, mac_address
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Directory:
         self.by_address: dict[str, Host] = {}
         self.by_underlay: dict[str, Host] = {}
         self.by_lid: dict[int, Host] = {}
+        self._by_ipv6: dict[str, Host] = {}
         for host in hosts:
             self.add(host)
 
@@ -101,8 +102,14 @@ class Directory:
             ):
                 raise InputError(f"{other.name} has the MAC address {host.mac} already")
 
+    def owner(self, ipv6: str) -> Host | None:
+        """The host of a closed lab whose GID table can hold this address."""
+        if ipv6 not in self._by_ipv6 and self.closed and ":" in ipv6:
+            self._by_ipv6 = {one: h for h in self.hosts for one in ipv6_addresses(h.address)}
+        return self._by_ipv6.get(ipv6)
+
     def name(self, underlay: str) -> str:
-        host = self.by_underlay.get(underlay)
+        host = self.by_underlay.get(underlay) or self.owner(underlay)
         return host.name if host else underlay
 
     def resolve(self, name: str) -> str:

@@ -149,9 +149,8 @@ class Port:
             self._flush_timer.start(0)
 
     def outgoing(self, path: Path, batch: bytes, stride: int) -> Datagrams:
-        return Datagrams(
-            self.host.underlay, path.address, path.envelope, DONT_FRAGMENT, batch, stride
-        )
+        source, destination = path.ends or (self.host.underlay, path.address)
+        return Datagrams(source, destination, path.envelope, DONT_FRAGMENT, batch, stride)
 
     def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope = PLAIN) -> None:
         if not self._powered:
@@ -183,8 +182,8 @@ class Port:
                 (self.interceptor or self).arrive(source, envelope, one, len(one))
             return
         if self.recorder:
-            destination = arrival.path.group or self.host.underlay
-            packet = Datagrams(source, destination, envelope, arrival.ident, batch, stride)
+            ours, theirs = arrival.path.ends or (arrival.path.group or self.host.underlay, source)
+            packet = Datagrams(theirs, ours, envelope, arrival.ident, batch, stride)
             self.recorder.record(packet, traced=source not in self._own)
         counters, total = self._counters, len(batch)
         counters["rx_packets"] += 1 if total == stride else -(-total // stride)

@@ -89,6 +89,7 @@ class Device:
         self.completions = [0] * len(WcStatus)
         self._pollers = pollers
         self._retired: list[dict[str, Any]] = []
+        self._retired_totals: dict[str, int] = {}
         self._next_qp_num = _FIRST_QP_NUM
         self._next_address = _FIRST_ADDRESS
         self._cq_numbers = count(1)
@@ -263,8 +264,16 @@ class Device:
 
     def retire(self, qp: QueuePair) -> None:
         del self.qps[qp.qp_num]
+        _add_counters(self._retired_totals, qp)
         if len(self._retired) < _REPORTED_QPS:
             self._retired.append(_qp_report(qp))
+
+    def qp_totals(self) -> dict[str, int]:
+        """The counters of all QPs that there have been."""
+        totals = dict(self._retired_totals)
+        for qp in self.qps.values():
+            _add_counters(totals, qp)
+        return totals
 
     def qp_reports(self) -> list[dict[str, Any]]:
         return [*self._retired, *map(_qp_report, self.qps.values())][:_REPORTED_QPS]
@@ -278,6 +287,11 @@ class Device:
 def _locks(region: MemoryRegion) -> tuple[int, int]:
     size = region.addr % _PAGE + region.length if region.length else 0
     return region.memory.place(0) >> 64, size + -size % _PAGE
+
+
+def _add_counters(totals: dict[str, int], qp: QueuePair) -> None:
+    for name, value in qp.counters.items():
+        totals[name] = totals.get(name, 0) + value
 
 
 def _qp_report(qp: QueuePair) -> dict[str, Any]:

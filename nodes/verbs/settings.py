@@ -13,6 +13,8 @@ _Count = Annotated[int, Meta(ge=0, le=_MANY)]
 _Requests = Annotated[int, Meta(ge=1, le=_MAX_WR)]
 _Entries = Annotated[int, Meta(ge=1, le=_MAX_SGE)]
 _Depth = Annotated[int, Meta(ge=0, le=MAX_RD_ATOMIC)]
+GidKind = Literal["link-local", "ipv6", "ipv4", "empty"]
+Gids = Annotated[list[GidKind], Meta(min_length=1, max_length=255)]
 
 
 class DeviceAttr(Struct, frozen=True, kw_only=True):
@@ -43,3 +45,4 @@ class AdapterSettings(DeviceAttr, frozen=True, kw_only=True):
     model: Literal["generic", "tavor", "memfree"] = "generic"
     prelink: bool = True  # false links the receive ring as libmthca 1.0.4 did
     check_completions: bool = False
+    gids: Gids | None = None

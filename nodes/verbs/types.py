@@ -158,6 +158,7 @@ class AsyncEventType(IntEnum):
     PORT_ERR = 10
     SRQ_LIMIT_REACHED = 15
     QP_LAST_WQE_REACHED = 16
+    GID_CHANGE = 18
 
 
 class AsyncEvent(Struct, frozen=True):

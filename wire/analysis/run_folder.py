@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from wire.capture.reader import CaptureError, Source
+from wire.codec.inet import ipv6_addresses
 
 _TRACE, _EVENTS, _RESULT = "trace.pcapng", "events.jsonl", "result.json"
 _TIMELINE = "timeline.json"
@@ -131,7 +132,10 @@ class RunFolder:
     @property
     def names(self) -> dict[str, str]:
         """Node names by address."""
-        return {node.address: name for name, node in self.nodes.items()}
+        names = {node.address: name for name, node in self.nodes.items()}
+        with suppress(ValueError):  # the file may hold anything
+            return {one: names[own] for own in names for one in ipv6_addresses(own)} | names
+        return names
 
     def events(self) -> Iterator[NodeEvent]:
         return self._decoded(NodeEvent)

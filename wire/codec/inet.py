@@ -19,6 +19,7 @@ ECT, CE = 2, 3  # the ECN field: a packet that may be marked, and one that has b
 DONT_FRAGMENT = 0x4000
 """In an `ident`, the IPv4 header's second word: identification << 16 | flags and offset."""
 
+_EUI_64 = b"\xff\xfe"  # in the middle of an interface ID that was made from a MAC address
 _IPV4 = struct.Struct(">BBHIBBH4s4s")
 _IPV6 = struct.Struct(">IHBB16s16s")
 _UDP = struct.Struct(">HHHH")
@@ -59,7 +60,18 @@ def mac_address(address: str) -> bytes:
     """A locally administered MAC address that follows from an IP address, or a group's own."""
     if is_ipv4_group(address):
         return b"\x01\x00\x5e" + (int.from_bytes(packed(address)) & 0x7FFFFF).to_bytes(3)
-    return b"\x02\x00" + packed(address)[-4:]
+    raw = packed(address)
+    return b"\x02\x00" + (raw[10:11] + raw[13:] if raw[11:13] == _EUI_64 else raw[-4:])
+
+
+@lru_cache(maxsize=4096)
+def ipv6_addresses(address: str) -> tuple[str, str]:
+    """The link-local and the routed one of the port that has `address`. All give one MAC."""
+    last = packed(address)[-4:]
+    link_local = ip_address(b"\xfe\x80" + bytes(8) + last[:1] + _EUI_64 + last[1:])
+    return str(link_local), address if ":" in address else str(
+        ip_address(b"\xfd" + bytes(11) + last)
+    )
 
 
 def ethernet_header(source: str, destination: str) -> bytes:

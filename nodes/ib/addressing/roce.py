@@ -46,14 +46,14 @@ class RoceAddressing:
         return Path(str(address_of(dgid)))
 
     def peer_gid(self, path: Path) -> bytes:
-        return gid_of(path.address)
+        return gid_of(path.ends[1] if path.ends else path.address)
 
     def global_route(self, sender: Path, length: int) -> bytes:
         """The IP header stands in for the GRH; IPv4's fills the last 20 bytes."""
         length += UDP_SIZE + ICRC_SIZE
-        destination = sender.group or self._port.host.address
+        ours, theirs = sender.ends or (sender.group or self._port.host.address, sender.address)
         fields = PROTOCOL_UDP, length, DONT_FRAGMENT, sender.envelope
-        header = ip_header(sender.address, destination, *fields)
+        header = ip_header(theirs, ours, *fields)
         return header.rjust(GRH_SIZE, b"\0")
 
     def resolve_addr(self, address: str, timeout_ns: int, done: Resolved) -> None:

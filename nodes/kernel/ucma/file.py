@@ -164,7 +164,7 @@ class UcmaFile(DeviceFile):
         if event.id.qp_type == QpType.UD:
             param = abi.UdParam(qp_num=given.qp_num, qkey=given.qkey)
             if given.ah:
-                param.ah_attr = ah_attr(event.id.node.device.stack, given.ah)
+                param.ah_attr = ah_attr(event.id.node, given.ah)
         else:
             param = abi.ConnParam(
                 qp_num=given.qp_num,

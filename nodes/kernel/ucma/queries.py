@@ -94,7 +94,7 @@ def qp_attributes(adapter: SysfsDevice, asked: Id, state: int) -> Any:
         if name == "pkey":
             mask |= Mask.PKEY_INDEX | Mask.PORT
         elif name == "ah":
-            response.ah_attr = ah_attr(engine.node.device.stack, value)
+            response.ah_attr = ah_attr(engine.node, value)
         else:
             field = "qp_access_flags" if name == "access" else name
             setattr(response, field, mtu_code(value) if name == "path_mtu" else value)

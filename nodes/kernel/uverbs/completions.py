@@ -27,7 +27,7 @@ def pack(wc: WorkCompletion) -> bytes:
     if wc.ah:
         lid, sl = wc.ah.lid, wc.ah.sl
         if not lid:  # RoCE
-            sl = _IN_UDP | (_IPV6 if ":" in wc.ah.address else _IPV4)
+            sl = _IN_UDP | (_IPV6 if wc.ah.ends or ":" in wc.ah.address else _IPV4)
     return _WC.pack(
         wc.wr_id, wc.status, wc.opcode, 0, wc.byte_len, extra, wc.qp_num, wc.src_qp, flags,
         0, lid, sl, 0, PORT,

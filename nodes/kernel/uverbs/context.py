@@ -20,7 +20,7 @@ from nodes.verbs.types import AsyncEvent, AsyncEventType, VerbsError, invalid
 T = TypeVar("T")
 _ASYNC_EVENT = struct.Struct("QI4x")
 _EVENTS = {"get_cq_event": "a completion event", "get_async_event": "an asynchronous event"}
-_PORT_EVENTS = AsyncEventType.PORT_ACTIVE, AsyncEventType.PORT_ERR
+_PORT_EVENTS = AsyncEventType.PORT_ACTIVE, AsyncEventType.PORT_ERR, AsyncEventType.GID_CHANGE
 
 
 class EventFile:

@@ -4,8 +4,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from nodes.base.events import DROP_COUNTERS
 from nodes.kernel.layout import swap
-from nodes.kernel.sysfs import GID_TABLE_SIZE, PORT
+from nodes.kernel.sysfs import PORT
 from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.context import Command, Context, Request
 from nodes.verbs.multicast import MAX_GROUPS, MAX_QPS_IN_GROUP
@@ -25,9 +26,9 @@ _COUNTERS, _PORT_EVENTS, _SYSTEM_GUID, _RNR_NAKS, _SRQ_RESIZE = (
 )
 _WINDOWS, _INVALIDATION, _WINDOWS_2B = 1 << 17, 1 << 21, 1 << 24
 _FLUSH, _ATOMIC_WRITE = 3 << 38, 1 << 40
-_CM_SUPPORTED, _IP_BASED_GIDS, _GRH_REQUIRED = 1 << 16, 1 << 26, 1
+_GRH_REQUIRED = 1
 _DOWN, _ACTIVE, _POLLING, _LINK_UP = 1, 4, 2, 5
-_INFINIBAND, _ETHERNET, _FOUR_LANES, _EDR = 1, 2, 2, 32
+_INFINIBAND, _ETHERNET = 1, 2
 
 
 def get_context(request: Request) -> Any:
@@ -83,23 +84,23 @@ def query_port(request: Request) -> Any:
     context = request.context
     adapter, up = context.adapter, context.device.port_active
     roce = not (adapter.is_infiniband or adapter.is_iwarp)
-    subnet_manager = (
-        context.node.port.directory.by_name.get("sa") if adapter.is_infiniband else None
-    )
+    counters = context.node.env.counters
     return abi.QueryPortResp(
-        port_cap_flags=_CM_SUPPORTED | (_IP_BASED_GIDS if roce else 0),
+        port_cap_flags=adapter.capabilities,
         max_msg_sz=_LARGEST_MESSAGE,
-        gid_tbl_len=GID_TABLE_SIZE,
+        gid_tbl_len=context.node.gids.size,
         pkey_tbl_len=1,
+        bad_pkey_cntr=counters[DROP_COUNTERS["bad_pkey"]],
+        qkey_viol_cntr=counters[DROP_COUNTERS["bad_qkey"]],
         lid=context.node.lid,
-        sm_lid=subnet_manager.lid if subnet_manager else 0,
+        sm_lid=adapter.sm_lid,
         state=_ACTIVE if up else _DOWN,
         phys_state=_LINK_UP if up else _POLLING,
         max_mtu=mtu_code(4096),
         active_mtu=mtu_code(context.device.mtu),
         max_vl_num=1,
-        active_width=_FOUR_LANES,
-        active_speed=_EDR,
+        active_width=adapter.link.active_width,
+        active_speed=adapter.link.active_speed,
         link_layer=_INFINIBAND if adapter.is_infiniband else _ETHERNET,
         flags=_GRH_REQUIRED if roce else 0,
     )

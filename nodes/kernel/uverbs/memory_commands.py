@@ -4,6 +4,7 @@ import errno
 from typing import Any
 
 from nodes.base.path import Path
+from nodes.host.node import Node
 from nodes.kernel.call import Call
 from nodes.kernel.linux.memory import is_mapped
 from nodes.kernel.pinning.address_space import AddressSpace
@@ -14,7 +15,6 @@ from nodes.kernel.uverbs.context import Command, Context, Object, Request, busy
 from nodes.kernel.uverbs.device_commands import check_port
 from nodes.verbs.memory import MemoryRegion, check_rights
 from nodes.verbs.pd import ProtectionDomain
-from nodes.verbs.provider import Stack
 from nodes.verbs.types import Access, MwType, VerbsError, invalid, member
 from nodes.verbs.window import MemoryWindow
 from wire.codec.inet import FLOW_LABEL_MASK, Envelope
@@ -113,21 +113,23 @@ def alloc_mw(request: Request) -> Any:
 def path_of(context: Context, attr: Any) -> Path:
     """For an ib_uverbs_ah_attr or an ib_uverbs_qp_dest, which name their fields alike."""
     check_port(attr.port_num)
-    if attr.is_global and attr.sgid_index >= len(context.adapter.gids):
-        raise invalid(f"the port has no GID of index {attr.sgid_index}; use 0")
+    if attr.is_global:
+        context.node.gids.check(attr.sgid_index)
     if not (attr.is_global or context.adapter.is_infiniband or context.adapter.is_iwarp):
         raise invalid("RoCE needs a GID, so give the program a GID index, as in -g 0")
     stack = context.device.stack
     path = stack.path_to(bytes(attr.dgid), attr.dlid, attr.sl & 0xF, bool(attr.is_global))
+    if context.node.fabric == "roce":
+        path = context.node.gids.route(attr.sgid_index, path)
     envelope = Envelope(attr.hop_limit, attr.traffic_class, attr.flow_label & FLOW_LABEL_MASK)
     return path._replace(envelope=envelope) if attr.is_global else path
 
 
-def ah_attr(stack: Stack, path: Path) -> Any:
-    gid = stack.peer_gid(path)
+def ah_attr(node: Node, path: Path) -> Any:
+    gid = node.device.stack.peer_gid(path)
     attr = abi.AhAttr(dlid=path.lid, sl=path.sl, port_num=PORT)
     if gid:
-        attr.dgid, attr.is_global = gid, 1
+        attr.dgid, attr.is_global, attr.sgid_index = gid, 1, node.gids.index_for(path)
         attr.hop_limit, attr.traffic_class, attr.flow_label, _ = path.envelope
     return attr
 

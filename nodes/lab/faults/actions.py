@@ -76,6 +76,8 @@ def _fail_qps(stage: Stage, fault: NodeFault) -> None:
 
 def set_port(node: Node, active: bool, why: str) -> None:
     node.device.port_active = active
+    if not active:
+        node.env.counters["link_downs"] += 1
     event = AsyncEventType.PORT_ACTIVE if active else AsyncEventType.PORT_ERR
     node.device.raise_event(event, None, why)
 
@@ -120,6 +122,7 @@ _resume = _logged("resumed", partial(_drive, Driver.resume))
 _link_down, _link_up = partial(_set_link, True), partial(_set_link, False)
 _remove = _logged("remove-device", _soon(lambda stage, f: remove_device(stage.node, f.text)))
 _readdress = _logged("change-address", _soon(lambda stage, _: change_address(stage.node)))
+_change_gids = _logged("change-gids", lambda stage, f: stage.node.gids.change(f.gids, f.text))
 
 ACTIONS = {
     "drop": Action(PacketFault, ("lasting",)),
@@ -141,6 +144,7 @@ ACTIONS = {
     "preempt": Action(PreemptFault),
     "delay socket": Action(SocketFault, ("by",)),
     "reset socket": Action(SocketFault),
+    "change-gids": Action(NodeFault, ("gids",), _change_gids),
     "fail-wr": Action(WorkFault),
     "fail-verb": Action(VerbFault),
 }

@@ -14,6 +14,7 @@ from nodes.base.errors import InputError
 from nodes.base.units import Duration, Rate
 from nodes.link.faults.spec import Number24, PacketFault, Pattern, Positive
 from nodes.verbs.provider import CommandVerb
+from nodes.verbs.settings import GidKind, Gids
 from nodes.verbs.types import WcStatus
 
 Verb = Literal[
@@ -37,6 +38,10 @@ def parse_status(value: object) -> WcStatus:
     return status
 
 
+def parse_gids(value: object) -> tuple[GidKind, ...]:
+    return tuple(convert(value.split(",") if isinstance(value, str) else value, Gids))
+
+
 class NodeFault(Struct, frozen=True, kw_only=True):
     action: str
     text: str = ""
@@ -48,6 +53,7 @@ class NodeFault(Struct, frozen=True, kw_only=True):
     after: Duration = 0
     qp: Number24 | None = None
     rate: Rate | None = None
+    gids: Annotated[tuple[GidKind, ...], parse_gids] = ()
 
     def __post_init__(self) -> None:
         if self.at is not None and self.on is not None:
@@ -56,6 +62,8 @@ class NodeFault(Struct, frozen=True, kw_only=True):
             raise InputError(f"{self.action} needs at=TIME or on=PACKET")
         if self.nth != 1 and self.on is None:
             raise InputError("nth= goes with on=")
+        if self.action == "change-gids" and not self.gids:
+            raise InputError("change-gids needs the new table, as in gids=link-local,empty,ipv4")
         if self.action == "slow" and self.rate is None:
             raise InputError("slow needs rate=, as in 'slow leaf1-spine1 rate=10Gbps at=1ms'")
 

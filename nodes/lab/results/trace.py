@@ -11,13 +11,16 @@ from wire.analysis import Report, explain
 from wire.analysis.packets.packet import Packet, read_packets
 from wire.analysis.render.inline import ladder_picture
 from wire.analysis.render.ladder import ladder
+from wire.codec.inet import ipv6_addresses
 from wire.kinds import matches
 
 
 def host_names(hosts: Iterable[Host]) -> dict[str, str]:
     """Node names by every address under which a capture may show them."""
     return {
-        key: host.name for host in hosts for key in (host.address, host.underlay, f"lid:{host.lid}")
+        key: host.name
+        for host in hosts
+        for key in (*ipv6_addresses(host.address), host.address, host.underlay, f"lid:{host.lid}")
     }
 
 

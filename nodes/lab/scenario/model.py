@@ -171,6 +171,10 @@ def build_scenario(
         for index, rule in enumerate(as_list(parsed.faults), 1)
     ]
     _check_restarts(faults)
+    if fabric.name != "roce" and (
+        rule := next((f for f in faults if f.action == "change-gids"), None)
+    ):
+        raise at(f"fault {rule.text!r}", f"it belongs to RoCE, and the fabric is {fabric.name}")
     _check_commands(nodes, parsed)
     events = [*fabric.events, *(event for program in programs for event in program.events or ())]
     known = all(program.events is not None for program in programs)

@@ -49,6 +49,8 @@ def check_settings(settings: Settings, spec: NetworkSpec | None, fabric: Fabric)
         if spec is None:
             raise at("congestion", f"{name} needs a link with a rate; add a [network] table")
         within("congestion", lambda: congestion_control(settings, Env("", lambda: 0)))
+    if settings.adapter.gids and fabric.name != "roce":
+        raise at("adapter.gids", f"it belongs to RoCE, and the fabric is {fabric.name}")
     if (method := settings.retransmission) != "go-back-n" and fabric.name == "iwarp":
         raise at("retransmission", f"{method} belongs to RC, and on iwarp TCP retransmits")
 

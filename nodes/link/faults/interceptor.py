@@ -210,6 +210,8 @@ class Interceptor:
                 packet = port.incoming(source, envelope, arrival.ident, batch)
                 if arrival.path.group:
                     packet = packet._replace(destination=arrival.path.group)
+                elif ends := arrival.path.ends:
+                    packet = packet._replace(source=ends[1], destination=ends[0])
                 self._examine(packet, arrival, foreign)
 
     def _examine(self, packet: Datagrams, arrival: Arrival, foreign: bool) -> None:

@@ -20,7 +20,7 @@ class RoceFraming(UdpFrames, TransportBodies):
 
     def __init__(self, address: str, directory: Directory, peer_ip_id: int | None = None) -> None:
         self._address = address
-        sealer = Sealer(address, directory, peer_ip_id)
+        self.sealer = sealer = Sealer(address, directory, peer_ip_id)
         self.seal, self.open = sealer.seal, sealer.open
 
     def overhead(self, path: Path) -> int:

@@ -26,6 +26,7 @@ from wire.codec.inet import (
     DONT_FRAGMENT,
     ROCE_PORT,
     Envelope,
+    ipv6_addresses,
     packed,
     udp_headers,
 )
@@ -88,17 +89,20 @@ class Sealer:
         self._own = directory.own
         self._peer_ip_id = peer_ip_id
         self._last_id = 0
+        self.held: set[str] | None = None
+        """The addresses in the port's GID table, if that has been chosen."""
 
     def seal(self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]) -> bytes:
         count, sport = len(headers), path.envelope.sport
+        source, destination = path.ends or (self._address, path.address)
         if count == 1:
             size = len(body := headers[0] + payloads[0])
             variant = body[_VARIANT] if size > _VARIANT else 0
-            seed = _seed(self._address, path.address, sport, size + ICRC_SIZE, 0, variant)
+            seed = _seed(source, destination, sport, size + ICRC_SIZE, 0, variant)
             return body + _pack_icrc(crc32(body, seed))
         stride = len(headers[0]) + len(payloads[0]) + ICRC_SIZE
         total = stride * (count - 1) + len(headers[-1]) + len(payloads[-1]) + ICRC_SIZE
-        seeds = _seeds(self._address, path.address, sport, stride, total)
+        seeds = _seeds(source, destination, sport, stride, total)
         parts: list[Buffer] = [b""] * (3 * count)
         parts[0::3] = headers
         parts[1::3] = payloads
@@ -109,7 +113,12 @@ class Sealer:
         total = len(batch)
         if stride < _SMALLEST or 0 < total % stride < _SMALLEST:
             raise Refused("truncated", f"{total} bytes cannot hold a BTH and an ICRC")
-        if own := source in self._own:
+        own = source in self._own
+        if self.held is not None:
+            if own and (arrival := self._open_ipv6(source, envelope, batch, stride)):
+                return arrival
+            self._require(self._address)
+        if own:
             path, seed, residue = _expected(source, self._address, envelope, stride, total)
             if crc32(batch, seed) == residue:
                 self._last_id = 0
@@ -122,6 +131,25 @@ class Sealer:
             return Arrival(path, batch[:-ICRC_SIZE], total - ICRC_SIZE, DONT_FRAGMENT)
         ident = self._solve(source, sport, batch, own)
         return Arrival(path, batch[:-ICRC_SIZE], total - ICRC_SIZE, ident)
+
+    def _open_ipv6(
+        self, source: str, envelope: Envelope, batch: memoryview, stride: int
+    ) -> Arrival | None:
+        """Only its ICRC tells that a lab's node has sent a packet between two IPv6 GIDs."""
+        for ours in ipv6_addresses(self._address):
+            for theirs in ipv6_addresses(source):
+                _, seed, residue = _expected(theirs, ours, envelope, stride, len(batch))
+                if len(batch) == stride:
+                    seed = _seed(theirs, ours, envelope.sport, stride, 0, batch[_VARIANT])
+                if (ours, theirs) != (self._address, source) and crc32(batch, seed) == residue:
+                    self._require(ours)
+                    path = Path(source, envelope=envelope, ends=(ours, theirs))
+                    return Arrival(path, batch[:-ICRC_SIZE], stride - ICRC_SIZE, DONT_FRAGMENT)
+        return None
+
+    def _require(self, address: str) -> None:
+        if self.held is not None and address not in self.held:
+            raise Refused("no_gid", f"it is for {address}, which is not in the port's GID table")
 
     def _group(self, source: str, sport: int | None, datagram: memoryview) -> str | None:
         """A lab's node sends a group's packet as unicast, and its ICRC tells which group it was."""

@@ -255,6 +255,7 @@ class NetworkMedium(Medium):
         try:
             if frame.marked:
                 envelope = _marked(envelope)
+                self.env.counters["rx_marks"] += 1
                 self.line.on_mark(now, int.from_bytes(datagram[DEST_QP : DEST_QP + 3]))
             self._arrive(frame.route.source, envelope, memoryview(datagram), len(datagram))
             self._acknowledge()
