@@ -168,6 +168,8 @@ class Execution:
         environment.pop("SYSFS_PATH", None)  # which would show libibverbs other devices
         if output:
             environment["TERM"] = "dumb"
+        if kernel.identity.in_cluster:  # names made of host and PID are the same in other runs
+            environment["TMPDIR"] = kernel.identity.tree.temporary
         environment |= command.env
         if self._node.in_lab:
             environment["RDMALAB_HOSTFILE"] = HOSTFILE

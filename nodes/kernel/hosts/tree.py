@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from nodes.base.scratch import scratch_folder
@@ -44,6 +45,11 @@ class Tree:
             self._users -= 1
             if not self._users:
                 self._held.close()
+
+    @cached_property
+    def temporary(self) -> str:
+        """A plain folder, which lasts as long as the files."""
+        return self._held.enter_context(scratch_folder())
 
     def real(self, path: bytes, listed: bool = False) -> bytes:
         """Brings a file up to date, or with `listed` a folder's names, and gives its real path."""
