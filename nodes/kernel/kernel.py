@@ -58,7 +58,9 @@ class Kernel:
         for adapter in self.identity.adapters:
             uverbs = partial(UverbsFile, replace(services, node=adapter.node, adapter=adapter))
             devices[b"/dev/infiniband/" + adapter.file.encode()] = partial(self._open, uverbs)
-        self.files = Files(self.identity.tree, self.descriptors, devices, scheduler.real_path)
+        self.files = Files(
+            self.identity.tree, self.descriptors, devices, scheduler.real_path, services.begin
+        )
         self.sockets = Sockets(node, scheduler, on_listen)
         rows, numbers = list(table(self)), architecture().numbers
         for row in rows:

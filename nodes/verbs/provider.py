@@ -19,7 +19,8 @@ CommandVerb = Literal[
     "open_device", "query_device", "query_port", "query_qp", "query_srq", "modify_srq", "resize_cq",
     "create_comp_channel", "detach_mcast", "dealloc_pd", "dereg_mr", "dealloc_mw", "destroy_cq",
     "destroy_qp", "destroy_srq", "destroy_ah", "poll_cq", "create_id", "destroy_id", "migrate_id",
-    "set_option", "notify", "leave_multicast", "get_cm_event",
+    "set_option", "notify", "leave_multicast", "get_cm_event", "get_device_list", "query_gid",
+    "query_pkey", "get_cq_event", "get_async_event",
 ]  # fmt: skip
 """Those that a rule can fail only in a command."""
 

@@ -346,9 +346,12 @@ static void failing_verbs(void)
 	struct ibv_wc wc;
 	int found;
 
+	TRY("get_device_list", ibv_get_device_list(NULL) ? 0 : EACCES); /* libibverbs hides the errno */
 	TRY("open_device", ibv_open_device(pd->context->device) ? 0 : errno);
 	TRY("query_device", ibv_query_device(pd->context, &device));
 	TRY("query_port", ibv_query_port(pd->context, 1, &port));
+	TRY("query_gid", ibv_query_gid(pd->context, 1, 0, &(union ibv_gid){ 0 }) ? errno : 0);
+	TRY("query_pkey", ibv_query_pkey(pd->context, 1, 0, &(__be16){ 0 }) ? errno : 0);
 	TRY("query_qp", ibv_query_qp(a, &(struct ibv_qp_attr){ 0 }, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 }));
 	TRY("post_recv", ibv_post_recv(b, next, &next));
 	for (int i = 0; i < 2; i++)
@@ -360,6 +363,8 @@ static void failing_verbs(void)
 		while (!found);
 		MUST(wc.wr_id == id);
 	}
+	MUST(fcntl(pd->context->async_fd, F_SETFL, O_NONBLOCK) == 0);
+	TRY("get_async_event", ibv_get_async_event(pd->context, &(struct ibv_async_event){ 0 }) && errno != EAGAIN ? errno : 0);
 	TRY("destroy_qp", ibv_destroy_qp(a));
 	TRY("dereg_mr", ibv_dereg_mr(scratch));
 	struct rdma_event_channel *channel = rdma_create_event_channel();

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import struct
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -26,6 +27,11 @@ CHANGES = {
 }
 """The calls that change a folder or a file by its name, and which arguments are paths."""
 
+_VERBS = re.compile(
+    rb"^/sys/class/(?P<get_device_list>infiniband_verbs)$"
+    rb"|/ports/\d+/(?:(?P<query_gid>gids)|(?P<query_pkey>pkeys))/\d+$"
+)
+
 Opener = Callable[[Call, int], int]
 """Takes the flags of an open, and gives the descriptor's number."""
 
@@ -37,7 +43,10 @@ class Files:
         descriptors: Descriptors,
         devices: Mapping[bytes, Opener],
         real_path: Callable[[bytes], bytes],
+        begin: Callable[[str], None],
     ) -> None:
+        """`begin` is told of a verb that only reads sysfs, and may fail it."""
+        self._begin = begin
         self._real_path = real_path
         self._tree = tree
         self._descriptors = descriptors
@@ -144,6 +153,8 @@ class Files:
 
     def _open(self, call: Call, path: bytes, flags: int, mode: int = 0, *_: int) -> int:
         flags, listed = signed(flags), not flags & os.O_PATH
+        if (verb := _VERBS.search(path)) and verb.lastgroup:
+            self._begin(verb.lastgroup)
         if not listed:  # Linux cannot pass such a descriptor on, so it is one for reading
             flags &= os.O_DIRECTORY | os.O_CLOEXEC
         elif (opener := self._devices.get(path)) and not flags & os.O_DIRECTORY:

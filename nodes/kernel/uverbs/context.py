@@ -35,7 +35,11 @@ class EventFile:
         self._takes: dict[int, Takes] = {}
         self._descriptors, self._verb = descriptors, verb
         descriptors.names[self.pipe.inode] = _EVENTS[verb]
-        descriptors.readers[self.pipe.inode] = lambda call: call.then(partial(self._named, call))
+        descriptors.readers[self.pipe.inode] = partial(self._reading, services)
+
+    def _reading(self, services: Services, call: Any) -> None:
+        services.begin(self._verb)
+        call.then(partial(self._named, call))
 
     def _named(self, call: Call, result: int) -> int:
         """Only virtual time sees a read."""

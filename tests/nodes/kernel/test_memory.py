@@ -119,9 +119,12 @@ def test_a_strict_receive_queue_refuses_one_too_many():
 
 @CLOCKS
 def test_any_verb_can_fail_and_then_has_done_nothing(clock):
-    ringless = "post_recv poll_cq " if clock == "virtual" else ""
-    verbs = f"open_device query_device query_port query_qp {ringless}destroy_qp dereg_mr create_id"
-    second = "open_device", "post_recv", "create_id"  # librdmacm makes the first id for itself
-    rules = [f"fail-verb node verb={v} errno=EACCES nth={1 + (v in second)}" for v in verbs.split()]
+    unseen = ["post_recv", "poll_cq", "get_async_event"] if clock == "virtual" else []
+    queries = [f"query_{what}" for what in ("device", "port", "gid", "pkey", "qp")]
+    verbs = ["get_device_list", "open_device", *queries, *unseen]
+    verbs += ["destroy_qp", "dereg_mr", "create_id"]
+    # Earlier calls set the QPs up, and librdmacm makes the first id for itself.
+    nth = {"get_device_list": 2, "open_device": 2, "query_gid": 3, "post_recv": 2, "create_id": 2}
+    rules = [f"fail-verb node verb={verb} errno=EACCES nth={nth.get(verb, 1)}" for verb in verbs]
     printed = succeeding(case("failing_verbs", rules), clock).trace.output("node")
-    assert printed.splitlines() == [f"{verb} EACCES" for verb in verbs.split()]
+    assert printed.splitlines() == [f"{verb} EACCES" for verb in verbs]
