@@ -1,7 +1,6 @@
 """The stacks of threads, as a run stored them with an event or a problem."""
 
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -11,13 +10,10 @@ from wire.analysis import formatting as fmt
 
 class _Frame(msgspec.Struct):
     function: str = ""
-    file: str = ""
-    line: int = 0
-    library: str = ""
+    place: str = ""
 
     def __str__(self) -> str:
-        place = f"{PurePath(self.file).name}:{self.line}" if self.line else self.library
-        return " at ".join(filter(None, (self.function, place)))
+        return " at ".join(filter(None, (self.function, self.place)))
 
 
 class Stack(msgspec.Struct):
