@@ -53,7 +53,11 @@ def test_every_address_is_a_loopback_one(fabric):
         ("kill -SEGV $$", [], ["a failed: sh died of SIGSEGV"]),
         ("kill -SEGV $$", [{"exit": 139}], []),
         ("echo x1; echo x2 >&2", [{"output": r"^x\d$", "count": 2}], []),
-        ("echo x", [{"exit": 0, "output": "y"}], ["expected a: exit=0 output=y, but found 0"]),
+        (
+            "echo x",
+            [{"exit": 0, "output": "y"}],
+            ["expected a: exit=0 output=y, but found 0\na | x"],
+        ),
     ],
 )
 def test_the_verdict(script, expect, problems):
