@@ -12,6 +12,7 @@ from nodes.kernel.call import Call
 from nodes.kernel.descriptors import Descriptors
 from nodes.kernel.processes import Process, ProcessTable
 from nodes.kernel.scheduler import Scheduler
+from nodes.kernel.stacks.origins import Origin
 from nodes.kernel.sysfs import SysfsDevice
 from nodes.verbs.provider import CommandVerb
 from nodes.verbs.strict import Strictness
@@ -49,8 +50,11 @@ class Services:
 
     def post_for(self, call: Call, pull: Callable[[], T]) -> T:
         """Takes in what a call has posted, in such a way that the checks can say where that was."""
+        return self.post_from(partial(self.scheduler.origins.of, call), pull)
+
+    def post_from(self, locate: Callable[[], Origin], pull: Callable[[], T]) -> T:
         buffers = self.node.device.buffers
-        usual, buffers.locate = buffers.locate, partial(self.scheduler.origins.of, call)
+        usual, buffers.locate = buffers.locate, locate
         try:
             return pull()
         finally:

@@ -34,6 +34,9 @@ def run(thread: Tracee) -> int | None:
     counter = streak.context + FREE_POLLS if streak and streak.free_polls else 0
     if streak and counter:
         copier.write(thread.tid, counter, _COUNT.pack(streak.free_polls))
+    posts, thread.free_posts = thread.free_posts, None
+    if posts:
+        copier.write(thread.tid, posts.address, posts.allowance)
     try:
         status = _run(thread, counter)
     except spinning.Stopped as stopped:
@@ -41,6 +44,10 @@ def run(thread: Tracee) -> int | None:
     if counter:
         with suppress(MemoryFault):
             copier.write(thread.tid, counter, bytes(_COUNT.size))
+    if posts:
+        with suppress(MemoryFault):
+            copier.write(thread.tid, posts.address, bytes(len(posts.allowance)))
+            posts.take()
     if status is not None:
         thread.loop, thread.computed = None, 0
     return status

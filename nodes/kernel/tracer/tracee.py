@@ -7,7 +7,7 @@ import os
 import select
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nodes.base.progress import note_progress
 from nodes.base.timers import MS, Callback, Timer
@@ -44,6 +44,14 @@ class TracedProcess(Process):
         self.stopping = False  # by SIGSTOP
 
 
+class FreePosts(NamedTuple):
+    """Receives that a thread may post with no stop, the next time that it runs."""
+
+    address: int
+    allowance: bytes  # which its shim finds there
+    take: Callback
+
+
 @dataclass(eq=False)
 class Parked(Wait):
     """`resume` tries the call again."""
@@ -77,6 +85,9 @@ class Tracee(Thread):
         self.progressed = True  # its last call did something, so it may now change memory
         self.unpaid = 0  # calls that it has been let through at no cost
         self.free_calls = 0  # in a row, of rows that are free
+        self.calls = 0
+        self.posting = (0, 0, 0)  # the queue, first call and latest call of a run of receives
+        self.free_posts: FreePosts | None = None
         self.streak: Streak | None = None
         self.loop: Loop | None = None  # in which it was left spinning on memory
         self.has_spun = self.had_last_chance = False
@@ -114,6 +125,7 @@ class TracedCall(Call):
 
     def __init__(self, thread: Tracee, regs: Registers) -> None:
         self.thread, self.regs = thread, regs
+        thread.calls += 1
         self.tid, self.copier = thread.tid, thread.scheduler.copier
         self.number = regs.orig_rax
         self.args = [regs.rdi, regs.rsi, regs.rdx, regs.r10, regs.r8, regs.r9]

@@ -71,6 +71,12 @@ class Qp(Object[QueuePair]):
             return self.receives.pull_or_refuse()
         return None
 
+    def room_for_receives(self) -> int:
+        """At least so many would be taken."""
+        if not self.receives or self.engine.state is QpState.ERR:
+            return 0
+        return self.receives.room - len(self.recv_cq.completions)
+
     def refill(self) -> None:
         if self.engine.device.strict:  # there a receive keeps its slot until it has been polled
             self.recv_cq.completions.catch_up()

@@ -34,6 +34,10 @@ class RingReceives:
     def mmap_info(self) -> bytes:
         return self._ring.mmap_info
 
+    @property
+    def room(self) -> int:
+        return self._capacity - self._posted
+
     def pull(self) -> None:
         """Posts what is new in the ring."""
         end = self._ring.producer

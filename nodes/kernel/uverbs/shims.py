@@ -28,8 +28,8 @@ VERBS = (
     Verb("post_recv", 216),
     Verb("poll_cq", 144, errno.ENOENT),  # ibv_start_poll, in ibv_cq_ex; the others in ibv_context
 )
-FREE_POLLS, COMMAND_FD = 256, 264
-"""The first is a slot of ibv_context that nothing has used since libibverbs 1.1."""
+FREE_POSTS, _FREE_QUEUE, FREE_POLLS, COMMAND_FD = 240, 248, 256, 264
+"""The first three are slots of ibv_context that nothing has used since libibverbs 1.1."""
 RETURNED = Within(5, 0x52444D56, 0x52444D56)
 
 _POINTER = struct.Struct("Q")
@@ -44,6 +44,12 @@ def _shim(number: int, original: int) -> bytes:
         # cmp eax, nothing; jne on; mov rcx, [rdi]; dec qword [rcx + FREE_POLLS]; js on; ret
         code += b"\x83\xf8%c\x75\x0d\x48\x8b\x0f\x48\xff\x89" % nothing
         code += struct.pack("<I", FREE_POLLS) + b"\x78\x01\xc3"
+    else:
+        # test eax, eax; jnz on; cmp qword [rsi + next], 0; jne on; mov rcx, [rdi]
+        code += b"\x85\xc0\x75\x1d\x48\x83\x7e\x08\x00\x75\x16\x48\x8b\x0f"
+        # cmp [rcx + _FREE_QUEUE], rdi; jne on; dec qword [rcx + FREE_POSTS]; js on; ret
+        code += b"\x48\x39\xb9" + struct.pack("<I", _FREE_QUEUE) + b"\x75\x0a"
+        code += b"\x48\xff\x89" + struct.pack("<I", FREE_POSTS) + b"\x78\x01\xc3"
     # mov r10d, eax; mov r8d, number; mov r9d, mark; mov eax, getppid; syscall; xor r9d, r9d; ret
     marks = b"\x41\xb8", number, b"\x41\xb9", RETURNED.lowest, b"\xb8"
     marked = struct.pack("<2sI2sIsI", *marks, architecture().numbers["getppid"])
@@ -72,7 +78,7 @@ class Shims:
             if call.read(context + COMMAND_FD, 4) != struct.pack("I", call.args[0] & 0xFFFFFFFF):
                 return  # it makes its commands without libibverbs
             self.context, self._provider = context, _pointer(call, context + VERBS[0].slot)
-            call.write(context + FREE_POLLS, bytes(_POINTER.size))
+            call.write(context + FREE_POSTS, bytes(COMMAND_FD - FREE_POSTS))
             for number, verb in enumerate(VERBS[:-1]):
                 original = _pointer(call, context + verb.slot)
                 self._put(call, number, context + verb.slot, _shim(number, original))

@@ -32,6 +32,9 @@ class Srq(Object[SharedReceiveQueue]):
     def pull_receives(self) -> Refusal | None:
         return self.ring.pull_or_refuse()
 
+    def room_for_receives(self) -> int:
+        return self.ring.room - self.engine.slots.held
+
     def _post(self, wr: RecvWR) -> None:
         srq = self.engine
         if len(srq) + srq.slots.held >= srq.max_wr:  # unless polls have freed slots meanwhile

@@ -1,16 +1,20 @@
 """The verbs that make no system call, as they return through their shims."""
 
+import struct
+from functools import partial
+
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.services import Services
 from nodes.kernel.tracer.idling import Idle
-from nodes.kernel.tracer.tracee import TracedCall
+from nodes.kernel.tracer.tracee import FreePosts, TracedCall
 from nodes.kernel.uverbs.cq_commands import Cq
 from nodes.kernel.uverbs.qp_commands import Qp
-from nodes.kernel.uverbs.shims import VERBS, Verb
+from nodes.kernel.uverbs.shims import FREE_POSTS, VERBS, Verb
 from nodes.kernel.uverbs.srq_commands import Srq
 from nodes.verbs.types import InjectedError
 
 _NEXT_AT, _POINTER = 8, 8  # in an ibv_recv_wr
+_LONG_RUN = 16
 
 
 def returned(services: Services, call: TracedCall) -> None:
@@ -27,7 +31,8 @@ def returned(services: Services, call: TracedCall) -> None:
             what = f"a completion, polling {made.engine}"
             call.idle = Idle(address, what, context=made.context_address)
     elif isinstance(made, Qp | Srq):
-        result = _take_receives(made, call) or result
+        if not (result := _take_receives(made, call) or result):
+            _allow_more(made, call)
     elif result == verb.nothing:
         call.idle = Idle(address, "a completion")
     call.thread.scheduler.history.called(call.thread, verb.name, call.idle is not None)
@@ -58,3 +63,19 @@ def _take_receives(queue: Qp | Srq, call: TracedCall) -> int:
         call.write(call.args[2], request)
     queue.services.refused(call.name, error)
     return error.errno or 0
+
+
+def _allow_more(queue: Qp | Srq, call: TracedCall) -> None:
+    """A loop that fills a queue needs no stop for those receives that cannot be refused."""
+    thread, address = call.thread, call.args[0]
+    before, first, last = thread.posting
+    if (before, last) != (address, thread.calls - 1):
+        first = thread.calls
+    thread.posting = address, first, thread.calls
+    if thread.calls - first < _LONG_RUN or queue.services.node.device.faults:
+        return
+    if (room := queue.room_for_receives()) > 0:
+        origin = thread.scheduler.origins.of(call)
+        context = int.from_bytes(call.read(address, _POINTER), "little")
+        take = partial(queue.services.post_from, lambda: origin, queue.pull_receives)
+        thread.free_posts = FreePosts(context + FREE_POSTS, struct.pack("qQ", room, address), take)
