@@ -29,6 +29,7 @@ class RingReceives:
         self._ring = Ring(shared, capacity, _WQE.size + max_sge * SGE.size)
         self._next = 0
         self._posted = 0  # of the ring's entries, those that the engine has and has not yet used
+        self._free()
 
     @property
     def mmap_info(self) -> bytes:
@@ -75,7 +76,12 @@ class RingReceives:
         """The engine is about to use a receive, so its slot is free again."""
         self.pull()
         self._posted = max(self._posted - 1, 0)
-        self._ring.consumer = (self._next - self._posted) & self._ring.mask
+        self._free()
+
+    def _free(self) -> None:
+        """Slots beyond the capacity seem taken, so that the provider refuses one too many."""
+        ring = self._ring
+        ring.consumer = (self._next - self._posted - (ring.mask - self._capacity)) & ring.mask
 
     def flush(self) -> None:
         """For a QP in the error state, which completes each receive as it is posted."""
@@ -85,7 +91,7 @@ class RingReceives:
 
     def forget(self) -> None:
         self._posted = 0
-        self._ring.consumer = self._next
+        self._free()
 
     def discard(self) -> None:
         self._next = self._ring.producer
@@ -96,6 +102,7 @@ class RingReceives:
         old = self._ring
         self._ring, self._capacity = Ring(self._shared, capacity, old.stride), capacity
         self._ring.producer = self._next = self._posted
+        self._free()
         old.close()
 
     def close(self) -> None:

@@ -113,8 +113,9 @@ def test_memlock_counts_the_pages_of_each_region():
     assert done.trace.output("node") == "6 ENOMEM"  # beside the four pages of the first region
 
 
-def test_a_strict_receive_queue_refuses_one_too_many():
-    assert succeeding(case("too_many_receives")).trace.output("node") == "8 ENOMEM"
+@CLOCKS
+def test_a_strict_receive_queue_refuses_one_too_many(clock):
+    assert succeeding(case("too_many_receives"), clock).trace.output("node") == "8 ENOMEM"
 
 
 @CLOCKS
