@@ -7,8 +7,10 @@ can learn that the request is done. A request that fails or is discarded is neve
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
 _REQUESTS, _BYTES = 1000, 32 << 20
 _LARGEST = 16 << 20
 _INLINE_KEPT = 16
+_MOST_RECEIVES = 512  # that are watched at once; UCX posts thousands as it starts
+# UCX's receives run on into the header of the next, which it changes. No message gets that far.
+_SLACK, _LARGE = 256, 2048
 
 _Part = tuple[Memory, int, int]  # with an offset and a length
 
@@ -47,6 +52,8 @@ class _Loan:
     digest: int | None = None
     entries: Sequence[Entry[_Loan]] = ()  # none once it is no longer watched
     unmapped: Origin | None = None
+    slack: bytes = b""  # the end of a large receive, which the digest leaves out
+    spoilt_from: int | None = None  # a message that is longer meets a change there
     harmless_at: int | None = None  # it has reached the peer, after so many retransmissions
 
     @property
@@ -58,10 +65,17 @@ class _Loan:
             yield bytes(memory.read(offset, length))
 
 
-def _digest(parts: list[_Part]) -> int | None:
-    digest = 0
+def _end(parts: list[_Part]) -> bytes:
+    memory, offset, length = parts[-1]
+    with suppress(MemoryFault):
+        return bytes(memory.read(offset + length - _SLACK, _SLACK))
+    return b""
+
+
+def _digest(parts: list[_Part], slack: int) -> int | None:
+    digest, (last, start, size) = 0, parts[-1]
     try:
-        for memory, offset, length in parts:
+        for memory, offset, length in (*parts[:-1], (last, start, size - slack)):
             digest = crc32(memory.read(offset, length), digest)
     except MemoryFault:
         return None
@@ -146,7 +160,9 @@ class BufferWatch:
         size = sum([end - start for start, end in ranges])
         if size <= _LARGEST and (self.thorough or size <= self._bytes):
             self._bytes -= size
-            loan.digest = _digest(loan.parts)
+            if not loan.wqe and loan.parts[-1][2] >= _LARGE:
+                loan.slack = _end(loan.parts)
+            loan.digest = _digest(loan.parts, len(loan.slack))
             loan.entries = [self._watched.add(start, end, loan) for start, end in ranges]
 
     def _release(self, loan: _Loan) -> None:
@@ -181,7 +197,9 @@ class BufferWatch:
         if posted := self._receives.get((owner, slot.sg_list)):
             posted.count += 1
             self._release(posted.loan)
-        elif loan := self._lend(owner, slot.wr_id, slot.sg_list):
+        elif len(self._receives) < _MOST_RECEIVES and (
+            loan := self._lend(owner, slot.wr_id, slot.sg_list)
+        ):
             if not self._share(ranges := _ranges(loan.parts)):
                 self._watch(loan, ranges)
             entries = [self._receiving.add(start, end, None) for start, end in ranges]
@@ -202,6 +220,8 @@ class BufferWatch:
     def completed_recv(self, qp: QueuePair, slot: RecvWR, wc: WorkCompletion) -> None:
         if posted := self._receives.get(key := (qp.srq or qp, tuple(slot.sg_list))):
             posted.count -= 1
+            if (spoilt := posted.loan.spoilt_from) is not None and wc.byte_len > spoilt:
+                self._report(posted.loan)
             if not posted.count:
                 self._forget(key)
         if not wc.status:
@@ -287,13 +307,19 @@ class BufferWatch:
         if counters is not None and loan.harmless_at == counters["retransmitted_psns"]:
             return
         if not loan.unmapped:
-            if _digest(loan.parts) in (loan.digest, None):
+            if _digest(loan.parts, len(loan.slack)) in (loan.digest, None):
+                if loan.slack and (end := _end(loan.parts)) and end != loan.slack:
+                    same = len(os.path.commonprefix([end, loan.slack]))
+                    loan.spoilt_from = sum(length for *_, length in loan.parts) - _SLACK + same
                 return
             # Inline data does not say where it was taken from.
             sent = (data in part for part in loan.contents() for data in self._inline)
             if not loan.wqe and any(sent):
                 return
         self._release(loan)
+        self._report(loan)
+
+    def _report(self, loan: _Loan) -> None:
         if self._device.misuses.wants("buffer-in-use"):
             size = sum(length for *_, length in loan.parts)
             stacks = [loan.origin.stack(f"posted the {loan.name}")]

@@ -90,3 +90,17 @@ def test_a_receives_buffer_may_change_only_if_it_is_shared(posts, reports):
         await active.send(b"hello")
 
     assert len(misuses(program, prepare=lambda connection: None)) == reports
+
+
+@pytest.mark.parametrize(("length", "found"), [(4000, 0), (4001, 1)])
+def test_a_change_at_the_end_of_a_large_receive_counts_only_if_the_message_gets_there(
+    length, found
+):
+    async def program(passive, active):
+        target = passive.register(4096, Access.ALL)
+        passive.qp.post_recv(RecvWR(9, [target.sge()]))
+        target.view[4000] = 1
+        source = active.register(length, Access.ALL)
+        active.qp.post_send(SendWR(7, Opcode.SEND, [source.sge()], SendFlags.SIGNALED))
+
+    assert len(misuses(program, prepare=lambda connection: None)) == found
