@@ -7,7 +7,6 @@ can learn that the request is done. A request that fails or is discarded is neve
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -309,7 +308,7 @@ class BufferWatch:
         if not loan.unmapped:
             if _digest(loan.parts, len(loan.slack)) in (loan.digest, None):
                 if loan.slack and (end := _end(loan.parts)) and end != loan.slack:
-                    same = len(os.path.commonprefix([end, loan.slack]))
+                    same = next(n for n, byte in enumerate(end) if byte != loan.slack[n])
                     loan.spoilt_from = sum(length for *_, length in loan.parts) - _SLACK + same
                 return
             # Inline data does not say where it was taken from.

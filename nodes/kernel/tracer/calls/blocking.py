@@ -18,6 +18,7 @@ from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.output import Output
 from nodes.kernel.syscalls.sockets import pieces
+from nodes.kernel.tracer.calls import terminals
 from nodes.kernel.tracer.calls.clocks import REALTIME, pack_time, read_time, usage
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.scheduler import LabScheduler
@@ -147,6 +148,31 @@ class _Whole(_Attempt):
         return wait
 
 
+class _ToTerminal(_Whole):
+    """Linux would write nothing with our interrupt pending, so we write for the thread."""
+
+    def _make(self) -> int:
+        call = self.call
+        data = b"".join(call.read(*piece) for piece in pieces(call))
+        file = procfs.descriptor(call.tid, signed(call.args[0]))
+        if file is None or (master := terminals.borrow_master(call, file)) is None:
+            return self._done or -errno.EIO
+        try:
+            while written := terminals.write(master, data[self._done :]):
+                self._done += written
+        finally:
+            os.close(master)
+        if self._done == len(data):
+            return self._done
+        return -ptrace.RESTART if self._blocks() else self._done or -errno.EAGAIN
+
+
+def _is_own_terminal(call: TracedCall, file: os.stat_result) -> bool:
+    if (master := terminals.borrow_master(call, file)) is not None:
+        os.close(master)
+    return master is not None
+
+
 class Blocking:
     def __init__(
         self, scheduler: LabScheduler, descriptors: Descriptors, output: Output | None
@@ -193,6 +219,8 @@ class Blocking:
             self._output.take(sink, data)
             call.name = "print"
             call.answer(len(data))
+        elif call.name in ("write", "writev") and _is_own_terminal(call, file):
+            _ToTerminal(call, "room, in write (terminal)", lambda: None).begin()
         elif stat.S_ISCHR(file.st_mode) or self._scheduler.leads_outside(file):
             call.answer(call.run())  # a slow reader of the output must not let lab time pass
         else:
