@@ -92,7 +92,10 @@ class Inbound:
             raise out_of_reach("the region went away in the middle of a message", writing)
         key = self._to_invalidate(packet) if trailing == "IETH" else None
         try:
-            memory.write(self._offset, packet.payload)
+            if info.last:
+                memory.write(self._offset, packet.payload)
+            else:
+                memory.write_middle(self._offset, packet.payload)
         except MemoryFault as fault:
             raise out_of_reach(fault, writing) from None
         if not info.last:

@@ -63,8 +63,12 @@ class Memory(ABC):
     @abstractmethod
     def write(self, offset: int, data: Buffer) -> None: ...
 
+    def write_middle(self, offset: int, data: Buffer) -> None:
+        """As `write`, for a packet that does not end its message."""
+        self.write(offset, data)
+
     def write_strided(self, offset: int, data: memoryview, starts: range, size: int) -> None:
-        """Writes `data[start:][:size]` for each start, one after another."""
+        """As `write_middle`, of `data[start:][:size]` for each start, one after another."""
         self.write(offset, b"".join([data[start : start + size] for start in starts]))
 
     def place(self, offset: int) -> int:
@@ -81,7 +85,8 @@ class Memory(ABC):
         """Its region has been deregistered."""
 
 
-WriteListener = Callable[[Memory, int, int], None]
+WriteListener = Callable[[Memory, int, int, bool], None]
+"""Takes an offset, a length, and whether that write may end a message."""
 
 
 class BufferMemory(Memory):
@@ -104,18 +109,26 @@ class BufferMemory(Memory):
 
     def write(self, offset: int, data: Buffer) -> None:
         if self._listener:
-            self._listener(self, offset, len(data))
+            self._listener(self, offset, len(data), True)
         self.view[offset : offset + len(data)] = data
+
+    def write_middle(self, offset: int, data: Buffer) -> None:
+        size = len(data)
+        if self._listener:
+            self._listener(self, offset, size, False)
+        self.view[offset : offset + size] = data
 
     def write_strided(self, offset: int, data: memoryview, starts: range, size: int) -> None:
         if self._listener:
-            self._listener(self, offset, len(starts) * size)
+            self._listener(self, offset, len(starts) * size, False)
         view = self.view
         for start in starts:
             view[offset : (offset := offset + size)] = data[start : start + size]
 
     def place(self, offset: int) -> int:
-        if not self._address:
+        if not self._address and self.length and not self.view.readonly:  # the quicker way
+            self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
+        elif not self._address:
             # A view does not tell where it starts, but a Py_buffer begins with that.
             py_buffer = (ctypes.c_size_t * 16)()
             ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(self.view), py_buffer, 0)

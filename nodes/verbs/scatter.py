@@ -61,6 +61,9 @@ class Scatter:
         if data:
             self._memory.write(self._start + offset, data)
 
+    def write_middle(self, offset: int, data: Buffer) -> None:
+        self._memory.write_middle(self._start + offset, data)
+
     def write_strided(self, offset: int, data: memoryview, starts: range, size: int) -> None:
         self._memory.write_strided(self._start + offset, data, starts, size)
 

@@ -308,7 +308,10 @@ class Requester:
             self._qp.finish_unsent()
         else:
             try:
-                wqe.memory.write(offset, packet.payload if reading else self._original(packet))
+                if info.last:
+                    wqe.memory.write(offset, packet.payload if reading else self._original(packet))
+                else:
+                    wqe.memory.write_middle(offset, packet.payload)
             except MemoryFault as fault:
                 wqe.lose_memory(fault)
                 self._qp.finish_unsent()

@@ -241,14 +241,17 @@ class BufferWatch:
 
     # What happens to memory
 
-    def writing(self, memory: Memory, offset: int, length: int) -> None:
-        """The adapter is about to write there."""
+    def writing(self, memory: Memory, offset: int, length: int, last: bool = True) -> None:
+        """The adapter is about to write there. Only the `last` packet completes an arrival."""
         if self._watched:
             start = memory.place(offset)
             for *_, loan in self._watched.overlapping(start, start + length):
                 self._judge(loan)
                 self._release(loan)
-        self._hear()
+        if last:
+            self._hear()
+        elif self._travelling:
+            self._answered()
 
     def unmapping(self, start: int, end: int, origin: Origin) -> None:
         for *_, loan in self._watched.overlapping(start, end):
@@ -278,12 +281,15 @@ class BufferWatch:
 
     def _heard(self) -> None:
         self._hearing = False
-        for _, loan in self._arrivals(self._travelling):
-            self._judge(loan)
-            self._release(loan)
+        self._answered()
         for qp, loan in self._arrivals(self._coming):  # which our program may tell of, as by TCP
             loan.watch._judge(loan)
             loan.harmless_at = qp.counters["retransmitted_psns"]
+
+    def _answered(self) -> None:
+        for _, loan in self._arrivals(self._travelling):
+            self._judge(loan)
+            self._release(loan)
 
     def _arrivals(self, queues: dict[QueuePair, deque[_Loan]]) -> Iterator[tuple[QueuePair, _Loan]]:
         """Takes out the sends that may have reached their peer."""

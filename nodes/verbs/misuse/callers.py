@@ -23,17 +23,18 @@ class Caller:
             and len(self._places) < _DEEPEST
             and frame.f_globals.get("__package__") != "trio._core"
         ):
-            self._places.append((frame.f_code, frame.f_lineno))
+            self._places.append((frame.f_code, frame.f_lasti))  # the line is slower to get
             frame = frame.f_back
 
     def stack(self, what: str) -> Stack:
-        frames = [_frame(code, line) for code, line in self._places]
+        frames = [_frame(code, offset) for code, offset in self._places]
         while len(frames) > 1 and frames[-1].system:
             frames.pop()
         return stack_of(what, "a task", 0, tuple(frames))
 
 
-def _frame(code: CodeType, line: int) -> Frame:
+def _frame(code: CodeType, offset: int) -> Frame:
+    line = next((n for start, end, n in code.co_lines() if start <= offset < end), None) or 0
     file = code.co_filename
     system = file.startswith(_OURS) and not file.startswith(_BUNDLED)
     return Frame(code.co_name, f"{os.path.basename(file)}:{line}", file, line, "", system)
