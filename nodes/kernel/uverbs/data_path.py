@@ -24,23 +24,21 @@ def post_send(context: Context, call: Call, data: bytes) -> None:
     if engine.state < _RTS:
         qp.sends.discard()
         raise invalid(f"{engine} cannot send while in {engine.state.name}")
-    if device.strict:
-        qp.send_cq.completions.catch_up()
     watched = device.faults or device.buffers.active or device.buffers.stale_regions
     if watched or not isinstance(scheduler, LinuxScheduler) or not qp.sends.fits():
         context.services.post_for(call, qp.sends.pull)
         call.answer(len(data))
     elif not qp.sends.has_room():
         # All it can do next is to spin on its CQ, on a core that the nodes need for the answer.
-        qp.sends.pull()
+        qp.sends.pull_what_fits()
         if engine.state is _RTS and not len(qp.send_cq.completions):
             scheduler.rest(call, "a completion", partial(call.answer, len(data)))
             return
         call.answer(len(data))
     elif qp.sends.is_streaming():
-        scheduler.doorbells.answer_run(call, data, qp.sends.has_room, qp.sends.pull)
+        scheduler.doorbells.answer_run(call, data, qp.sends.has_room, qp.sends.pull_what_fits)
     else:  # nothing can refuse it now, so the program may go on while we work
         call.answer(len(data))
-        qp.sends.pull()
+        qp.sends.pull_what_fits()
     if engine.state is _ERR:
         qp.refill()

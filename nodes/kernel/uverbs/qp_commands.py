@@ -17,7 +17,7 @@ from nodes.kernel.uverbs.rings import MMAP_INFO
 from nodes.kernel.uverbs.sends import RingSends
 from nodes.kernel.uverbs.srq_commands import Srq
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.types import AsyncEventType, QpState, QpType, VerbsError, invalid, member
+from nodes.verbs.types import AsyncEventType, QpState, QpType, RecvWR, VerbsError, invalid, member
 from wire.ib.mtu import mtu_bytes
 from wire.ib.opcodes import PSN_MASK
 
@@ -57,17 +57,21 @@ class Qp(Object[QueuePair]):
             why = f"a receive in the ring was refused: {error.strerror}"
             context.node.env.soon(lambda: qp.fail(why, AsyncEventType.QP_FATAL))
 
-        self.sends = RingSends(context, qp, depth)
+        self.sends = RingSends(context, qp, depth, self.send_cq.completions.catch_up)
         if qp.srq is None:
             sizes = qp.caps.max_recv_wr, qp.caps.max_recv_sge
-            self.receives = RingReceives(context.shared, *sizes, qp.post_recv, refused)
+            self.receives = RingReceives(context.shared, *sizes, self._post_recv, refused)
             qp.refill = self.refill
+
+    def _post_recv(self, wr: RecvWR) -> None:
+        if self.engine.device.strict:  # there a receive keeps its slot until it has been polled
+            self.recv_cq.completions.catch_up()
+        self.engine.post_recv(wr)
 
     def pull_receives(self) -> Refusal | None:
         if self.engine.state is QpState.ERR:
             self.refill()
         elif self.receives:
-            self.recv_cq.completions.catch_up()
             return self.receives.pull_or_refuse()
         return None
 
@@ -78,8 +82,6 @@ class Qp(Object[QueuePair]):
         return self.receives.room - len(self.recv_cq.completions)
 
     def refill(self) -> None:
-        if self.engine.device.strict:  # there a receive keeps its slot until it has been polled
-            self.recv_cq.completions.catch_up()
         if self.receives and self.engine.state is QpState.ERR:
             self._pause = _FIRST_LOOK
             self._flush_receives()

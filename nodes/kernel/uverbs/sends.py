@@ -4,6 +4,7 @@ import errno
 import struct
 from collections import deque
 
+from nodes.base.timers import Callback
 from nodes.kernel.layout import swap
 from nodes.kernel.uverbs.context import Context
 from nodes.kernel.uverbs.memory_commands import Ah
@@ -79,11 +80,11 @@ def work_request(
 
 
 class RingSends:
-    def __init__(self, context: Context, qp: QueuePair, depth: int) -> None:
+    def __init__(self, context: Context, qp: QueuePair, depth: int, see_polls: Callback) -> None:
         """`depth` is what the program asked for, before it was rounded up."""
         caps = qp.caps
         self._context = context
-        self._qp = qp
+        self._qp, self._see_polls = qp, see_polls
         self._room = max(caps.max_send_sge * SGE.size, caps.max_inline_data, 8)
         self._ring = Ring(context.shared, caps.max_send_wr, WQE_SIZE + self._room)
         self._depth = max(depth, _SHALLOW)
@@ -121,13 +122,20 @@ class RingSends:
 
     def fits(self) -> bool:
         """Whether the QP would take all that is new in the ring."""
-        return self._ring.producer - self._next & self._ring.mask <= self._qp.free_send_slots
+        return not self._excess(self._ring.producer)
+
+    def _excess(self, end: int) -> int:
+        """`end` must be read first, since the program may poll and then post at any moment."""
+        if (new := end - self._next & self._ring.mask) > self._qp.free_send_slots:
+            self._see_polls()
+        return max(new - self._qp.free_send_slots, 0)
 
     def has_room(self) -> bool:
         """Whether the program has fewer requests outstanding than it said it would have."""
         ring = self._ring
-        new = ring.producer - self._next & ring.mask
-        return len(self._outstanding) + new < self._depth and new <= self._qp.free_send_slots
+        end = ring.producer
+        under = len(self._outstanding) + (end - self._next & ring.mask) < self._depth
+        return under and not self._excess(end)
 
     def is_streaming(self) -> bool:
         return len(self._outstanding) >= _SHALLOW
@@ -139,10 +147,18 @@ class RingSends:
     def _free(self) -> None:
         self._ring.consumer = self._outstanding[0] if self._outstanding else self._next
 
+    def pull_what_fits(self) -> None:
+        """For after a doorbell's answer. What is too much has a doorbell of its own to come."""
+        end = self._ring.producer
+        self._pull(end - self._excess(end) & self._ring.mask)
+
     def pull(self) -> None:
         """Posts what is new in the ring. If the QP refuses one, the rest are dropped with it."""
+        self._excess(end := self._ring.producer)
+        self._pull(end)
+
+    def _pull(self, end: int) -> None:
         ring = self._ring
-        end = ring.producer
         while self._next != end:
             slot, self._next = self._next, (self._next + 1) & ring.mask
             self._outstanding.append(slot)

@@ -10,6 +10,7 @@ ON_RXE = (PROGRAMS / "error_paths.rxe.txt").read_text()
 
 def walk(clock):
     document = commands(node=f"{compiled('error_paths')} {{node}}")
+    document["settings"] = {"adapter": {"strict": False}}  # as rxe is
     return succeeding(document, clock).trace.output("node")
 
 
