@@ -11,6 +11,8 @@ from pathlib import Path
 from nodes.base.config import within
 from nodes.base.errors import InputError, unknown
 
+SSH = Path(__file__).parent / "hosts" / "bin" / "ssh"
+"""Ours, which in a lab stands in for the machine's."""
 _PLACEHOLDER = re.compile(r"\{(\{[\w-]+(?:/\d+)?\})\}|(?<!\$)\{([\w-]+(?:/\d+)?)\}")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -48,7 +50,7 @@ class Command:
         if not folder.is_dir():
             raise InputError(f"there is no directory {folder}")
         if "/" not in name:
-            if found := shutil.which(name, path=self.env.get("PATH")):
+            if found := shutil.which(name, path=self.env.get("PATH")) or (name == SSH.name and SSH):
                 return os.path.abspath(found)
             hint = f"; for the file here, write ./{name}" if (folder / name).is_file() else ""
             raise InputError(f"there is no command {name!r} on the PATH{hint}")

@@ -13,9 +13,9 @@ from nodes.base.timers import SECOND, Callback
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
 from nodes.host.races import Races
-from nodes.kernel.command import Command
+from nodes.kernel.command import SSH, Command
 from nodes.kernel.hosts.identity import HOSTFILE
-from nodes.kernel.hosts.ssh import LogIn, Login, RemoteShell, path_with_ssh
+from nodes.kernel.hosts.ssh import LogIn, Login, RemoteShell, is_machines_ssh, path_with_ssh
 from nodes.kernel.kernel import Kernel
 from nodes.kernel.linux import launch
 from nodes.kernel.linux.stand_ins import StandIns
@@ -122,6 +122,8 @@ class Execution:
     async def run(self) -> Exit:
         launch.require_support()
         node, command, executable = self._node, self._command, self._command.executable()
+        if node.in_lab and is_machines_ssh(executable):
+            executable = str(SSH)
         node.env.counters["commands"] += 1
         with ExitStack() as stack:
             stack.enter_context(launch.adopting_orphans())

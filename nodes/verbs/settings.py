@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from nodes.base.errors import InputError
 from nodes.base.units import Size
 from nodes.verbs.types import MAX_CQE, MAX_RD_ATOMIC
 
@@ -14,7 +15,8 @@ _Requests = Annotated[int, Meta(ge=1, le=_MAX_WR)]
 _Entries = Annotated[int, Meta(ge=1, le=_MAX_SGE)]
 _Depth = Annotated[int, Meta(ge=0, le=MAX_RD_ATOMIC)]
 GidKind = Literal["link-local", "ipv6", "ipv4", "empty"]
-Gids = Annotated[list[GidKind], Meta(min_length=1, max_length=255)]
+Gids = list[GidKind]
+_MOST_GIDS = 255  # an index is one byte
 
 
 class DeviceAttr(Struct, frozen=True, kw_only=True):
@@ -46,3 +48,7 @@ class AdapterSettings(DeviceAttr, frozen=True, kw_only=True):
     prelink: bool = True  # false links the receive ring as libmthca 1.0.4 did
     check_completions: bool = False
     gids: Gids | None = None
+
+    def __post_init__(self) -> None:
+        if self.gids is not None and not 0 < len(self.gids) <= _MOST_GIDS:
+            raise InputError(f"gids must have 1 to {_MOST_GIDS} entries")

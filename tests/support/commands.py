@@ -104,6 +104,28 @@ def commands(**lines):
     return {"nodes": tables}
 
 
+def cluster(script, hosts=2, **keys):
+    """A scenario of hosts node1, node2, ..., of which the first runs a shell script."""
+    idle = {f"node{number}": {} for number in range(2, hosts + 1)}
+    return commands(node1=["sh", "-c", script], **idle) | keys
+
+
+@cache
+def _allreduce():
+    need_providers(), need("mpirun")
+    built = _build_folder() / "allreduce"
+    command = [need("mpicc"), "-O1", "-Wall", "-Werror", "-o", built, PROGRAMS / "allreduce.c"]
+    subprocess.run(command, check=True, timeout=120, capture_output=True)
+    return built
+
+
+def allreduce(doubles, rounds=3):
+    """The shell's line for one rank on each host."""
+    hosts = '--allow-run-as-root --hostfile "$RDMALAB_HOSTFILE" -N 1'
+    transport = "--mca pml ucx --mca pml_ucx_devices any -x UCX_TLS=rc,self"
+    return f"mpirun {hosts} {transport} {_allreduce()} {doubles} {rounds}"
+
+
 def outputs(done):
     return "\n".join(f"{name}:\n{done.trace.output(name)}" for name in done.result.nodes)
 

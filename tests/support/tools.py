@@ -18,8 +18,9 @@ def missing(reason):
     pytest.skip(reason)
 
 
-def need(program):
-    return shutil.which(program) or missing(f"{program} is not installed")
+def need(program, also_in=""):
+    path = os.pathsep.join(filter(None, (os.environ.get("PATH"), also_in)))
+    return shutil.which(program, path=path) or missing(f"{program} is not installed")
 
 
 def outside(name):

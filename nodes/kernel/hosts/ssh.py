@@ -4,6 +4,7 @@ ssh's own child: the other host starts it, with ssh's standard descriptors.
 
 import getopt
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,13 +13,12 @@ from typing import NamedTuple
 from nodes.base.errors import InputError, unknown
 from nodes.host.node import Node
 from nodes.kernel.call import Call
-from nodes.kernel.command import Command
+from nodes.kernel.command import SSH, Command
 from nodes.kernel.linux import procfs
 from nodes.kernel.output import Output
 from nodes.kernel.processes import ProcessTable
 from nodes.verbs.memory import MemoryFault
 
-SSH = Path(__file__).with_name("bin") / "ssh"
 FAILED = 255  # the status of ssh itself
 _OPTIONS = "1246ab:c:e:fgi:kl:m:no:p:qstvxAB:CD:E:F:GI:J:KL:MNO:P:Q:R:S:TVw:W:XYy"  # OpenSSH's
 _BEYOND_THE_RUN = "-D -G -J -L -N -O -Q -R -s -W -w"
@@ -49,6 +49,11 @@ def path_with_ssh(path: str) -> str:
     if not os.access(SSH, os.X_OK):  # the search would go on to the machine's own
         raise InputError(f"{SSH} is not executable; see chmod +x")
     return f"{SSH.parent}{os.pathsep}{path}"
+
+
+def is_machines_ssh(path: str) -> bool:
+    usual = "/usr/bin/ssh", "/bin/ssh", "/usr/local/bin/ssh"
+    return path.endswith("/ssh") and path != str(SSH) and path in (*usual, shutil.which("ssh"))
 
 
 class RemoteShell:
@@ -133,7 +138,7 @@ class RemoteShell:
         """A launcher may put /usr/bin at the front of PATH, or name /usr/bin/ssh."""
         with suppress(MemoryFault):
             path = call.copier.string(call.tid, call.args[0])
-            if path in (b"/usr/bin/ssh", b"/bin/ssh", b"/usr/local/bin/ssh"):
+            if is_machines_ssh(os.fsdecode(path)):
                 call.substitute(0, os.fsencode(SSH) + b"\0")
                 return
         call.proceed()

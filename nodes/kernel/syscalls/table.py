@@ -102,6 +102,7 @@ def _both_clocks(kernel: Kernel) -> Iterator[Row]:
 
 
 def _host(kernel: Kernel) -> Iterator[Row]:
+    yield from _rows("execve", kernel.shell.execve)
     yield from _rows("uname", kernel.identity.uname)
     asks = Within(1, interfaces.FIRST_IOCTL, interfaces.LAST_IOCTL)
     yield from _rows("ioctl", partial(interfaces.ioctl, kernel.node), asks)
@@ -117,7 +118,6 @@ def _host(kernel: Kernel) -> Iterator[Row]:
     yield from _rows("setsockopt", _ignore, *to_device)
     if kernel.identity.in_cluster:
         yield from _rows(CHANGES, kernel.files.change)
-        yield from _rows("execve", kernel.shell.execve)
         if not kernel.scheduler.virtual:  # or the first ranks of all hosts would share one core
             yield from _rows("sched_setaffinity", _ignore)
 
