@@ -5,11 +5,12 @@ A task that waits for a completion takes the packets itself for a moment, to spa
 """
 
 import math
+import select
 from collections.abc import Sized
 
 import trio
 
-from nodes.base.timers import NEVER, US
+from nodes.base.timers import MS, NEVER, US, Callback
 from nodes.base.trio_internals import runnable_tasks
 from nodes.base.waiting import Mailbox, Waiters
 from nodes.host.clock import Clock
@@ -17,6 +18,7 @@ from nodes.link.port import Port
 
 _ROUNDS = 16  # before timers and other tasks are sure of a turn
 _TURN = 500 * US  # for which a task that gets its answers at once need not go back to trio
+_COMMANDS_TURN = 5 * MS  # for which a command's calls and packets need no round of trio
 _LONGEST_ABSTENTION = 32
 
 
@@ -127,6 +129,34 @@ class Driver:
             except BaseException as error:  # the node failed, so the program must not catch it
                 self._errors.put(error)
                 self._receiving = False
+                return
+
+    def serve_beside(self, descriptor: int, serve: Callback) -> None:
+        """Serves a command's calls, and packets with them, for as long as they follow closely."""
+        serve()
+        medium, heap, now = self._port.medium, self._timers.heap, self._clock.now
+        if self._abstain or (socket := medium.fileno()) is None:
+            self._abstain = max(self._abstain - 1, 0)
+            return
+        poller, end = select.poll(), now() + _COMMANDS_TURN
+        for watched in (descriptor, socket):
+            poller.register(watched, select.POLLIN)
+        while self._receiving and self._timers.running and not self._runnable and now() < end:
+            due = heap.next_deadline() <= now()
+            ready = dict(poller.poll(0 if due else 1))
+            if not (ready or due):  # others in this process may have been kept waiting
+                self._abstain = self._penalty = min(2 * self._penalty + 1, _LONGEST_ABSTENTION)
+                return
+            if descriptor in ready:
+                serve()
+            try:
+                if socket in ready:
+                    self._penalty = 0
+                    medium.drain()
+                elif due:
+                    heap.fire_next(now())
+            except BaseException as error:
+                self._errors.put(error)
                 return
 
     def _abstains(self) -> bool:

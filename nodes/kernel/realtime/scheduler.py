@@ -77,7 +77,7 @@ class LinuxScheduler(Scheduler):
         for adapter in node.adapters:
             adapter.device.stack.cm.relistening.patience = _RELISTENING
             cleanups.callback(adapter.device.stack.cm.relistening.stop)
-            # The program spins on its CQ. To spin beside it would lose us the core for a tick.
+            # The program may spin. To spin beside it would lose us the core for a tick.
             adapter.driver.lingers = False
         cleanups.callback(ask_for_short_turns())
         give_way(child.pid)
@@ -85,9 +85,10 @@ class LinuxScheduler(Scheduler):
         return child
 
     async def serve(self) -> None:
+        descriptor = self.poller.epoll.fileno()
         while True:
-            await trio.lowlevel.wait_readable(self.poller.epoll.fileno())
-            self.poller.serve_ready()
+            await trio.lowlevel.wait_readable(descriptor)
+            self._node.driver.serve_beside(descriptor, self.poller.serve_ready)
 
     # Calls
 
@@ -232,18 +233,19 @@ class LinuxScheduler(Scheduler):
         if self._release(wait) and cast(NotifiedCall, wait.call).is_waiting():
             self.in_turn(partial(wait.call.attempt, wait.resume))
 
-    def found_nothing(self, call: Call, what: str, finish: Callback) -> None:
+    def found_nothing(
+        self, call: Call, what: str, finish: Callback, free_tries: int = _FREE_TRIES
+    ) -> None:
         tries = self._tries.setdefault(call.tid, Counter())
         tries[what] += 1
-        if tries[what] <= _FREE_TRIES:
+        if tries[what] <= free_tries:
             finish()
         else:
-            self.rest(call, what, finish)
+            self._hold(_Held(call, what, finish, spinning=True), MS)
 
-    def rest(self, call: Call, what: str, finish: Callback) -> None:
-        """Holds a thread that spins, until something changes or for a moment, to free its core."""
-        self._tries.setdefault(call.tid, Counter())
-        self._hold(_Held(call, what, finish, spinning=True), MS)
+    def spins(self, call: Call) -> None:
+        """A thread has made 256 empty polls. The last may have just missed a completion."""
+        self.found_nothing(call, "a completion, polling", call.answer, free_tries=1)
 
     def stir(self) -> None:
         if self._tries:

@@ -134,6 +134,7 @@ def _real_time(kernel: Kernel, scheduler: LinuxScheduler) -> Iterator[Row]:
         yield from _rows("sendto", sockets.sendto, Within(5, 1))
         yield from _rows("sendmsg", sockets.sendmsg)
         yield from _rows("sendmmsg", sockets.sendmmsg)
+    yield from _rows("getppid", scheduler.spins, RETURNED)
     for request in (ptrace.TRACEME, ptrace.ATTACH, ptrace.SEIZE):
         yield from _rows("ptrace", scheduler.make_way, _is(0, request))
     yield from _rows("kill tkill pidfd_send_signal", scheduler.deaths.kill, _is(1, signal.SIGKILL))

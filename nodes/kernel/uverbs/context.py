@@ -103,7 +103,7 @@ class Context:
         self.events: EventFile | None = None  # from get_context on
         self.channels: dict[int, EventFile] = {}  # by inode
         self.closing = False
-        self.shims = Shims()
+        self.shims = Shims(services.scheduler.virtual)
         self.objects: dict[int, Object[Any]] = {}
         self._by_engine: dict[int, Object[Any]] = {}
         self._handles = count(1)  # rxe takes an address handle of 0 for "none"

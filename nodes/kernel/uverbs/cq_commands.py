@@ -37,8 +37,7 @@ class Cq(Object[CompletionQueue]):
         self.completions = RingCompletions(cq, context.services.scheduler.stir, context.shared)
         cq.sink, cq.handler = self.completions.push, self._notify
         cq.sift = self._sift
-        if context.services.scheduler.virtual:
-            context.shims.cover_context(request.call, self.user_handle)
+        context.shims.cover_context(request.call, self.user_handle)
         context.place(request.call, self)
 
     @property

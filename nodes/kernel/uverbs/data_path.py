@@ -2,7 +2,6 @@
 
 import errno
 import struct
-from functools import partial
 
 from nodes.kernel.call import Call
 from nodes.kernel.realtime.scheduler import LinuxScheduler
@@ -27,13 +26,6 @@ def post_send(context: Context, call: Call, data: bytes) -> None:
     watched = device.faults or device.buffers.active or device.buffers.stale_regions
     if watched or not isinstance(scheduler, LinuxScheduler) or not qp.sends.fits():
         context.services.post_for(call, qp.sends.pull)
-        call.answer(len(data))
-    elif not qp.sends.has_room():
-        # All it can do next is to spin on its CQ, on a core that the nodes need for the answer.
-        qp.sends.pull_what_fits()
-        if engine.state is _RTS and not len(qp.send_cq.completions):
-            scheduler.rest(call, "a completion", partial(call.answer, len(data)))
-            return
         call.answer(len(data))
     elif qp.sends.is_streaming():
         scheduler.doorbells.answer_run(call, data, qp.sends.has_room, qp.sends.pull_what_fits)

@@ -1,7 +1,8 @@
 """A few instructions that we put between a program and its provider, through function pointers.
 
 Polls and posts of receives only touch a ring. In virtual time a shim ends each with a marked
-system call, so that the lab sees it.
+system call, so that the lab sees it. In real time a loop of empty polls makes that call now and
+then, and is held there, since the nodes need the core that it would spin on.
 """
 
 import errno
@@ -37,13 +38,17 @@ _SHIM, _ROOM = 80, 4 * 80  # bytes for each, and for all
 _NEAR = 1 << 20  # the provider's functions lie together
 
 
-def _shim(number: int, original: int) -> bytes:
+def _shim(number: int, original: int, virtual: bool) -> bytes:
     # push rdi, rsi, rdx; mov rax, original; call rax; pop rdx, rsi, rdi
     code = b"\x57\x56\x52\x48\xb8" + _POINTER.pack(original) + b"\xff\xd0\x5a\x5e\x5f"
-    if (nothing := VERBS[number].nothing) is not None:
+    nothing, counter = VERBS[number].nothing, struct.pack("<I", FREE_POLLS)
+    if not virtual:
+        # cmp eax, nothing; jne back; mov rcx, [rdi]; dec byte [rcx + FREE_POLLS]; jz on; back: ret
+        code += b"\x83\xf8%c\x75\x0b\x48\x8b\x0f\xfe\x89%b\x74\x01\xc3" % (nothing or 0, counter)
+    elif nothing is not None:
         # cmp eax, nothing; jne on; mov rcx, [rdi]; dec qword [rcx + FREE_POLLS]; js on; ret
         code += b"\x83\xf8%c\x75\x0d\x48\x8b\x0f\x48\xff\x89" % nothing
-        code += struct.pack("<I", FREE_POLLS) + b"\x78\x01\xc3"
+        code += counter + b"\x78\x01\xc3"
     else:
         # test eax, eax; jnz on; cmp qword [rsi + next], 0; jne on; mov rcx, [rdi]
         code += b"\x85\xc0\x75\x1d\x48\x83\x7e\x08\x00\x75\x16\x48\x8b\x0f"
@@ -53,7 +58,8 @@ def _shim(number: int, original: int) -> bytes:
     # mov r10d, eax; mov r8d, number; mov r9d, mark; mov eax, getppid; syscall; xor r9d, r9d; ret
     marks = b"\x41\xb8", number, b"\x41\xb9", RETURNED.lowest, b"\xb8"
     marked = struct.pack("<2sI2sIsI", *marks, architecture().numbers["getppid"])
-    return code + b"\x41\x89\xc2" + marked + b"\x0f\x05\x45\x31\xc9\xc3"
+    result = b"" if virtual else b"\x44\x89\xd0"  # mov eax, r10d, as a signal may end the call
+    return code + b"\x41\x89\xc2" + marked + b"\x0f\x05" + result + b"\x45\x31\xc9\xc3"
 
 
 def pushed_at(address: int, end: int) -> int:
@@ -65,13 +71,14 @@ def pushed_at(address: int, end: int) -> int:
 class Shims:
     """Those of one context."""
 
-    def __init__(self) -> None:
+    def __init__(self, virtual: bool) -> None:
+        self._virtual = virtual
         self.context = 0  # the address of its ibv_context, once that has been checked
         self._place = self._provider = 0
 
     def cover_context(self, call: Call, cq: int) -> None:
         """`cq` is the address of a CQ that the program is creating."""
-        if self.context:
+        if self.context or architecture().name != "x86_64":
             return
         with suppress(MemoryFault, OSError):
             context = _pointer(call, cq)
@@ -80,8 +87,8 @@ class Shims:
             self.context, self._provider = context, _pointer(call, context + VERBS[0].slot)
             call.write(context + FREE_POSTS, bytes(COMMAND_FD - FREE_POSTS))
             for number, verb in enumerate(VERBS[:-1]):
-                original = _pointer(call, context + verb.slot)
-                self._put(call, number, context + verb.slot, _shim(number, original))
+                if self._virtual or verb.nothing is not None:
+                    self._put(call, number, context + verb.slot)
 
     def cover_cq(self, call: Call, cq: int) -> None:
         """For a CQ whose creation has returned. Only an extended one has pointers of its own."""
@@ -89,9 +96,10 @@ class Shims:
             slot, number = cq + VERBS[-1].slot, len(VERBS) - 1
             start = _pointer(call, slot)
             if self.context and abs(start - self._provider) < _NEAR:
-                self._put(call, number, slot, _shim(number, start))
+                self._put(call, number, slot)
 
-    def _put(self, call: Call, number: int, slot: int, code: bytes) -> None:
+    def _put(self, call: Call, number: int, slot: int) -> None:
+        code = _shim(number, _pointer(call, slot), self._virtual)
         self._place = self._place or _find_room(call, self._provider)
         overwrite_code(call.tid, self._place + number * _SHIM, code)
         call.write(slot, _POINTER.pack(self._place + number * _SHIM))
