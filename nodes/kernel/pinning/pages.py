@@ -15,7 +15,7 @@ from nodes.verbs.memory import BufferMemory, Memory, MemoryFault
 from wire.buffer import Buffer
 
 T = TypeVar("T")
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 _ZEROS = bytes(_CHUNK)
 
 
@@ -64,7 +64,9 @@ def mapped_file(tid: int, mapping: Mapping) -> FilePages | None:
 
 def copy_of(source: Memory, start: int, end: int) -> Memory:
     """Pages of zeros take no room."""
-    view = memoryview(mmap.mmap(-1, end - start, flags=mmap.MAP_PRIVATE))
+    view = memoryview(room := mmap.mmap(-1, end - start, flags=mmap.MAP_PRIVATE))
+    with suppress(OSError):  # UCX unmaps 80 MB as it ends, and small pages double the cost
+        room.madvise(mmap.MADV_HUGEPAGE)
     for at in range(0, end - start, _CHUNK):
         with suppress(MemoryFault):
             data = source.read(start + at, min(_CHUNK, end - start - at))

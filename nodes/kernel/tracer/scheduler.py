@@ -102,6 +102,7 @@ class LabScheduler(Scheduler):
         if thread.wait:
             self.unpark(thread)
             thread.streak, thread.progressed, thread.unpaid = None, True, 0
+            thread.found_ready = None
             self.tracer.ready(thread, _LEAST_WAKING + self.chance.getrandbits(_WAKING_BITS))
         else:
             self.hold(thread, idle)
@@ -133,7 +134,7 @@ class LabScheduler(Scheduler):
         if idle is None:
             if thread.process.haste:
                 cost *= thread.process.haste.factor()
-            thread.streak, thread.progressed = None, True
+            thread.streak, thread.progressed, thread.found_ready = None, True, None
             thread.process.cpu += cost
             self.tracer.ready(thread, cost)
             return

@@ -88,6 +88,7 @@ class Tracee(Thread):
         self.calls = 0
         self.posting = (0, 0, 0)  # the queue, first call and latest call of a run of receives
         self.free_posts: FreePosts | None = None
+        self.found_ready: Hashable = None  # what its poll has found, if it has done nothing since
         self.streak: Streak | None = None
         self.loop: Loop | None = None  # in which it was left spinning on memory
         self.has_spun = self.had_last_chance = False

@@ -77,9 +77,14 @@ class _Attempt:
             self._park(result)
 
     def _finish(self, result: int) -> None:
-        if result == -errno.EAGAIN or (result == 0 and self.timeout == 0):
-            self.call.idle = Idle((self.call.number, self.call.args[0]), self.what)
-        self.call.answer(result)
+        call, thread = self.call, self.call.thread
+        found = (call.number, call.args[0], result) if result > 0 and "poll" in call.name else None
+        # A thread that leaves a descriptor ready, as while another holds a lock, is waiting too.
+        again = found and found == thread.found_ready
+        if again or result == -errno.EAGAIN or (result == 0 and self.timeout == 0):
+            call.idle = Idle((call.number, call.args[0]), self.what)
+        call.answer(result)
+        thread.found_ready = found
 
     def _expire(self) -> None:
         if self.tried:
