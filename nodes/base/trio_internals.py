@@ -49,14 +49,14 @@ def manual_clock() -> MockClock:
 
 
 class _ThreadState:
-    """All that trio, and a seed, keep in the thread or the process."""
+    """All that trio keeps in the thread or the process."""
 
     def __init__(self, seeded: bool) -> None:
+        self.seeded = seeded
         self.context = dict(vars(_run.GLOBAL_RUN_CONTEXT))
         self.library = _globals.sniffio_library.name
         self.hooks = sys.get_asyncgen_hooks()
         self.scheduling = _run._ALLOW_DETERMINISTIC_SCHEDULING, _run._r
-        self.random = random.getstate() if seeded else None
 
     def install(self) -> None:
         context = vars(_run.GLOBAL_RUN_CONTEXT)
@@ -64,9 +64,8 @@ class _ThreadState:
         context.update(self.context)
         _globals.sniffio_library.name = self.library
         sys.set_asyncgen_hooks(*self.hooks)
-        if self.random:
+        if self.seeded:
             _globals._ALLOW_DETERMINISTIC_SCHEDULING, _globals._r = self.scheduling
-            random.setstate(self.random)
 
 
 class Rounds:
@@ -87,14 +86,15 @@ class Rounds:
     ) -> None:
         self.finished = self._entered = False
         self._seeded, self._guest = seed is not None, guest
-        self._inside = inside = _ThreadState(seeded=False)
+        self._inside = inside = _ThreadState(self._seeded)
         inside.library = "trio"
         if guest:  # any other run is refused inside a run
             inside.context = {}
         if self._seeded:
             inside.scheduling = True, random.Random(seed)
-            inside.random = random.Random(f"programs/{seed}").getstate()
-        with self.entered():
+        self._seed = seed
+        self._drawn: tuple[Any, ...] | None = None  # the state of `random`, once programs have run
+        with self.entered(programs=False):
             self._runner = runner = _run.setup_runner(clock, instruments, False, True)
             if guest:
                 runner.ki_manager.close()
@@ -109,13 +109,21 @@ class Rounds:
         self._no_events = type(runner.io_manager.get_events(0))()  # its type depends on the system
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Inside, trio's synchronous calls work as they do in a task."""
+    def entered(self, programs: bool = True) -> Iterator[None]:
+        """Inside, trio's synchronous calls work as they do in a task.
+
+        Swapping the state of `random` is slow, and needless where no `programs` run.
+        """
         if self._entered:
             yield
             return
         outside = _ThreadState(self._seeded)
         self._inside.install()
+        if callers := programs and self._seeded and random.getstate():
+            if self._drawn:
+                random.setstate(self._drawn)
+            else:
+                random.seed(f"programs/{self._seed}")
         self._entered = True
         try:
             yield
@@ -123,6 +131,9 @@ class Rounds:
             self._entered = False
             self._inside = _ThreadState(self._seeded)
             outside.install()
+            if callers:
+                self._drawn = random.getstate()
+                random.setstate(callers)
 
     @property
     def main_task(self) -> Task | None:

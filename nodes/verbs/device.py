@@ -254,9 +254,9 @@ class Device:
             self.env.log(
                 "completion",
                 "completion",
-                status=wc.status.value,
-                name=wc.status.name,
-                opcode=wc.opcode.name,
+                status=int(wc.status),
+                name=wc.status._name_,
+                opcode=wc.opcode._name_,
                 qp=wc.qp_num,
                 wr_id=wc.wr_id if isinstance(wc.wr_id, int) else repr(wc.wr_id),
                 byte_len=wc.byte_len,

@@ -298,7 +298,7 @@ def check_access(access: int) -> None:
     check_range("access", access, 0, 0xFFFFFFFF)
     if int(access) & ~(KNOWN_ACCESS | _ON_DEMAND):
         raise invalid(f"access {access:#x} has flags that Access lacks")
-    if access & _ON_DEMAND:
+    if int(access) & _ON_DEMAND:
         raise VerbsError(errno.EOPNOTSUPP, "the adapter has no on-demand paging")
 
 

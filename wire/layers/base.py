@@ -1,14 +1,12 @@
 """What all our layers share."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from scapy.fields import BitField, Field, StrFixedLenField
 from scapy.packet import Packet
 
 _NO_PACKET: Any = None
-_MOST_RECENT = 256
-_recent: dict[tuple[object, ...], bytes] = {}
 
 
 class Layer(Packet):
@@ -20,22 +18,18 @@ class Layer(Packet):
     def size(cls) -> int:
         return layer_size(cls)
 
+    @classmethod
+    @lru_cache(maxsize=256)
+    def packed(cls, **fields: Any) -> bytes:
+        """Runs that share a seed, as those of a search do, build the same messages."""
+        return bytes(cls(**fields))
+
     def do_build(self) -> bytes:
         # scapy first clones a packet to expand ranges and random values, which doubles the cost.
         plain = all(isinstance(value, int | bytes) for value in self.fields.values())
         if plain and not self.payload and self.raw_packet_cache is None:
-            header = self.self_build() if self.underlayer else self._recent_build()
-            return self.post_build(header, b"")
+            return self.post_build(self.self_build(), b"")
         return super().do_build()
-
-    def _recent_build(self) -> bytes:
-        """Runs that share a seed, as those of a search do, build the same messages."""
-        key = type(self), *self.fields.items()
-        if (header := _recent.get(key)) is None:
-            if len(_recent) >= _MOST_RECENT:
-                _recent.clear()
-            header = _recent[key] = self.self_build()
-        return header
 
 
 @cache

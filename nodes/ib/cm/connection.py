@@ -171,7 +171,8 @@ class Connection(Exchange):
             "max_dest_rd_atomic": param.responder_resources,
         }
         local_timeout = settings.local_response_timeout
-        request = REQ(
+        self._send_until_answered(
+            REQ,
             **self._own_qp(param),
             service_id=self.consumer.port_space << 16 | self.remote.port,
             responder_resources=param.responder_resources,
@@ -196,7 +197,6 @@ class Connection(Exchange):
             primary_ack_timeout=self._qp_timeout,
             private_data=self._ip_header() + param.private_data,
         )
-        self._send_until_answered(request)
 
     def take_rep(self, reply: REP) -> None:
         param = self._learn(reply)
@@ -218,14 +218,14 @@ class Connection(Exchange):
     def send_rtu(self, repeated: REP | None = None) -> None:
         if repeated:
             self._log("retry", "the REP came again, so the RTU was lost", message="RTU")
-        self._send(RTU(**self._ids()))
+        self._send(RTU, **self._ids())
 
     def send_timeout_rej(self) -> None:
         """The peer may not know our ID yet, so the GUID helps it find the connection."""
         guid = self._manager.host.guid.to_bytes(8)
         reason = RejectReason.TIMEOUT
         self._send(
-            REJ(**self._ids(), message=Answers.OTHER, reason=reason, info_length=8, info=guid)
+            REJ, **self._ids(), message=Answers.OTHER, reason=reason, info_length=8, info=guid
         )
 
     # The passive side's actions
@@ -243,7 +243,8 @@ class Connection(Exchange):
         self._arm_mra()
 
     def send_rep(self, param: ConnParam) -> None:
-        reply = REP(
+        self._send_until_answered(
+            REP,
             **self._own_qp(param),
             remote_comm_id=self.remote_id,
             responder_resources=self._attributes["max_dest_rd_atomic"],
@@ -251,7 +252,6 @@ class Connection(Exchange):
             target_ack_delay=CA_ACK_DELAY,
             private_data=param.private_data,
         )
-        self._send_until_answered(reply)
 
     def tell_established(self, rtu: RTU | None = None) -> None:
         self.consumer.report(CmEventType.ESTABLISHED)
@@ -264,7 +264,7 @@ class Connection(Exchange):
             self._mra_timeout = cause
         timeout = self._settings.mra_timeout if self._mra_timeout is None else self._mra_timeout
         answers = Answers.REP if self._active else Answers.REQ
-        self._send(MRA(**self._ids(), message=answers, service_timeout=timeout))
+        self._send(MRA, **self._ids(), message=answers, service_timeout=timeout)
 
     def wait_longer(self, mra: MRA) -> None:
         self._await_answer(self._duration(mra.service_timeout) + self._duration(self._ack_timeout))
@@ -272,7 +272,7 @@ class Connection(Exchange):
     def send_rej(self, private_data: bytes = b"", reason: int | None = None) -> None:
         answers = Answers.REP if self._active else Answers.OTHER if self.local_qpn else Answers.REQ
         reason = reason or self._settings.reject_reason
-        self._send(REJ(**self._ids(), message=answers, reason=reason, private_data=private_data))
+        self._send(REJ, **self._ids(), message=answers, reason=reason, private_data=private_data)
 
     def tell_rejected(self, rej: REJ) -> None:
         self._fail_qp("the connection was rejected")
@@ -286,7 +286,7 @@ class Connection(Exchange):
 
     def send_dreq(self) -> None:
         self.tid = self._manager.transaction(self.local_id)
-        self._send_until_answered(DREQ(**self._ids(), remote_qpn=self.remote_qpn))
+        self._send_until_answered(DREQ, **self._ids(), remote_qpn=self.remote_qpn)
 
     def take_dreq(self, dreq: DREQ) -> None:
         self.tid = dreq.underlayer.tid if dreq.underlayer else 0
@@ -295,7 +295,7 @@ class Connection(Exchange):
     def send_drep(self, repeated: DREQ | None = None) -> None:
         if repeated and repeated.underlayer:
             self.tid = repeated.underlayer.tid
-        self._send(DREP(**self._ids()))
+        self._send(DREP, **self._ids())
 
     def tell_disconnected(self, drep: DREP | None = None, status: int = 0) -> None:
         if not self._disconnected:

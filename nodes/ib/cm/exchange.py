@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nodes.base.events import EventName
 from nodes.base.giving_up import GiveUp, log_giving_up
@@ -88,19 +88,18 @@ class Exchange:
 
     def _ip_header(self) -> bytes:
         source, destination = packed(self.local.address), packed(self.remote.address)
-        header = IpCmHeader(
+        return IpCmHeader.packed(
             ip_version=4 if len(source) == 4 else 6,
             source_port=self.local.port,
             source=source.rjust(16, b"\0"),
             destination=destination.rjust(16, b"\0"),
         )
-        return bytes(header)
 
-    def _send(self, message: CmMessage) -> bytes:
-        return self._manager.send(self.path, self.tid, message)
+    def _send(self, kind: type[CmMessage], **fields: Any) -> bytes:
+        return self._manager.send(self.path, self.tid, kind, **fields)
 
-    def _send_until_answered(self, message: CmMessage) -> None:
-        self._repeated, self._repeated_name = self._send(message), type(message).__name__
+    def _send_until_answered(self, kind: type[CmMessage], **fields: Any) -> None:
+        self._repeated, self._repeated_name = self._send(kind, **fields), kind.__name__
         self._retries = self._max_retries
         self._await_answer(self._interval)
 

@@ -2,6 +2,7 @@
 
 from functools import lru_cache, partial
 from ipaddress import ip_address
+from typing import Any
 
 from nodes.base.env import Env
 from nodes.base.path import Path
@@ -49,9 +50,7 @@ _PLAIN_INPUTS = {REP: Input.REP, RTU: Input.RTU, DREQ: Input.DREQ, DREP: Input.D
 _MRA_INPUTS = {Answers.REQ: Input.MRA_REQ, Answers.REP: Input.MRA_REP}
 
 
-@lru_cache(maxsize=64)
-def _mad_header(tid: int, attr_id: int) -> bytes:
-    return bytes(MAD(tid=tid, attr_id=attr_id))
+_parse_ip_header = lru_cache(maxsize=64)(IpCmHeader)
 
 
 class IbConnectionManager:
@@ -134,8 +133,8 @@ class IbConnectionManager:
         if exchange.state == State.IDLE and self._by_local_id.get(exchange.local_id) is exchange:
             del self._by_local_id[exchange.local_id]
 
-    def send(self, path: Path, tid: int, message: CmMessage) -> bytes:
-        mad = _mad_header(tid, message.attr_id) + bytes(message)
+    def send(self, path: Path, tid: int, kind: type[CmMessage], **fields: Any) -> bytes:
+        mad = MAD.packed(tid=tid, attr_id=kind.attr_id) + kind.packed(**fields)
         self.gsi.send(path, mad)
         return mad
 
@@ -154,7 +153,7 @@ class IbConnectionManager:
             self._deliver(exchange, mad.tid, message)
         elif isinstance(message, DREQ):  # the connection is gone already, as the peer wants
             ids = {"local_comm_id": message.remote_comm_id, "remote_comm_id": message.local_comm_id}
-            self.send(path, mad.tid, DREP(**ids))
+            self.send(path, mad.tid, DREP, **ids)
         else:
             self.env.drop("cm", "stray_cm", f"a {type(message).__name__} for no known connection")
 
@@ -198,13 +197,15 @@ class IbConnectionManager:
         self, path: Path, tid: int, message: REQ | REP, reason: RejectReason, why: str
     ) -> None:
         self.env.log("cm", "reject", reason=reason.value, why=why)
-        reply = REJ(
+        self.send(
+            path,
+            tid,
+            REJ,
             local_comm_id=message.remote_comm_id if isinstance(message, REP) else 0,
             remote_comm_id=message.local_comm_id,
             message=Answers.REP if isinstance(message, REP) else Answers.REQ,
             reason=reason,
         )
-        self.send(path, tid, reply)
 
     def _is_stale(self, path: Path, tid: int, message: REQ | REP) -> bool:
         """A new ID for a QP that is still connected: the peer has restarted."""
@@ -278,7 +279,7 @@ class IbConnectionManager:
             why = "no UD listener with room in its backlog fits the SIDR_REQ"
             self.env.log("cm", "reject", reason=status.value, why=why)
             ids = {"request_id": request.request_id, "service_id": request.service_id}
-            self.send(path, tid, SIDR_REP(**ids, status=status))
+            self.send(path, tid, SIDR_REP, **ids, status=status)
 
     def _has_room(self, listener: CmListener) -> bool:
         if not (room := listener.has_room()):
@@ -290,7 +291,7 @@ class IbConnectionManager:
 
     def _requester(self, request: REQ | SIDR_REQ) -> Endpoint | None:
         """Who is asking, if the IP header is sound and names our address."""
-        header = IpCmHeader(request.private_data[:IP_HEADER_SIZE])
+        header = _parse_ip_header(request.private_data[:IP_HEADER_SIZE])
         if header.version != 0 or header.ip_version not in (4, 6):
             return None
         start = 12 if header.ip_version == 4 else 0

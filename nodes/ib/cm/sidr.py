@@ -23,12 +23,12 @@ class Resolution(Exchange):
     def send_sidr_req(self, param: ConnParam) -> None:
         self._interval = self._duration(self._settings.response_timeout)
         self._max_retries = self._settings.max_retries
-        request = SIDR_REQ(
+        self._send_until_answered(
+            SIDR_REQ,
             request_id=self.local_id,
             service_id=self.consumer.port_space << 16 | self.remote.port,
             private_data=self._ip_header() + param.private_data,
         )
-        self._send_until_answered(request)
 
     def take_sidr_rep(self, reply: SIDR_REP) -> None:
         param = replace(
@@ -48,7 +48,7 @@ class Resolution(Exchange):
         self.consumer = listener.adopt(self, param)
 
     def _reply(self, **fields: Any) -> None:
-        self._send(SIDR_REP(request_id=self.remote_id, service_id=self._service_id, **fields))
+        self._send(SIDR_REP, request_id=self.remote_id, service_id=self._service_id, **fields)
 
     def send_sidr_rep(self, param: ConnParam) -> None:
         qp = self.consumer.qp

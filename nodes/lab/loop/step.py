@@ -56,7 +56,7 @@ class Loop:
         self._until = NEVER
         self._limits: dict[Callback, int] = {}
         self._leaving: tuple[int, object] | None = None
-        with rounds.entered():
+        with rounds.entered(programs=False):
             _CURRENT.set(self)
 
     def now(self) -> int:
