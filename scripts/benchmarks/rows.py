@@ -8,7 +8,7 @@ other revisions.
 from functools import partial
 from typing import NamedTuple
 
-from scripts.benchmarks import captures, explaining, exploring, network, scale, stock
+from scripts.benchmarks import captures, explaining, exploring, network, regions, scale, stock
 from scripts.benchmarks.baselines import iperf3_goodput, udp_round_trip
 from scripts.benchmarks.workloads import Measure, bandwidth, connections, latency
 
@@ -82,6 +82,9 @@ GROUPS: dict[str, dict[str, Row]] = {
         "explain-messages": _explain("messages"),
         "explain-iwarp-messages": _explain("iwarp-messages"),
         "explore-stock-ucmatose": _explore_stock("ucmatose"),
+        "regions": Row(
+            partial(regions.round_time, 10_000), "us", partial(regions.round_time, 10), "<= 1.5"
+        ),
         "start": Row(scale.start, "s"),
     },
     "ns3": {

@@ -52,5 +52,6 @@ def test_the_error_paths_are_those_of_linux(linux):
     linux.put(program)
     on_linux = finished(linux.guest(f"/tmp/error_paths {LINUX}"))
     assert on_linux == (PROGRAMS / "error_paths.rxe.txt").read_text()
-    ours = succeeding(commands(node=f"{program} {{node}}"), "processes").trace.output("node")
+    document = commands(node=f"{program} {{node}}") | {"settings": {"adapter": {"strict": False}}}
+    ours = succeeding(document, "processes").trace.output("node")
     assert differences(ours, on_linux) == DEPARTURES

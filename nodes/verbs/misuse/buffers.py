@@ -46,8 +46,8 @@ class _Loan:
     wr_id: int
     address: int
     parts: list[_Part]
-    origin: Origin
     wqe: SendWqe | None  # a receive has none
+    origin: Origin | None = None
     digest: int | None = None
     entries: Sequence[Entry[_Loan]] = ()  # none once it is no longer watched
     unmapped: Origin | None = None
@@ -153,10 +153,10 @@ class BufferWatch:
                 parts.append((region.memory, sge.addr - region.origin, sge.length))
         if not parts:
             return None
-        return _Loan(self, owner, wr_id, sges[0].addr, parts, self.locate(), wqe)
+        return _Loan(self, owner, wr_id, sges[0].addr, parts, wqe)
 
     def _watch(self, loan: _Loan, ranges: list[tuple[int, int]]) -> None:
-        size = sum([end - start for start, end in ranges])
+        size, loan.origin = sum([end - start for start, end in ranges]), self.locate()
         if size <= _LARGEST and (self.thorough or size <= self._bytes):
             self._bytes -= size
             if not loan.wqe and loan.parts[-1][2] >= _LARGE:
@@ -196,10 +196,9 @@ class BufferWatch:
         if posted := self._receives.get((owner, slot.sg_list)):
             posted.count += 1
             self._release(posted.loan)
-        elif len(self._receives) < _MOST_RECEIVES and (
-            loan := self._lend(owner, slot.wr_id, slot.sg_list)
-        ):
-            if not self._share(ranges := _ranges(loan.parts)):
+        elif loan := self._lend(owner, slot.wr_id, slot.sg_list):
+            shared = self._share(ranges := _ranges(loan.parts))
+            if not shared and len(self._receives) < _MOST_RECEIVES:
                 self._watch(loan, ranges)
             entries = [self._receiving.add(start, end, None) for start, end in ranges]
             self._receives[owner, slot.sg_list] = _Posted(entries, loan)
@@ -262,7 +261,7 @@ class BufferWatch:
         for loan in (*self._sends.values(), *(posted.loan for posted in self._receives.values())):
             aimed_at = loan.wqe and self._device.grant(loan.wqe.wr.rkey)
             holds = (m is memory and at <= offset < at + length for m, at, length in loan.parts)
-            if (aimed_at and aimed_at.memory is memory) or any(holds):
+            if loan.origin and ((aimed_at and aimed_at.memory is memory) or any(holds)):
                 return loan.name, loan.origin
         return None
 
@@ -327,7 +326,7 @@ class BufferWatch:
     def _report(self, loan: _Loan) -> None:
         if self._device.misuses.wants("buffer-in-use"):
             size = sum(length for *_, length in loan.parts)
-            stacks = [loan.origin.stack(f"posted the {loan.name}")]
+            stacks = [loan.origin.stack(f"posted the {loan.name}")] if loan.origin else []
             stacks += [loan.unmapped.stack("unmapped it")] if loan.unmapped else []
             self._device.misuses.report(
                 "buffer-in-use",
