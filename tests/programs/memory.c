@@ -293,6 +293,28 @@ static void receive_changed(void)
 	}
 }
 
+/* A WRITE with immediate data takes a receive, but leaves its buffer alone. */
+static void receive_unused(void)
+{
+	struct ibv_mr *in = reg(a_page(), PAGE);
+	receive(b, in);
+	strcpy(in->addr, "mine");
+	post(a, IBV_WR_RDMA_WRITE_WITH_IMM, 0, scratch, 16, in);
+	finish(b);
+	receive(b, in);
+	by_munmap(in->addr);
+	peer_writes(reg(in->addr, PAGE), "peer");
+}
+
+static void receive_unmapped(void)
+{
+	struct ibv_mr *in = reg(a_page(), PAGE);
+	receive(b, in);
+	by_munmap(in->addr);
+	post(a, IBV_WR_SEND, 0, scratch, 16, NULL);
+	finish(b);
+}
+
 static void left_behind(void)
 {
 	struct ibv_mr *in = reg(a_page(), PAGE);
@@ -391,7 +413,7 @@ int main(int argc, char **argv)
 		CASE(detached), CASE(trimmed), CASE(hole), CASE(harmless_calls), CASE(grown), CASE(in_a_file),
 		CASE(after_exec), CASE(send_changed), CASE(send_rewritten), CASE(unsignalled_send), CASE(send_unmapped),
 		CASE(read_changed), CASE(receive_changed), CASE(left_behind), CASE(placement), CASE(memlock),
-		CASE(failing_verbs), CASE(too_many_receives),
+		CASE(failing_verbs), CASE(too_many_receives), CASE(receive_unused), CASE(receive_unmapped),
 	};
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct ibv_context *context;

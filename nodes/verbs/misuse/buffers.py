@@ -19,7 +19,7 @@ from nodes.verbs.memory import Memory, MemoryFault
 from nodes.verbs.misuse.callers import Caller
 from nodes.verbs.misuse.intervals import Entry, Intervals
 from nodes.verbs.misuse.report import Origin
-from nodes.verbs.types import Opcode, RecvWR, Sge, WcStatus, WorkCompletion
+from nodes.verbs.types import Opcode, RecvWR, Sge, WcOpcode, WcStatus, WorkCompletion
 
 if TYPE_CHECKING:
     from nodes.verbs.device import Device
@@ -218,7 +218,8 @@ class BufferWatch:
     def completed_recv(self, qp: QueuePair, slot: RecvWR, wc: WorkCompletion) -> None:
         if posted := self._receives.get(key := (qp.srq or qp, tuple(slot.sg_list))):
             posted.count -= 1
-            if (spoilt := posted.loan.spoilt_from) is not None and wc.byte_len > spoilt:
+            filled = wc.byte_len if wc.opcode is WcOpcode.RECV and not wc.status else 0
+            if (spoilt := posted.loan.spoilt_from) is not None and filled > spoilt:
                 self._report(posted.loan)
             if not posted.count:
                 self._forget(key)
@@ -321,7 +322,10 @@ class BufferWatch:
             if not loan.wqe and any(sent):
                 return
         self._release(loan)
-        self._report(loan)
+        if loan.wqe:
+            self._report(loan)
+        else:  # the write may be another request's, and the receive never be filled
+            loan.spoilt_from = 0
 
     def _report(self, loan: _Loan) -> None:
         if self._device.misuses.wants("buffer-in-use"):

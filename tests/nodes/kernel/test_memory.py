@@ -68,7 +68,9 @@ def test_pages_are_pinned_where_linux_has_no_query_for_a_mapping(monkeypatch):
 
 
 @CLOCKS
-@pytest.mark.parametrize("name", ["harmless_calls", "grown", "in_a_file", "left_behind"])
+@pytest.mark.parametrize(
+    "name", ["harmless_calls", "grown", "in_a_file", "left_behind", "receive_unused"]
+)
 def test_no_check_accuses(name, clock):
     succeeding(case(name), clock)
 
@@ -95,6 +97,12 @@ def test_a_buffer_is_the_adapters_until_it_is_done(name, clock):
     (problem,) = only_misuse(case(name), clock)
     assert "buffer-in-use" in problem and at("RECEIVE" if "receive" in name else "SEND") in problem
     succeeding(case(f"{name} fixed"), clock)
+
+
+def test_a_message_into_an_unmapped_receive_meets_both_checks():
+    stale, in_use = only_misuse(case("receive_unmapped"), "virtual")
+    assert "stale-region" in stale and "buffer-in-use" in in_use
+    assert all(at("RECEIVE") in text and at("UNMAP") in text for text in (stale, in_use))
 
 
 @pytest.mark.parametrize(("placement", "first"), [("in-order", "whole"), ("any-order", "torn")])
