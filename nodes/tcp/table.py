@@ -1,13 +1,11 @@
 """A node's TCP: hands each segment to its connection or listener, and resets the rest."""
 
 from collections.abc import Callable
-from functools import partial
 
 from nodes.base.env import Env
 from nodes.tcp.connection import Connection
 from nodes.tcp.ip import Ip
 from nodes.tcp.settings import TcpSettings
-from nodes.verbs.cm_interface import Relistening
 from wire.iwarp.segment import Segment
 from wire.layers.overlay import ACK, FIN, RST, SYN
 
@@ -19,7 +17,6 @@ class Tcp:
     def __init__(self, env: Env, ip: Ip, settings: TcpSettings) -> None:
         self.listeners: dict[int, Acceptor] = {}
         self.connections: dict[tuple[int, str, int], Connection] = {}
-        self.relistening = Relistening(env)
         self._env, self._ip, self._settings = env, ip, settings
         self._touched: dict[Connection, None] = {}
 
@@ -51,10 +48,6 @@ class Tcp:
         for connection in touched:
             connection.end_burst()
 
-    def _receive_held(self, syn: Segment) -> None:
-        if (syn.dport, syn.source, syn.sport) not in self.connections:
-            self.receive_stray(syn)
-
     def receive_stray(self, segment: Segment) -> None:
         port, flags = segment.dport, segment.flags
         acceptor = self.listeners.get(port)
@@ -63,11 +56,6 @@ class Tcp:
             acceptor(connection, segment)
             connection.answer(segment)
             return
-        if flags & (SYN | ACK | FIN) == SYN:
-            # Its bytes lie in the receive buffer, which the next packet overwrites.
-            syn = segment._replace(options=bytes(segment.options), payload=memoryview(b""))
-            if self.relistening.holds(port, partial(self._receive_held, syn)):
-                return
         why = "no such connection" if flags & ACK or acceptor else f"nothing listens on port {port}"
         self._env.drop("tcp", "no_connection", why, sender=f"{segment.source}:{segment.sport}")
         flow = self._ip.flow(port, segment.source, segment.sport)

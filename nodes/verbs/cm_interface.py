@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import IntEnum
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, NamedTuple, Protocol
 
 from msgspec import Meta, Struct
 
-from nodes.base.env import Env
 from nodes.base.path import Path
-from nodes.base.timers import Callback, Timer
+from nodes.base.timers import Callback
 from nodes.verbs.types import QpState, QpType
 from wire.layers.cm import PortSpace, RejectReason
 
@@ -20,7 +18,6 @@ if TYPE_CHECKING:
 
 Exponent = Annotated[int, Meta(ge=0, le=31)]
 RDMA_UDP_QKEY = 0x01234567
-_MOST_HELD = 1024
 
 
 class CmEventType(IntEnum):
@@ -203,7 +200,6 @@ class ConnectionManager(Protocol):
     @property
     def resolver(self) -> Resolver: ...
 
-    relistening: Relistening
     default_backlog: int
     private_room: int
     """More private data is the caller's mistake, which leaves a request open for another try."""
@@ -221,41 +217,3 @@ class ConnectionManager(Protocol):
 
     def leaks(self) -> list[str]:
         """Connections that it still holds, other than those in timewait."""
-
-
-class Relistening:
-    """Holds a connection request for a moment, if its port's listener may be about to return.
-
-    A program that closes its listener and opens another, as perftest does, races with its peer's
-    next request. A kernel wins that race by milliseconds, but a node that shares cores may lose it.
-    """
-
-    def __init__(self, env: Env) -> None:
-        self.patience = 0  # ns after a listener's end; 0 holds nothing
-        self._env = env
-        self._awaited: dict[int, tuple[Timer, list[Callback]]] = {}
-
-    def closed(self, service: int) -> None:
-        if self.patience:
-            give_up = partial(self.release, service)
-            timer = self._env.later(self.patience, "a listener's return", give_up)
-            self._awaited[service] = timer, []
-
-    def holds(self, service: int, again: Callback) -> bool:
-        """`again` takes the request once more, when there is a listener or time is up."""
-        if service not in self._awaited or len(held := self._awaited[service][1]) >= _MOST_HELD:
-            return False
-        held.append(again)
-        return True
-
-    def release(self, service: int) -> None:
-        if service in self._awaited:
-            timer, held = self._awaited.pop(service)
-            timer.stop()
-            for again in held:
-                self._env.soon(again)
-
-    def stop(self) -> None:
-        self.patience = 0
-        for service in list(self._awaited):
-            self.release(service)

@@ -93,23 +93,18 @@ static void death(void)
 	start_listening(&server, ip);
 }
 
-/* A request comes between two listeners, and another after the last. */
+/* A request comes between two listeners, and is rejected at once, as in Linux. */
 static void relisten(void)
 {
 	start_listening(&server, ip);
 	resolve(&client, ip);
 	MUST(rdma_destroy_id(server.id) == 0);
 	MUST(rdma_connect(client.id, retries(7)) == 0);
-	usleep(50000);
+	await(client.channel, RDMA_CM_EVENT_REJECTED);
 	start_listening(&server, ip);
-	struct rdma_cm_id *listener = server.id;
-	take_request(&server);
-	MUST(rdma_accept(server.id, retries(7)) == 0);
-	await(client.channel, RDMA_CM_EVENT_ESTABLISHED);
-	MUST(rdma_destroy_id(listener) == 0);
 	resolve(&client, ip);
 	MUST(rdma_connect(client.id, retries(7)) == 0);
-	await(client.channel, RDMA_CM_EVENT_REJECTED);
+	take_request(&server);
 }
 
 static void *request_later(void *unused)

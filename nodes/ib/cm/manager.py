@@ -1,6 +1,6 @@
 """Finds the connection or the listener that each CM message is for."""
 
-from functools import lru_cache, partial
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import Any
 
@@ -19,7 +19,6 @@ from nodes.verbs.cm_interface import (
     ConnParam,
     Consumer,
     Endpoint,
-    Relistening,
     Resolver,
     Route,
 )
@@ -69,7 +68,6 @@ class IbConnectionManager:
         self.routed = gid == gid_of(host.address)  # RoCEv2, where every path may cross routers
         self._mtu = mtu
         self._listeners: dict[int, CmListener] = {}  # by service ID
-        self.relistening = Relistening(env)
         self._by_local_id: dict[int, Exchange] = {}
         # By the peer's CA GUID (or for SIDR, its address) and its ID or QP number.
         self._by_remote_id: dict[tuple[int | str, int], Exchange] = {}
@@ -81,11 +79,9 @@ class IbConnectionManager:
 
     def listen(self, port_space: PortSpace, port: int, listener: CmListener) -> None:
         self._listeners[port_space << 16 | port] = listener
-        self.relistening.release(port_space << 16 | port)
 
     def unlisten(self, port_space: PortSpace, port: int) -> None:
         del self._listeners[port_space << 16 | port]
-        self.relistening.closed(port_space << 16 | port)
 
     def connect(
         self, consumer: Consumer, route: Route, local: Endpoint, remote: Endpoint, param: ConnParam
@@ -223,9 +219,6 @@ class IbConnectionManager:
         if self._is_stale(path, tid, request):
             return
         listener = self._listeners.get(request.service_id)
-        again = partial(self._on_req, path, tid, request)
-        if not listener and self.relistening.holds(request.service_id, again):
-            return
         remote = self._requester(request)
         mtu = mtu_within(request.path_mtu, self._mtu)
         if refusal := self._refusal(request, listener, remote, mtu):

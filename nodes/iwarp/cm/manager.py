@@ -38,7 +38,6 @@ class IwarpCm:
         self.settings = settings
         self._device, self._overlay, self._tcp = device, overlay, tcp
         self._listeners: dict[int, CmListener] = {}
-        self.relistening = tcp.relistening
         self._half_open: dict[Connection, None] = {}  # no program knows of these yet
         self._owned: dict[Connection, None] = {}
 
@@ -72,11 +71,9 @@ class IwarpCm:
         _check_service(port_space, listener.qp_type)
         self._listeners[port] = listener
         self._tcp.listeners[port] = self._take_syn
-        self.relistening.release(port)
 
     def unlisten(self, port_space: PortSpace, port: int) -> None:
         del self._listeners[port], self._tcp.listeners[port]
-        self.relistening.closed(port)
         for connection in [c for c in self._half_open if c.local.port == port]:
             connection.close("the listener has gone")
 

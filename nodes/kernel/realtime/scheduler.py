@@ -14,7 +14,7 @@ from typing import cast
 import trio
 
 from nodes.base.descendants import Descendants
-from nodes.base.timers import MS, SECOND, Callback
+from nodes.base.timers import MS, Callback
 from nodes.host.node import Node
 from nodes.kernel.call import Call
 from nodes.kernel.linux import launch, procfs, ptrace, seccomp
@@ -32,7 +32,6 @@ from nodes.kernel.stacks.origins import WHOLE, Origin, capture
 _FREE_TRIES = 2  # a thread that only looks, or drains a queue, is never held
 _LOOKS = 250  # at a thread that the monitor has been asked to stop
 _SIGNAL_CHECK = 20 * MS
-_RELISTENING = 2 * SECOND  # in virtual time a program always wins that race
 
 
 @dataclass(eq=False)
@@ -75,8 +74,6 @@ class LinuxScheduler(Scheduler):
         seccomp.enable_sync_wakeup(self.listener)
         self.doorbells.listen()
         for adapter in node.adapters:
-            adapter.device.stack.cm.relistening.patience = _RELISTENING
-            cleanups.callback(adapter.device.stack.cm.relistening.stop)
             # The program may spin. To spin beside it would lose us the core for a tick.
             adapter.driver.lingers = False
         cleanups.callback(ask_for_short_turns())

@@ -35,7 +35,7 @@ def test_a_static_binary(clock):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fabric", ["roce", "iwarp"])
-def test_in_real_time_a_request_waits_for_a_listener_to_come_back(fabric):
+def test_a_request_between_two_listeners_is_rejected(fabric):
     succeeding(case("relisten") | {"fabric": fabric}, "udp")
 
 
