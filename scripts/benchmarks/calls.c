@@ -56,7 +56,8 @@ static void echo(int is_server, char *ip, int rounds)
 	MUST(rdma_getaddrinfo(ip, "7471", &hints, &info) == 0);
 	MUST(!is_server || (rdma_create_ep(&listener, info, NULL, &attr) == 0 && rdma_listen(listener, 16) == 0));
 	for (int i = 0; i < CONNECTIONS; i++) {
-		MUST((is_server ? rdma_get_request(listener, &ids[i]) : rdma_create_ep(&ids[i], info, NULL, &attr)) == 0);
+		struct ibv_qp_init_attr own = attr;
+		MUST((is_server ? rdma_get_request(listener, &ids[i]) : rdma_create_ep(&ids[i], info, NULL, &own)) == 0);
 		MUST(mrs[i] = rdma_reg_msgs(ids[i], slots[i], sizeof(slots[i])));
 		for (int slot = 0; slot < RECEIVES; slot++)
 			MUST(rdma_post_recv(ids[i], NULL, slots[i][slot], SIZE, mrs[i]) == 0);

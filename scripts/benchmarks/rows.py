@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from scripts.benchmarks import captures, explaining, exploring, network, regions, scale, stock
+from scripts.benchmarks import calls, captures, explaining, exploring, network, scale, stock
 from scripts.benchmarks.baselines import iperf3_goodput, udp_round_trip
 from scripts.benchmarks.workloads import Measure, bandwidth, connections, latency
 
@@ -86,6 +87,17 @@ GROUPS: dict[str, dict[str, Row]] = {
             partial(regions.round_time, 10_000), "us", partial(regions.round_time, 10), "<= 1.5"
         ),
         "start": Row(scale.start, "s"),
+    },
+    "calls": {
+        "call-threads": Row(
+            partial(calls.cost, 200, 10), "us", partial(calls.cost, 4, 10), "<= 1.5"
+        ),
+        "call-regions": Row(
+            partial(calls.cost, 4, 10_000), "us", partial(calls.cost, 4, 10), "<= 1.5"
+        ),
+        "epoll-server": Row(
+            partial(calls.epoll_server, True), "s", partial(calls.epoll_server, False), "<= 1"
+        ),
     },
     "ns3": {
         f"ns3-{case.name}": Row(
