@@ -19,6 +19,13 @@ class Obstacles:
             "make its file readable, and leave out prctl(PR_SET_DUMPABLE, 0) and changes of user",
         )
 
+    def no_borrowing(self, tid: int) -> None:
+        self._say(
+            tid,
+            "has sockets that no rule can reach, since pidfd_getfd is forbidden here; "
+            "in Docker, add --cap-add SYS_PTRACE",
+        )
+
     def _say(self, tid: int, what: str) -> None:
         if (name := procfs.name(tid)) and (why := f"{name} {what}") not in self._said:
             self._said.add(why)

@@ -61,6 +61,8 @@ class SocketFaults:
             return
         with self._sockets.borrowed(call) as borrowed:
             taken = borrowed is not None and self._harm(call, borrowed)
+        if not self._scheduler.processes.can_borrow:
+            self._scheduler.obstacles.no_borrowing(call.tid)
         if not taken:
             call.proceed()
 

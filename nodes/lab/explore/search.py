@@ -81,6 +81,11 @@ def _tried(outcome: Outcome) -> Tried:
     return Tried(outcome.plan, outcome.frames if outcome.frames and outcome.ran_through else ())
 
 
+def _intricacy(plan: Plan) -> tuple[int, int]:
+    """A loss is simpler than a preemption, and replays in real time too."""
+    return len(plan.steps), sum(bool(step.call) for step in plan.steps)
+
+
 class _Search:
     def __init__(
         self, scenario: Scenario, space: Space, executor: Executor | None, progress: Progress
@@ -202,7 +207,7 @@ class _Search:
 
     def _group(self, groups: dict[str, Outcome], key: str, outcome: Outcome) -> None:
         self._counts[key] += 1
-        if key not in groups or len(outcome.plan.steps) < len(groups[key].plan.steps):
+        if key not in groups or _intricacy(outcome.plan) < _intricacy(groups[key].plan):
             groups[key] = outcome._replace(frames=None)
 
     def _failure(self, outcome: Outcome) -> Failure:

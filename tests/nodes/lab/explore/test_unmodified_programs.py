@@ -34,7 +34,7 @@ BUGS = [
 
 @pytest.mark.parametrize(("name", "kind", "text", "lost"), BUGS)
 def test_finds_the_one_loss_that_shows_each_bug(name, kind, text, lost):
-    found = explore(ours(name), Space(races=False))
+    found = explore(ours(name))
     assert found.complete and found.levels[0].failed == 0
     failure = next(failure for failure in found.failures if failure.kind == kind)
     assert text in failure.text
