@@ -8,8 +8,16 @@ other revisions.
 from functools import partial
 from typing import NamedTuple
 
-from scripts.benchmarks import captures, explaining, exploring, network, regions, scale, stock
-from scripts.benchmarks import calls, captures, explaining, exploring, network, scale, stock
+from scripts.benchmarks import (
+    calls,
+    captures,
+    explaining,
+    exploring,
+    network,
+    regions,
+    scale,
+    stock,
+)
 from scripts.benchmarks.baselines import iperf3_goodput, udp_round_trip
 from scripts.benchmarks.workloads import Measure, bandwidth, connections, latency
 
