@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from nodes.kernel.call import Call
+from nodes.kernel.linux import procfs
 from nodes.kernel.linux.memory import PAGE, mappings_within
 from nodes.kernel.linux.seccomp import Trap, Within
+from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.pinning.address_space import AddressSpace, Kept, Loss
 from nodes.kernel.pinning.pages import process_file
 from nodes.kernel.scheduler import Scheduler
@@ -67,8 +69,11 @@ class _Change:
         self._lose(self._keep(self._start, self._call.args[1]), "unmapped")
 
     def mmap(self) -> None:
-        may_fail = not self._call.args[3] & mmap.MAP_ANONYMOUS
-        self._lose(self._keep(self._start, self._call.args[1]), "replaced", may_fail)
+        _, size, _, flags, number = self._call.args[:5]
+        of_file = not flags & mmap.MAP_ANONYMOUS
+        # Without ptrace a failure would not show, so at least the likeliest is foreseen.
+        if not of_file or procfs.descriptor(self._call.tid, signed(number)):
+            self._lose(self._keep(self._start, size), "replaced", may_fail=of_file)
 
     def madvise(self) -> None:
         start, size, advice = self._call.args[:3]

@@ -276,3 +276,28 @@ def test_the_marker_breaks_connections_and_says_what_was_reached(pytester):
     assert "assert 2 == 1" in told["test_counts_lives"]
     assert "1 of 3 runs, shown under the first:\n  restart server" in told["test_counts_lives"]
     assert "unknown kind of break 'reboot'" in told["test_misspelt"]
+
+
+REUSE = """
+import pytest, trio
+from nodes.api import Opcode, SendWR
+
+@pytest.mark.parametrize("ignore", [[], ["buffer-in-use"]])
+async def test_reuses(rdma_lab, ignore):
+    a, b = rdma_lab.add_nodes("a", "b", checks={"ignore": ignore})
+    ours, theirs = (node.alloc_pd().create_qp(node.create_cq()) for node in (a, b))
+    ours.connect(a.create_ah(b), theirs.qp_num)
+    theirs.connect(b.create_ah(a), ours.qp_num)
+    source, target = ours.pd.reg_mr(4), theirs.pd.reg_mr(4, 3)
+    wr = SendWR(1, Opcode.RDMA_WRITE, [source.sge()], remote_addr=target.addr, rkey=target.rkey)
+    ours.post_send(wr)
+    source.view[0] = 1
+    await trio.sleep(1)
+"""
+
+
+def test_misuse_fails_a_plain_test_unless_it_is_ignored(pytester):
+    pytester.makepyfile(test_it=REUSE)
+    result = pytester.runpytest_subprocess(timeout=120)
+    result.assert_outcomes(passed=1, failed=1)
+    assert re.search(r"a: buffer-in-use: .* at test_it.py:12", result.stdout.str())

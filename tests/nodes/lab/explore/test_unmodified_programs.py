@@ -7,7 +7,7 @@ import pytest
 from nodes.lab.explore.diagnosis import Violation
 from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.search import Space, explore
-from nodes.lab.explore.trial import Outcome
+from nodes.lab.explore.trial import Outcome, attempt
 from nodes.lab.scenario.model import build_scenario
 from tests.support.commands import commands, compiled, stock
 from tests.support.runs import rdmalab, write
@@ -101,3 +101,15 @@ def test_the_order_of_stdout_and_stderr_makes_no_new_failure():
         return Outcome(Plan(1), (Violation("program", text),)).signature
 
     assert signature("out", "err") == signature("err", "out") != signature("out", "other")
+
+
+def test_misuse_is_never_a_clean_error(tmp_path):
+    """The second program exits with 1 when its retries run out, which alone would be excused."""
+    memory = compiled("memory", debug=True)
+    document = commands(node=["sh", "-c", f"{memory} unmapped; {memory} send_changed fixed"])
+    scenario = build_scenario("test", document | {"faults": ["drop rc.send"]}, tmp_path)
+    outcome = attempt(scenario, Plan(1, ()))
+    assert not outcome.clean_error and outcome.violations[0].kind == "misuse"
+    document["settings"] = {"checks": {"ignore": ["stale-region"]}}
+    scenario = build_scenario("test", document | {"faults": ["drop rc.send"]}, tmp_path)
+    assert attempt(scenario, Plan(1, ())).clean_error
