@@ -2,6 +2,8 @@
 
 import gc
 import sys
+from functools import partial
+from inspect import signature
 
 from nodes.lab import load_scenario
 from nodes.lab.explore import Space, explore
@@ -25,10 +27,12 @@ def rping_rate(seconds: float) -> Figures:
 def stock_rate(program: str, seconds: float) -> Figures:
     """Counts the programs' CPU time too. Under 0.1 seconds, it tries no fault."""
     pair = scenario(stock.pair(*stock.PAIRS[program]))
-    explore(pair, Space(depth=0))
+    # Losses alone, so that a revision that knows no races makes the same runs.
+    losses = partial(Space, races=False) if "races" in signature(Space).parameters else Space
+    explore(pair, losses(depth=0))
     gc.freeze()
     began = cpu_seconds()
-    found = explore(pair, Space(depth=int(seconds >= 0.1)))
+    found = explore(pair, losses(depth=int(seconds >= 0.1)))
     if not found.complete:
         sys.exit(f"{program}: {found.stopped}")
     return {"value": found.runs / (cpu_seconds() - began), "explored": found.runs}
