@@ -12,7 +12,7 @@ from scripts.benchmarks.rows import GROUPS, ROWS, Row
 from scripts.benchmarks.trees import CHECKOUT, Tree, prepared, unpack
 
 
-def measure(row: Row, others: dict[str, Tree], runs: int, seconds: float) -> dict[str, Any]:
+def measure(row: Row, others: dict[str, Tree], runs: int | None, seconds: float) -> dict[str, Any]:
     """`value` is the checkout's. Each of `others` measures the same, under its own key."""
     ours = Tree(CHECKOUT)
     sides = {"baseline": (ours, row.baseline)} if row.baseline else {}
@@ -22,7 +22,7 @@ def measure(row: Row, others: dict[str, Tree], runs: int, seconds: float) -> dic
     with tempfile.TemporaryDirectory() as folder:
         if row.prepare:
             ours.call(row.prepare, seconds, folder)
-        for _ in range(min(runs, row.most_runs)):
+        for _ in range(runs or row.runs):
             for key, (tree, function) in sides.items():
                 samples[key].append(tree.call(function, seconds, folder))
     values = {key: [figures["value"] for figures in found] for key, found in samples.items()}
@@ -32,6 +32,7 @@ def measure(row: Row, others: dict[str, Tree], runs: int, seconds: float) -> dic
     if row.baseline:
         result["ratio"] = result["value"] / result["baseline"]
         result["ratios"] = [a / b for a, b in zip(values["value"], values["baseline"], strict=True)]
+        notes["worst_ratio"] = (min if row.is_rate else max)(result["ratios"])
     if "against" in others:
         for key, name in ("value", "speedup"), ("pure", "pure_speedup"):
             if key in result:
@@ -56,14 +57,14 @@ def _options() -> argparse.Namespace:
     add("--against", metavar="REV", help="also measure this git revision")
     add("--pure", action="store_true", help="also measure the checkout's pure build")
     add("--json", action="store_true", help="print one JSON object")
-    add("--runs", type=int, default=3, help="of the row, and of what it is compared with")
+    add("--runs", type=int, help="of each row and its comparisons; by default 1 to 5, by the row")
     add("--seconds", type=float, default=1.0, help="for each run; scales work of a fixed size")
     options = parser.parse_args()
     # A row's name wins over a group's.
     choices = {**GROUPS, "all": ROWS} | {name: [name] for name in ROWS}
     if unknown := [name for name in options.rows if name not in choices]:
         parser.error(f"unknown row {unknown[0]!r} (choices: {', '.join(choices)})")
-    if options.runs < 1 or not 0.001 <= options.seconds <= 60:
+    if (options.runs is not None and options.runs < 1) or not 0.001 <= options.seconds <= 60:
         parser.error("--runs must be at least 1, and --seconds from 0.001 to 60")
     options.rows = dict.fromkeys(row for name in options.rows or ["main"] for row in choices[name])
     return options

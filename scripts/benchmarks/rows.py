@@ -28,7 +28,7 @@ class Row(NamedTuple):
     baseline: Measure | None = None
     goal: str = ""  # for the ratio to the baseline
     prepare: Measure | None = None  # runs once, in the working directory of the row's runs
-    most_runs: int = 1000
+    runs: int = 3  # unless the caller says
 
     @property
     def is_rate(self) -> bool:
@@ -50,12 +50,12 @@ def _explain(traffic: str) -> Row:
 
 
 def _explore_stock(program: str) -> Row:
-    return Row(partial(exploring.stock_rate, program), "runs/s")
+    return Row(partial(exploring.stock_rate, program), "runs/s", runs=1)
 
 
 GROUPS: dict[str, dict[str, Row]] = {
     "main": {
-        "write": Row(bandwidth, "Gbit/s", iperf3_goodput, ">= 1.0"),
+        "write": Row(bandwidth, "Gbit/s", iperf3_goodput, ">= 1.0", runs=5),
         "latency": Row(latency, "us", udp_round_trip, "<= 2.5"),
         "network": _network(network.PFC),
         "network-dcqcn": _network(network.DCQCN),
@@ -79,7 +79,7 @@ GROUPS: dict[str, dict[str, Row]] = {
         "small-buffer": _beside_write(">= 0.5", settings={"socket_buffer": 212_992}),
         "qps": _beside_write(">= 0.7", args={"qps": 1000}),
         "connect": Row(
-            partial(connections, 10_000), "s", partial(connections, 1000), "<= 12", most_runs=1
+            partial(connections, 10_000), "s", partial(connections, 1000), "<= 12", runs=1
         ),
         "network-one-flow": _network(network.ONE_FLOW),
         "network-long": Row(
@@ -113,17 +113,17 @@ GROUPS: dict[str, dict[str, Row]] = {
             "us",
             partial(network.reference, case),
             "0.85 to 1.15",
-            most_runs=1,
+            runs=1,
         )
         for case in network.REFERENCE
     },
     "large": {
-        "mesh": Row(scale.mesh, "s", most_runs=1),
-        "incast": Row(scale.incast, "s", most_runs=1),
-        "virtual": Row(scale.virtual, "s", most_runs=1),
-        "network-incast": Row(network.large_incast, "s", most_runs=1),
-        "gigabyte": Row(scale.gigabyte, "MiB", most_runs=1),
-        "soak": Row(scale.soak, "MiB", most_runs=1),
+        "mesh": Row(scale.mesh, "s", runs=1),
+        "incast": Row(scale.incast, "s", runs=1),
+        "virtual": Row(scale.virtual, "s", runs=1),
+        "network-incast": Row(network.large_incast, "s", runs=1),
+        "gigabyte": Row(scale.gigabyte, "MiB", runs=1),
+        "soak": Row(scale.soak, "MiB", runs=1),
     },
 }
 ROWS = {name: row for group in GROUPS.values() for name, row in group.items()}

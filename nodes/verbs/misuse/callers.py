@@ -18,11 +18,9 @@ class Caller:
     def __init__(self) -> None:
         self._places: list[tuple[CodeType, int]] = []
         frame: FrameType | None = sys._getframe(1)
-        while (
-            frame
-            and len(self._places) < _DEEPEST
-            and frame.f_globals.get("__package__") != "trio._core"
-        ):
+        for _ in range(_DEEPEST):
+            if frame is None or frame.f_globals.get("__package__") == "trio._core":
+                break
             self._places.append((frame.f_code, frame.f_lasti))  # the line is slower to get
             frame = frame.f_back
 
