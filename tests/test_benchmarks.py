@@ -26,7 +26,7 @@ def briefly(*arguments):
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_row_gives_its_figures(group):
-    need("iperf3"), need("tshark"), stock("ib_write_bw"), stock("ibv_rc_pingpong")
+    need("iperf3"), need("tshark"), need("mpicc"), stock("ib_write_bw"), stock("ibv_rc_pingpong")
     rows = briefly(group)
     assert list(rows) == list(GROUPS[group])
     for name, row in rows.items():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import need_compiler, stock
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, need
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -31,6 +31,8 @@ def test_the_commands_and_code_work(page, tmp_path):
     if page.name.startswith("commands"):
         need_compiler()
         stock("ibv_devinfo"), stock("rping")
+    if page.name == "cluster.md":
+        need("mpicc"), stock("mpirun"), stock("ibv_devinfo")
     for shared in ("pcaps", "tests"):
         (tmp_path / shared).mkdir()
     for capture in [*(ROOT / "pcaps").glob("*.pcapng"), ROOT / "tests" / "captures"]:

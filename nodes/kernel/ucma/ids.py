@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import errno
-import socket
-from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from itertools import count
@@ -82,13 +80,4 @@ def read_address(data: bytes, size: int) -> Address:
 
 
 def is_own(node: Node, address: Address) -> bool:
-    """In a lab, the machine's addresses stand for the node, since programs look them up."""
-    if address.means_this_host or address.ip == ip_address(node.address):
-        return True
-    if not node.in_lab or address.ip.is_loopback or address.ip.is_multicast:
-        return False
-    family = socket.AF_INET if address.ip.version == 4 else socket.AF_INET6
-    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.bind((str(address.ip), 0))  # which sends nothing
-        return True
-    return False
+    return address.means_this_host or address.ip == ip_address(node.address)

@@ -59,7 +59,7 @@ def test_a_rank_may_print_more_than_its_terminal_holds():
 def test_mpi_wtime_agrees_with_the_links_rate():
     """An allreduce must send 2 (N - 1) / N of the vector from each host."""
     doubles, rate = 65536, 10e9
-    network = {"topology": "leaf-spine", "rate": rate, "uplink_rate": 4 * rate}
+    network = {"topology": "leaf-spine", "rate": "10Gbps", "uplink_rate": "40Gbps"}
     document = cluster(allreduce(doubles, 2), hosts=8, network=network, congestion="dcqcn")
     output = succeeding(document | {"capture": False}).trace.output("node1")
     took = float(re.search(r"8 ranks, 0 wrong sums, .* ([\d.]+) us", output)[1]) / 1e6
@@ -95,7 +95,6 @@ def test_ucx_outlasts_a_short_outage_and_avoids_a_rail_that_is_down_at_its_start
 @pytest.mark.parametrize("endpoint", ["msg", "rdm"])
 def test_fi_pingpong(endpoint, clock):
     line = stock(f"fi_pingpong -p verbs -e {endpoint} -c -I 10 -S 65536")
-    server = {"command": line.replace("fi_pingpong", "fi_pingpong -v"), "ready": "waiting for"}
-    done = succeeding(commands(server=server, client=f"{line} {{server}}"), clock)
+    done = succeeding(commands(server=line, client=f"{line} {{server}}"), clock)
     assert re.search(r"^64k +10 +=10 ", done.trace.output("client"), re.MULTILINE)
     assert done.result.nodes["client"].counters["tx_bytes"] > 10 * 65536
