@@ -79,6 +79,8 @@ class Kernel:
 
     def _open(self, make: Callable[[], DeviceFile], call: Call, flags: int) -> int:
         file = make()
+        if not isinstance(file, RouteSocket):
+            self.scheduler.processes.thread(call.tid).process.opens_device()
         self.descriptors.devices[file.opened.inode] = file
 
         def give(descriptor: int) -> int:

@@ -23,6 +23,9 @@ class Process:
     def name(self) -> str:
         return procfs.name(self.pid)
 
+    def opens_device(self) -> None:
+        """It is about to."""
+
     def borrow(self, number: int) -> int:
         """A descriptor of ours for one of its open files. The caller closes it."""
         return syscall("pidfd_getfd", self.pidfd, number, 0)

@@ -18,6 +18,8 @@ def chance(thread: Tracee, name: str, empty: bool, place: int) -> Preemption | N
 
 def _could_differ(thread: Tracee) -> bool:
     """Threads that keep finding nothing would go on finding nothing."""
+    if thread.process.is_launcher:  # its races are not those of the program under test
+        return False
     tracer = thread.scheduler.tracer
     resting = {other.timer for command in tracer.commands for other in command.idlers}
     due = tracer.heap.due_by(tracer.now() + LONGEST)

@@ -42,6 +42,14 @@ class TracedProcess(Process):
         self.haste: Haste | None = None
         self.zombies: list[int] = []
         self.stopping = False  # by SIGSTOP
+        self._has_device = False
+        self.is_launcher = False
+        """Only the processes that it has started use RDMA, as with a shell or mpirun."""
+
+    def opens_device(self) -> None:
+        self._has_device, self.is_launcher, above = True, False, self.parent
+        while above:
+            above.is_launcher, above = not above._has_device, above.parent
 
 
 class FreePosts(NamedTuple):

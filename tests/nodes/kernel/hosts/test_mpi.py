@@ -1,9 +1,11 @@
 """Debian's Open MPI over UCX, and libfabric, on several hosts."""
 
+import json
 import re
 from collections import Counter
 
 import pytest
+import tomli_w
 
 from tests.support.commands import CLOCKS, allreduce, cluster, commands, stock, succeeding
 from tests.support.runs import rdmalab, run
@@ -98,3 +100,10 @@ def test_fi_pingpong(endpoint, clock):
     done = succeeding(commands(server=line, client=f"{line} {{server}}"), clock)
     assert re.search(r"^64k +10 +=10 ", done.trace.output("client"), re.MULTILINE)
     assert done.result.nodes["client"].counters["tx_bytes"] > 10 * 65536
+
+
+def test_explore_takes_a_job_from_where_its_ranks_have_started(tmp_path):
+    (tmp_path / "job.toml").write_text(tomli_w.dumps(cluster(allreduce(1024, 1))))
+    words = "explore", "job.toml", "--after", "(?s)rank.*rank", "--max-runs", 12, "--json"
+    found = json.loads(rdmalab(*words, cwd=tmp_path, timeout=300).stdout)
+    assert (found["runs"], found["failures"]) == (12, [])
