@@ -79,7 +79,7 @@ def explore(
     sets: options.Sets = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a scenario under every loss and race, and shrink what fails."""
+    """Try a scenario under every loss and race, and shrink failures."""
     from nodes.base.config import within
     from nodes.base.units import parse_duration
     from nodes.cli.execute import check_output, flag_options, in_free_folder, show_lines

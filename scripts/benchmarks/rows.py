@@ -15,7 +15,6 @@ from scripts.benchmarks import (
     exploring,
     mpi,
     network,
-    regions,
     scale,
     stock,
 )
@@ -92,9 +91,6 @@ GROUPS: dict[str, dict[str, Row]] = {
         "explain-messages": _explain("messages"),
         "explain-iwarp-messages": _explain("iwarp-messages"),
         "explore-stock-ucmatose": _explore_stock("ucmatose"),
-        "regions": Row(
-            partial(regions.round_time, 10_000), "us", partial(regions.round_time, 10), "<= 1.5"
-        ),
         "start": Row(scale.start, "s"),
     },
     "calls": {

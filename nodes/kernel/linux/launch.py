@@ -25,6 +25,8 @@ RESET_SIGNALS = (
     "SIGINT",
     "SIGTERM",
 )  # Python or a node process ignores these
+OTHER_DESCRIPTORS = 3, 0xFFFFFFFF, 4
+"""Has exec close all that we happen to have inherited, which would shift a program's numbers."""
 _CHILD_SUBREAPER = 36
 _adopters: list[None] = []
 
@@ -152,6 +154,7 @@ def _become(how: Launch, parent: socket.socket) -> NoReturn:
             os.setsid() if how.needs_session else os.setpgid(0, 0)
             for number, source in enumerate(how.streams):
                 os.dup2(source, number)
+            syscall("close_range", *OTHER_DESCRIPTORS)
         if how.cwd:
             os.chdir(how.cwd)
         step = FILTER

@@ -132,6 +132,8 @@ def _become(how: Launch, pid: int, copier: Copier, ours: socket.socket, theirs: 
     os.set_inheritable(listener, False)
     try:
         puppet.call("close", theirs)
+        if how.streams:
+            puppet.call("close_range", *launch.OTHER_DESCRIPTORS)
         if how.cwd:
             puppet.call("chdir", puppet.put(os.fsencode(how.cwd) + b"\0"))
         path = puppet.put(os.fsencode(how.executable) + b"\0")

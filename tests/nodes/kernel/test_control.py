@@ -1,6 +1,7 @@
 """Signals, deaths, sanitizers and debuggers, in both clocks."""
 
 import errno
+import os
 import subprocess
 import time
 
@@ -103,3 +104,11 @@ def test_a_wait_for_standard_input_is_no_stall(tmp_path):
         assert process.stdout.readline() == "ready\n"
         time.sleep(0.5)  # for a wrong verdict to come first
         assert (process.communicate("late\n", timeout=60)[0], process.returncode) == ("late\n", 0)
+
+
+@both_clocks
+def test_a_scenarios_command_inherits_no_stray_descriptor(clock):
+    with open(os.devnull) as stray:
+        os.set_inheritable(stray.fileno(), True)
+        done = succeeding(commands(node="ls /proc/self/fd"), clock)
+    assert done.trace.output("node").split() == ["0", "1", "2", "3"]

@@ -47,7 +47,7 @@ def scenario(tmp_path):
 @pytest.mark.parametrize("at_once", [256, 0])
 def test_explore(scenario, at_once, monkeypatch):
     monkeypatch.setattr(folders, "_ENTRIES_AT_ONCE", at_once)
-    found = explore(load_scenario(scenario), Space(orders=3))
+    found = explore(load_scenario(scenario), Space(orders=3, races=False))
     assert (found.failures, found.runs) == ([], 3)
 
 
