@@ -62,6 +62,11 @@ def _binaries(maps: bytes) -> Iterator[_Binary]:
             yield _Binary(os.fsdecode(path), bases[path], *numbers, version)
 
 
+def _open_descriptors() -> set[int]:
+    """The listing holds its own, which has been closed by now."""
+    return {int(n) for n in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{n}")}
+
+
 class _Unwinder:
     """For one set of binaries at their addresses, which in virtual time serves every run."""
 
@@ -96,9 +101,15 @@ class _Unwinder:
         module.address_range = binary.base, binary.end
         if _RUNTIME.match(os.path.basename(binary.path)):  # whose lines take seconds to load
             module.debug_file_status = drgn.ModuleFileStatus.DONT_WANT
-        module.try_file(binary.path, force=True)
-        if module.wants_debug_file():
-            self._program.load_module_debug_info(module)
+        before = _open_descriptors()
+        try:
+            module.try_file(binary.path, force=True)
+            if module.wants_debug_file():
+                self._program.load_module_debug_info(module)
+        finally:  # drgn keeps its files open, and later commands must not inherit them
+            for number in _open_descriptors() - before:
+                with suppress(OSError):
+                    os.set_inheritable(number, False)
 
     def unwind(self, regs: Registers, memory: bytes) -> tuple[Frame, ...]:
         self._start, self._memory = regs.rsp, memory

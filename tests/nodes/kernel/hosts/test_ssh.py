@@ -87,3 +87,8 @@ async def test_a_test_has_it_too(rdma_lab):
     first, _ = rdma_lab.add_nodes("a", "b")
     process = rdma_lab.command(first, "ssh b hostname")
     assert (await process.wait(), process.output) == (0, "b\n")
+
+
+def test_a_report_leaves_no_file_open_for_later_commands():
+    assert run(cluster("exec sleep 9", time_limit=1)).result.problem_details[1].stacks[0].frames
+    assert ".so" not in printed("ssh node2 ls -l /proc/self/fd/")
