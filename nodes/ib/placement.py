@@ -69,6 +69,8 @@ class Inbound:
     def accept(self, packet: Incoming) -> None:
         """Raises Refusal, having changed no key and no offset."""
         info, size, qp = packet.info, len(packet.payload), self._qp
+        if not (info.first or info.last) and self._accept_middle(packet, size):
+            return
         if info.first and info.last and not info.headers and self._accept_send_only(packet, size):
             return
         self.check_order(packet)
@@ -130,6 +132,19 @@ class Inbound:
             raise out_of_reach(fault, remote=False) from None
         solicited = packet.solicited == 1
         qp.complete_recv(WorkCompletion(0, _SUCCESS, _RECV, qp.qp_num, size, None, None, solicited))
+        return True
+
+    def _accept_middle(self, packet: Incoming, size: int) -> bool:
+        """The short way for the bulk of a long message."""
+        memory, end = self._memory, self._offset + size
+        fits = size == self._mtu and end < memory.length
+        if not (fits and packet.info.operation is self.operation and memory.valid):
+            return False
+        try:
+            memory.write_middle(self._offset, packet.payload)
+        except MemoryFault as fault:
+            raise out_of_reach(fault, self.operation is _WRITE) from None
+        self._offset = end
         return True
 
     def accept_middles(

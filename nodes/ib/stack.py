@@ -78,6 +78,7 @@ class IbStack:
         self._addressing = addressing
         self._headers = headers_for(env.codec)
         self._adapter = Adapter(env, port, self._headers, addressing.global_route, recovery)
+        self._due = self._adapter.due
         port.scheduler.send_cnp = self._send_cnp
         self.gid, self.lid = addressing.gid, addressing.lid
         self.gsi = Gsi(self._adapter)
@@ -110,10 +111,10 @@ class IbStack:
         """InfiniBand needs no connection manager."""
 
     def end_of_burst(self) -> None:
-        due = self._adapter.due
-        for acknowledge in due:
-            acknowledge()
-        due.clear()
+        if due := self._due:
+            for acknowledge in due:
+                acknowledge()
+            due.clear()
 
     def receive(self, path: Path, data: memoryview, size: int, stride: int) -> None:
         offset = self._receive_one(path, data, 0, size, stride) * stride
@@ -201,15 +202,15 @@ class IbStack:
 
     def _admit(self, service: Service, path: Path, opcode: int, pkey: int) -> bool:
         qp = service.qp
-        attr = qp.attr
-        if opcode & SERVICE_MASK != service.bits:
+        attr, bits = qp.attr, service.bits
+        if opcode & SERVICE_MASK != bits:
             qp.drop("wrong_service", f"{OPCODES[opcode].name} for a {qp.qp_type.name} QP")
         elif qp.state not in _RECEIVING:
             qp.drop("wrong_state", f"{OPCODES[opcode].name} for a QP in {qp.state.name}")
         elif not (pkey == attr.pkey == DEFAULT_PKEY or _same_partition(pkey, attr.pkey)):
             qp.drop("bad_pkey", f"P_Key {pkey:#x} does not match the QP's {attr.pkey:#x}")
-        elif attr.ah and path.address != attr.ah.address and service.bits != UD:
-            qp.drop("wrong_source", f"it came from {path.address}, not from {attr.ah.address}")
+        elif (ah := attr.ah) and path.address != ah.address and bits != UD:
+            qp.drop("wrong_source", f"it came from {path.address}, not from {ah.address}")
         else:
             return True
         return False

@@ -135,8 +135,9 @@ class Requester:
 
     def _send_data(self, wqe: SendWqe, limit: int = 0) -> bool:
         """False if the request has to wait. No PSN from `limit` on may leave, if there is one."""
-        psn = self._next
-        end = limit if 0 < limit < wqe.end else wqe.end
+        psn, end = self._next, wqe.end
+        if 0 < limit < end:
+            end = limit
         count = self._flow.take_burst(end - psn)
         if not count:
             return False

@@ -66,11 +66,15 @@ class HostPort(LinkPort):
     # Sending
 
     def _runs(self) -> bool:
-        return self.medium is not None and self.medium.runs()
+        medium = self.medium
+        return medium is not None and (medium.timers.running or medium.runs())
 
     def _take(self, now: int, lane: Lane) -> Frame | None:
         queue, medium = lane.queue, self.medium
-        if not queue and medium and medium.runs() and (flow := medium.line.next_turn(now, lane)):
+        if queue:
+            return queue.popleft()
+        runs = medium is not None and (medium.timers.running or medium.runs())
+        if medium and runs and (flow := medium.line.next_turn(now, lane)):
             counters = medium.counters
             before = counters["tx_bytes"]
             try:
@@ -104,7 +108,8 @@ class HostPort(LinkPort):
             self._witness.altered(frame)
         if (medium := self.medium) is None:
             return
-        if medium.runs() and (not (self.intake_rate or self.received) or frame.route.urgent):
+        runs = medium.timers.running or medium.runs()
+        if runs and (not (self.intake_rate or self.received) or frame.route.urgent):
             medium.deliver(now, frame)
         elif self.buffer.admit(now, lane := frame.route.lanes[-1].peer, frame.size):
             self.received.append(frame)

@@ -2,38 +2,34 @@
 
 from bisect import bisect_left, insort
 from itertools import count
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 Entry = tuple[int, int, int, T]
 """A start, an end, a number that tells equal ranges apart, and what lies there."""
 
 
-class Intervals(Generic[T]):
+class Intervals(dict[int, list[Entry[T]]]):
     """Ranges of about one length share a sorted list, so a search need look back only that far."""
 
     def __init__(self) -> None:
-        self._by_size: dict[int, list[Entry[T]]] = {}
         self._numbers = count()
-
-    def __bool__(self) -> bool:
-        return bool(self._by_size)
 
     def add(self, start: int, end: int, item: T) -> Entry[T]:
         entry = start, end, next(self._numbers), item
-        insort(self._by_size.setdefault(int(end - start).bit_length(), []), entry)
+        insort(self.setdefault(int(end - start).bit_length(), []), entry)
         return entry
 
     def remove(self, entry: Entry[T]) -> None:
-        entries = self._by_size[size := int(entry[1] - entry[0]).bit_length()]
+        entries = self[size := int(entry[1] - entry[0]).bit_length()]
         del entries[bisect_left(entries, entry[:3])]
         if not entries:
-            del self._by_size[size]
+            del self[size]
 
     def overlapping(self, start: int, end: int) -> list[Entry[T]]:
         return [
             entry
-            for size, entries in self._by_size.items()
+            for size, entries in self.items()
             for entry in entries[
                 bisect_left(entries, (start - (1 << size),)) : bisect_left(entries, (end,))
             ]
