@@ -1,4 +1,4 @@
-"""TIMELY (Mittal et al., SIGCOMM 2015), with the rules and defaults of HPCC's simulator."""
+"""TIMELY (Mittal et al., SIGCOMM 2015), with the rules of HPCC's simulator."""
 
 from typing import Annotated
 
@@ -15,7 +15,8 @@ class TimelySettings(Struct, frozen=True, kw_only=True):
     t_low: Duration = 50 * US
     t_high: Duration = 500 * US
     min_rtt: Annotated[Duration, Meta(ge=1)] = 20 * US
-    alpha: Probability = 0.875
+    # The authors' own, as eRPC cites it. With HPCC's 0.875 each cut overshoots, and the link idles.
+    alpha: Probability = 0.02
     beta: Probability = 0.8
     min_rate: Rate = 1_000_000_000
     additive_increase: Rate | None = None  # 1/1,000 of the line's rate

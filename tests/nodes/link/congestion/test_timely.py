@@ -14,7 +14,7 @@ LINE, US = 100 * 10**9, 1000
 
 def rates(*rtts_us):
     """In Gbit/s, after each of a row of round trips."""
-    timely, now, found = Timely(TimelySettings(), LINE), 0, []
+    timely, now, found = Timely(TimelySettings(alpha=0.875), LINE), 0, []
     for rtt in rtts_us:
         timely.on_ack(now := now + rtt * US, rtt * US)
         found.append(timely.on_send(now, 1000) / 1e9)
@@ -44,19 +44,15 @@ def test_it_updates_once_in_a_round_trip():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("alpha", [0.875, 0.02])
-def test_four_flows_share_a_link_with_the_queue_between_the_thresholds(tmp_path, alpha):
+def test_four_flows_share_a_link_with_the_queue_between_the_thresholds(tmp_path):
     """On 10 Gbit/s, where t_low and t_high are 62.5 kB and 625 kB of queue."""
     args = {"messages": 1000, "duration": "30ms", "ack_timeout": 14}
-    document = incast(4, "64k", {"rate": "10G"}, args, congestion="timely", timely={"alpha": alpha})
+    document = incast(4, "64k", {"rate": "10G"}, args, congestion="timely")
     shares = [
         flow.bytes * 8 / 0.030 for flow in passing(document, out=tmp_path).result.network.flows
     ]
-    assert min(shares) > 0.85 * max(shares)
+    assert min(shares) > 0.95 * max(shares)
     points = json.loads((tmp_path / "timeline.json").read_text())["queues"]["switch to receiver"]
     depths = [depth for time, depth in points if 15_000 * US < time < 30_000 * US]
-    assert 62_500 < max(depths) < 625_000
-    if alpha < 0.1:
-        assert statistics.median(depths) > 62_500 and sum(shares) > 9.3e9
-    else:  # a gradient so little smoothed overshoots, and the queue empties after each cut
-        assert sum(shares) > 7.5e9
+    assert 62_500 < statistics.median(depths) < max(depths) < 625_000
+    assert sum(shares) > 9.3e9
