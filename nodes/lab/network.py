@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from itertools import count
 from typing import TYPE_CHECKING
 
-from nodes.base.env import Env
+from nodes.base.env import Env, Event
 from nodes.base.errors import InputError
 from nodes.base.timers import MS, Timers
 from nodes.host.clock import Clock
@@ -128,11 +128,12 @@ class Network:
         self.shells = RemoteShells(self.directory)
         self._devices: dict[str, Device] = {}  # by address
         self._meters: list[FlowMeter] = []
+        self._stalled_at: int | None = None
         options, clock, recording = self.options, self.clock, self.recording
         if options.network:
             check_virtual(clock.virtual)
             check_fabric(options.network, self.fabric)
-            env = Env("network", clock.now, options.seed, recording.event, heap=clock.heap)
+            env = Env("network", clock.now, options.seed, self._log, heap=clock.heap)
             capture = Capture(clock.epoch_ns, self._write, recording.amend)
             layer = link_layer(self.fabric.name, options.ipv6)
             self.timed = TimedNetwork(
@@ -155,6 +156,19 @@ class Network:
         timers = Timers(clock.now, clock.heap)
         return Tracer(timers, clock.epoch_ns, loopback_block, has_rates=bool(self.timed))
 
+    def _log(self, event: Event) -> None:
+        if self._stalled_at is not None:
+            event["time_ns"] = self._stalled_at + 1  # which tells the teardown from the run
+        if self.timed and event["layer"] == "fault":
+            self.timed.outages.follow(event)
+        self.recording.event(event)
+
+    def date_stall(self) -> int:
+        """When a virtual run stalled. Its clock has leapt on, which the log is not to show."""
+        now, times = self.clock.now(), (event["time_ns"] for event in self.recording.events())
+        self._stalled_at = at = max((time for time in times if time < now), default=0)
+        return int(at)
+
     def _write(self, block: bytes, nodes: list[str]) -> None:
         for name in (TRACE, *node_captures(self.options, nodes)):
             self.recording.capture(name)(block)
@@ -175,7 +189,7 @@ class Network:
         """A node that comes back draws new IDs and PSNs."""
         host, options = self.directory.by_name[name], self.options
         seed, codec = f"{options.seed}.{restarts}", CODECS[options.codec]
-        env = Env(name, self.clock.now, seed, self.recording.event, codec, self.clock.heap)
+        env = Env(name, self.clock.now, seed, self._log, codec, self.clock.heap)
         timed = None
         if self.timed and options.network:
             settings = for_network(settings, options.network)

@@ -57,7 +57,7 @@ class Analyser:
         self._reset_counts()
 
     def _reset_counts(self) -> None:
-        self.packets = self._unsupported = self._pauses = 0
+        self.packets = self._unsupported = self.pauses = 0
         self._unreadable = Tally()
         self._expired: defaultdict[tuple[str, str, str], Tally] = defaultdict(Tally)
         self._duplicates: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
@@ -96,6 +96,8 @@ class Analyser:
         self.packets += 1
         if packet.comment and packet.comment.startswith(_EXPIRED):
             self._expired[packet.src, packet.dst, packet.comment.partition(";")[0]].add(packet)
+        if packet.comment and packet.fate == "duplicated":
+            self._mirror.ruled_out = True
         self._mirror.saw(packet)
         opcode, intact = packet.opcode, self._integrity.intact(packet)
         # A sender that never gets the ICRC right still means what its headers say.
@@ -111,6 +113,7 @@ class Analyser:
         else:
             # CNPs are all alike, and may come microseconds apart.
             fresh = opcode in (CNP, _NATIVE_CNP) or self._mirror.since(packet) is None
+            fresh |= self._mirror.ruled_out
             if fresh:
                 self._unreliable(packet, qp, psn, intact, damaged)
         if not fresh:
@@ -151,8 +154,7 @@ class Analyser:
         if packet.segment:
             self._tcp(packet, packet.segment)
         elif packet.kinds[0] == PAUSE:
-            self.packets += 1
-            self._pauses += 1
+            self.pauses += 1
             self._congestion.pause(packet)
         elif packet.carrier is not Carrier.ARP:
             self.packets += 1
@@ -273,9 +275,9 @@ class Analyser:
 
     def notes(self) -> Iterator[str]:
         """What could not be checked."""
-        if self._pauses and self._pauses == self.packets:
+        if self.pauses and not self.packets:
             yield (
-                f"The capture holds no RDMA, only {fmt.count(self._pauses, 'pause frame')}, so it "
+                f"The capture holds no RDMA, only {fmt.count(self.pauses, 'pause frame')}, so it "
                 "cannot show whose traffic they held up. A frame whose time is 0 lifts a pause."
             )
         if cut := self._integrity.unchecked:

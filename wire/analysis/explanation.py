@@ -22,7 +22,7 @@ from wire.kinds import PAUSE
 Moment = float | datetime
 _ENOUGH_SNAP = 256
 # These explain other findings, so they come first.
-_CAUSES = frozenset({"pfc-deadlock", "pfc-victim", "link-down"})
+_CAUSES = frozenset({"pfc-deadlock", "pfc-victim", "link-down", "buffer-overflow"})
 
 
 class NoRdmaError(CaptureError):
@@ -103,7 +103,7 @@ def explain(
     report = analyse(rotation, analyser, selection)
     if run:
         add_events(report, run, selection)
-    if not report.packets:
+    if not (report.packets or report.pauses):
         failures = "".join(f". {error.text}" for error in report.find("run-program-failed"))
         raise NoRdmaError(_why_nothing(rotation, analyser, selection) + failures)
     return report
@@ -152,7 +152,7 @@ def analyse(rotation: Rotation, analyser: Analyser, selection: Selection) -> Rep
     duration = max(rotation.end_ns - rotation.start_ns, 0)
     return Report(
         rotation.files, rotation.count, packets, rotation.start_ns, duration,
-        connections, findings, notes,
+        connections, findings, notes, analyser.pauses,
     )  # fmt: skip
 
 

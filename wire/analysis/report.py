@@ -84,6 +84,7 @@ class Report:
     connections: list[Connection]
     findings: list[Finding]
     notes: list[str]
+    pauses: int = 0  # PFC and Ethernet pause frames
 
     def __repr__(self) -> str:
         """As `rdmalab explain` prints it."""

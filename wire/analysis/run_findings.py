@@ -112,6 +112,13 @@ def _trouble(event: NodeEvent, unanswered: bool) -> tuple[_Subject, _Story] | No
     elif (event.layer, event.event) == ("network", "dropped") and event.link:
         code, severity, details = "link-down", "warning", {"link": event.link}
         text = f"A packet was lost because {why.removeprefix('dropped: ')}."
+    elif (event.layer, event.event, event.reason) == ("network", "dropped", "buffer_full"):
+        code, severity = "buffer-overflow", "warning"
+        details = {"device": event.device, "peer": event.peer}
+        text = (
+            f"A packet was lost because {why.removeprefix('dropped: ')}. PFC, congestion control "
+            "or a larger buffer would spare it."
+        )
     elif (event.layer, event.event) == ("network", "pfc-watchdog"):
         code, severity, text = "pfc-watchdog", "warning", f"In the network, {why}."
     elif event.event == "pfc-deadlock":

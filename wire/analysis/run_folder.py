@@ -35,6 +35,8 @@ class NodeEvent(msgspec.Struct):
     action: str = ""
     remedy: str = ""
     link: str = ""
+    device: str = ""
+    peer: str | int | None = ""
     reason: str | int = ""
     stopped_ns: int | None = None
 

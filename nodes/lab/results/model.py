@@ -92,7 +92,7 @@ class FaultReport(Struct):
 
 class ExpectationReport(Struct):
     expect: str
-    found: int
+    found: int | float
     ok: bool
     shown: str = ""  # what was found of a flow or a port, with its unit
 

@@ -18,7 +18,6 @@ from nodes.lab.results.model import (
     ProblemKind,
     Result,
 )
-from nodes.lab.results.recording import Recording
 from nodes.lab.results.trace import Trace
 from nodes.lab.scenario.expectations import Expectation, count_in_reports, misnamed_field
 from nodes.lab.scenario.model import Scenario
@@ -62,6 +61,10 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
         problems += [_unfired(fault) for fault in faults if not fault.ok]
         problems += _unmet(scenario.expectations, expectations, trace)
         problems += _misnamed_fields(scenario.expectations, expectations, trace)
+    expired = _expired(ending.network)
+    if problems and expired:  # the programs can only tell that nothing came
+        first = problems[0]
+        problems[0] = replace(first, text=f"{first.text}\n{expired[0]}")
     return Result(
         version=version(),
         scenario=scenario.name,
@@ -73,13 +76,22 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
         virtual=scenario.options.virtual,
         seed=scenario.options.seed,
         epoch_ns=ending.epoch_ns,
-        duration_ns=lasted(scenario, ending, trace.recording),
+        duration_ns=ending.duration_ns,
         network=ending.network,
         nodes=reports,
         faults=faults,
         expectations=expectations,
-        warnings=_passed_by(reports, scenario),
+        warnings=_passed_by(reports, scenario) + ([] if problems else expired),
     )
+
+
+def _expired(network: NetworkReport | None) -> list[str]:
+    if not (network and network.expired):
+        return []
+    return [
+        f"{network.expired[0]}. Raise grh.hop_limit in the program's address vector (64 is "
+        "usual), or put both nodes on one switch"
+    ]
 
 
 def _passed_by(reports: dict[str, NodeReport], scenario: Scenario) -> list[str]:
@@ -93,15 +105,6 @@ def _passed_by(reports: dict[str, NodeReport], scenario: Scenario) -> list[str]:
         f"{hosts} hosts ran commands, but no RDMA packet moved. If they talked, it was past the "
         "lab, as over TCP, where no fault or capture reaches; choose their RDMA transport"
     ]
-
-
-def lasted(scenario: Scenario, ending: Ending, recording: Recording) -> int:
-    """After a stall in virtual time, the clock has leapt to the time limit."""
-    stalled = any(report.outcome == "stalled" for report in ending.reports.values())
-    if not (scenario.options.virtual and stalled):
-        return ending.duration_ns
-    times = (event["time_ns"] for event in recording.events())
-    return max((time for time in times if time < ending.duration_ns), default=0)
 
 
 def _cut_short(scenario: Scenario, ending: Ending) -> list[Problem]:
@@ -315,7 +318,8 @@ def _measured(expectation: Expectation, network: NetworkReport | None) -> Expect
     values = measure.values(network, expectation.from_, expectation.to) if network else []
     known = [value for value in values if value is not None]
     if not values or len(known) < len(values):
-        why = "a flow that has not finished" if values else f"no {measure.subject} that fits"
+        lacks = "has not finished" + (", or is not RC" if expectation.flow == "slowdown" else "")
+        why = f"a flow that {lacks}" if values else f"no {measure.subject} that fits"
         return ExpectationReport(text, 0, False, why)
     found = measure.combine(known)
     return ExpectationReport(text, found, expectation.accepts(found), measure.show(found))

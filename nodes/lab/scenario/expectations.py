@@ -27,6 +27,7 @@ from wire.kinds import matches
 from wire.layers.cm import RejectReason
 
 Count = Annotated[int, Meta(ge=0)]
+Bound = Count | Annotated[float, Meta(ge=0)]
 Outcome = Literal["ok", "failed", "killed", "stopped", "stalled"]
 
 COMMON_EVENTS = (
@@ -61,8 +62,8 @@ class Expectation(Struct, frozen=True, kw_only=True):
     flow: str | None = None
     port: str | None = None
     count: Count | None = None
-    at_least: Count | None = None
-    at_most: Count | None = None
+    at_least: Bound | None = None
+    at_most: Bound | None = None
     after: Duration | None = None
     before: Duration | None = None
 
@@ -83,6 +84,10 @@ class Expectation(Struct, frozen=True, kw_only=True):
             )
         if self.count is not None and (self.at_least, self.at_most) != (None, None):
             raise InputError("give count, or at_least and at_most")
+        if self.flow != "slowdown" and float in (type(self.at_least), type(self.at_most)):
+            raise InputError("at_least and at_most are whole numbers, except for a slowdown")
+        if self.flow == "slowdown" and self.count is not None:
+            raise InputError("bound a slowdown with at_least or at_most")
         if self.at_most is not None and self.at_most < (self.at_least or 0):
             raise InputError("at_most is less than at_least")
         if self.at_least == 0 and self.at_most is None:
@@ -128,7 +133,7 @@ class Expectation(Struct, frozen=True, kw_only=True):
     def within_time(self, time_ns: int) -> bool:
         return (self.after or 0) <= time_ns <= (NEVER if self.before is None else self.before)
 
-    def accepts(self, found: int) -> bool:
+    def accepts(self, found: float) -> bool:
         if self.count is not None:
             return found == self.count
         if self.at_most is None:

@@ -3,21 +3,25 @@
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from nodes.base.config import choose, fold, join, within
+from msgspec import Meta
+
+from nodes.base.config import choose, convert, fold, join, within
 from nodes.base.units import format_duration, format_rate, parse_duration, parse_rate, parse_size
 from nodes.link.network.report import NetworkReport
 
 
 class Measure(NamedTuple):
     subject: Literal["flow", "port"]
-    of: Callable[[Any], int | None]  # one flow or port; None for an unfinished flow's time
-    combine: Callable[[Iterable[int]], int]
+    of: Callable[[Any], float | None]  # one flow or port; None for an unfinished flow
+    combine: Callable[[Iterable[float]], float]
     parse: Callable[[object], object] = lambda value: value
-    show: Callable[[int], str] = str
+    show: Callable[[Any], str] = str
 
-    def values(self, report: NetworkReport, from_: str | None, to: str | None) -> list[int | None]:
+    def values(
+        self, report: NetworkReport, from_: str | None, to: str | None
+    ) -> list[float | None]:
         items: list[tuple[str, str, object]]
         if self.subject == "flow":
             items = [(flow.sender, flow.receiver, flow) for flow in report.flows]
@@ -34,11 +38,17 @@ def _goodput(value: object) -> int:
     return 0 if str(value).strip() == "0" else parse_rate(value)
 
 
+def _slowdown(value: object) -> float:
+    factor: float = convert(value, Annotated[float, Meta(ge=1, le=1e12)])
+    return factor
+
+
 _TIME = parse_duration, format_duration
 MEASURES = {
     "flow": {
         "completion_time": Measure("flow", lambda flow: flow.completion_ns, max, *_TIME),
         "goodput": Measure("flow", lambda flow: flow.goodput_bps, min, _goodput, format_rate),
+        "slowdown": Measure("flow", lambda flow: flow.slowdown, max, _slowdown, "{:g}".format),
         "bytes": Measure("flow", lambda flow: flow.bytes, sum, parse_size),
         "unfinished": Measure("flow", lambda flow: int(flow.completion_ns is None), sum),
     },

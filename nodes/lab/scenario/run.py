@@ -42,7 +42,7 @@ from nodes.lab.results.recording import (
     output_names,
 )
 from nodes.lab.results.trace import Trace
-from nodes.lab.results.verdict import judge, lasted
+from nodes.lab.results.verdict import judge
 from nodes.lab.scenario.loader import staying_in_place
 from nodes.lab.scenario.model import Scenario, load_scenario
 from nodes.lab.scenario.supervisor import Ending, Supervisor
@@ -186,7 +186,7 @@ def _perform(
             ending = await supervisor.run(clock)
             clock.stop()
             if timed := lab.network.timed:
-                now = lasted(scenario, ending, recording)
+                now = ending.duration_ns
                 ending = ending._replace(
                     network=lab.network.report(now), network_faults=lab.network_counts()
                 )

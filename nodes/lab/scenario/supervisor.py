@@ -87,12 +87,15 @@ class Supervisor:
         self._handles = {name: self._handles[name] for name in scenario.nodes if name in powered}
         if self._scope.cancelled_caught and self._scope.deadline == limit and not self._cut_short:
             await self._out_of_time()
-        duration = clock.now()
+        stalled = self._cut_short and self._cut_short.kind is ProblemKind.STALLED
+        duration = self._lab.network.date_stall() if stalled and clock.virtual else clock.now()
         if not self._cut_short:
             await self._settle(clock)
         else:
             await _for_each(self._handles, lambda name: self._handles[name].check_waits())
-        return Ending(await self._stop_all(), self._cut_short, duration, clock.epoch_ns)
+        return Ending(
+            await self._stop_all(bool(stalled)), self._cut_short, duration, clock.epoch_ns
+        )
 
     async def _start(self, name: str, nursery: trio.Nursery) -> None:
         """A Python program is ready once it first waits, but a command takes its own time."""
@@ -177,9 +180,7 @@ class Supervisor:
             while any(status.busy for status in await self._statuses()):
                 await trio.sleep(pause := min(2 * pause, 8 if clock.virtual else POLL))
 
-    async def _stop_all(self) -> dict[str, NodeReport]:
-        stalled = self._cut_short and self._cut_short.kind is ProblemKind.STALLED
-
+    async def _stop_all(self, stalled: bool) -> dict[str, NodeReport]:
         async def stop(name: str) -> Reports:
             reports = await self._lab.stop(name)
             report = reports[name]

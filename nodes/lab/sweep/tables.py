@@ -26,7 +26,11 @@ _FAILURES = 10  # spelled out in the terminal
 def matching(found: Sweep, pattern: str) -> list[str]:
     """The columns that fit a pattern, which may leave out their first parts."""
     fits = (pattern, f"*.{pattern}")
-    return [n for n in found.columns if n == pattern or any(fnmatchcase(n, p) for p in fits)]
+    names = [n for n in found.columns if n == pattern or any(fnmatchcase(n, p) for p in fits)]
+    if pattern in ("drops.sum", "drops.max", "paused_ns.sum", "paused_ns.max"):
+        # Outages and victims have these too, but only as a part of the ports' figures.
+        return [name for name in names if name.startswith("network.ports.")] or names
+    return names
 
 
 def telling(found: Sweep) -> list[str]:

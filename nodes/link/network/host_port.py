@@ -119,7 +119,7 @@ class HostPort(LinkPort):
                 lane.blames = Cause(lane.peer, frame.route)
             self.drain(now)
         else:
-            self.drop(now, frame, f"the receive buffer of {self.device} was full")
+            self.drop(now, frame, "buffer_full", f"the receive buffer of {self.device} was full")
 
     def drain(self, now: int) -> None:
         """Goes on with the frames that wait for a slow or paused node."""
@@ -237,7 +237,7 @@ class NetworkMedium(Medium):
             return
         lane = route.lanes[0]
         if lane.closed:
-            port.drop(port.events.now(), frame, lane.closed)
+            port.drop(port.events.now(), frame, "closed", lane.closed)
             return
         lane.queue.append(frame)
         if not port.awake:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from nodes.base.env import Env
+from nodes.base.env import Env, Event
 from nodes.link.network.event_queue import PS, EventQueue
 from nodes.link.network.host_port import HostPort
 from nodes.link.network.ports import LinkPort
@@ -26,6 +26,7 @@ class Outages:
         self._env, self._events, self._topology = env, events, topology
         self._ports, self._router, self._reroute = ports, router, reroute
         self._down: Hops = frozenset()  # between switches
+        self._unplugged: dict[str, OutageReport] = {}  # by adapter
 
     def begin(self, place: Place, rule: str, lasts: int | None, rate: int | None = None) -> None:
         """With a `rate` it is slow, and otherwise down. `lasts` is only for the log."""
@@ -51,6 +52,27 @@ class Outages:
         self.active = [other for other in self.active if other is not outage]
         self._env.log("fault", "link-up", place=outage.name, why=why)
         self.apply()
+
+    def follow(self, event: Event) -> None:
+        """Lists `link-down NODE` too, which the nodes carry out themselves and log as faults."""
+        node, name = event["node"], event["event"]
+        if name == "link-down" and node in self._topology.homes:
+            ends = [node, self._topology.homes[node]]
+            outage = OutageReport(
+                name="-".join(ends),
+                state="down",
+                ends=ends,
+                rule=event["why"],
+                start_ns=event["time_ns"],
+            )
+            if self._unplugged.setdefault(node, outage) is outage:  # a restarted node says it again
+                self.all.append(outage)
+        elif name == "link-up" and node in self._unplugged:
+            self._unplugged.pop(node).end_ns = event["time_ns"]
+        elif name == "dropped":
+            ends = [end for end in (event["sender"], event["receiver"]) if end in self._unplugged]
+            if ends:
+                self._unplugged[ends[0]].drops += 1
 
     def _over(self, hop: tuple[str, str]) -> list[OutageReport]:
         return [outage for outage in self.active if all(end in hop for end in outage.ends)]

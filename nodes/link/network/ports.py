@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple, Protocol
 
 from nodes.link.network.event_queue import PS, EventQueue, wire_time
 from nodes.link.network.link_layer import LinkLayer
-from nodes.link.network.report import FlowName, OutageReport, PortReport
+from nodes.link.network.report import FlowName, Loss, OutageReport, PortReport
 from nodes.link.network.timeline import PauseSeries, QueueSeries, RateSeries
 from nodes.link.network.topology import Link
 from wire.codec.inet import Envelope
@@ -99,7 +99,7 @@ class Lane:
 class Witness(Protocol):
     """What ports tell the network as a whole."""
 
-    def dropped(self, port: LinkPort, frame: Frame, why: str) -> None: ...
+    def dropped(self, port: LinkPort, frame: Frame, reason: Loss, why: str) -> None: ...
 
     def altered(self, frame: Frame) -> None:
         """It has arrived with a mark or a note."""
@@ -300,9 +300,9 @@ class LinkPort(ABC):
         self.free_at = end = now + self._wire_time
         self.events.then(end + self.latency, self.far_end, frame)
 
-    def drop(self, now: int, frame: Frame, why: str) -> None:
+    def drop(self, now: int, frame: Frame, reason: Loss, why: str) -> None:
         self.count_drop(now, frame)
-        self._witness.dropped(self, frame, why)
+        self._witness.dropped(self, frame, reason, why)
 
     def count_drop(self, now: int, frame: Frame) -> None:
         self.drops += 1
@@ -315,7 +315,7 @@ class LinkPort(ABC):
             frame = (
                 lane.queue.popleft() if lane.queue is self.urgent else self._leave_queue(now, lane)
             )
-            self.drop(now, frame, why)
+            self.drop(now, frame, "closed", why)
 
     def set_outage(self, now: int, outage: OutageReport | None) -> None:
         """A link that goes down loses what waits for it, and forgets its pauses."""

@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+Loss = Literal["buffer_full", "hop_limit", "closed"]
+"""Why the network dropped a packet. A dead link or the watchdog closes a queue."""
+
 
 class FlowReport(Struct, kw_only=True):
     """The work requests of one QP's send queue."""
@@ -96,6 +99,7 @@ class NetworkReport(Struct, kw_only=True):
     victims: list[VictimReport] = []
     collisions: list[CollisionReport] = []
     outages: list[OutageReport] = []
+    expired: list[str] = []  # for each pair of nodes, how its hop limit fell short
 
 
 def describe_deadlock(switches: list[str]) -> str:

@@ -23,14 +23,14 @@ class SwitchPort(LinkPort):
         if hop == route.expires_at:
             needed = len(route.lanes)
             why = f"{EXPIRED} at {self.device}: it was {hop + 1}, and the path needs {needed}"
-            self.drop(now, frame, why)
+            self.drop(now, frame, "hop_limit", why)
             return
         ingress = route.lanes[hop].peer
         frame.hop = hop = hop + 1
         lane = route.lanes[hop]
         out = lane.port
         if lane.closed:
-            out.drop(now, frame, lane.closed)
+            out.drop(now, frame, "closed", lane.closed)
             return
         if route.urgent:
             lane.queue.append(frame)
@@ -45,7 +45,7 @@ class SwitchPort(LinkPort):
             if ingress.pausing and not ingress.blames:
                 ingress.blames = self._cause(now, ingress, lane)
         else:
-            out.drop(now, frame, f"the buffer was full at the port from {out}")
+            out.drop(now, frame, "buffer_full", f"the buffer was full at the port from {out}")
             return
         if not out.awake:
             out.wake(now)

@@ -19,7 +19,7 @@ from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.outages import Outages
 from nodes.link.network.pauses import Victims, find_cycle
 from nodes.link.network.ports import Frame, Lane, LinkPort
-from nodes.link.network.report import FlowReport, NetworkReport, Timeline, describe_deadlock
+from nodes.link.network.report import FlowReport, Loss, NetworkReport, Timeline, describe_deadlock
 from nodes.link.network.routing import Router
 from nodes.link.network.spec import NetworkSpec
 from nodes.link.network.switch import SwitchPort
@@ -32,6 +32,7 @@ from wire.layers.pfc import pause_frame
 
 _RECEIVE_BUFFER = 1 << 20  # of an adapter, beside its headroom
 _MOST_SERIES = 16  # of each kind, in a timeline
+_SLIGHT = 0.01  # of the largest: the rates and queues of mere ACKs stay below it
 
 
 class Capture(NamedTuple):
@@ -51,6 +52,7 @@ class TimedNetwork:
         self.topology = Topology(spec)
         self._cycle: list[Lane] = []  # of a deadlock that still holds
         self._victims = Victims()
+        self._expired: dict[tuple[str, str], str] = {}  # by sender and receiver
         self._tap: Callable[[LinkPort, int, Frame], None] | None = None
         self.names: dict[str, str] = {}  # of switches and nodes, by their ports' MAC addresses
         self._spec = spec
@@ -155,9 +157,12 @@ class TimedNetwork:
 
     # Callbacks from the ports
 
-    def dropped(self, port: LinkPort, frame: Frame, why: str) -> None:
+    def dropped(self, port: LinkPort, frame: Frame, reason: Loss, why: str) -> None:
         fate, route = str(Fate(Action.DROPPED, why)), frame.route
         fields = {"sender": route.sender, "receiver": route.receiver, "why": fate}
+        fields |= {"reason": reason, "device": port.device, "peer": port.peer.device}
+        if reason == "hop_limit":
+            self._expired[route.sender, route.receiver] = why
         if port.outage:
             port.outage.drops += 1
             fields["link"] = str(port.link)
@@ -220,6 +225,10 @@ class TimedNetwork:
             victims=self._victims.reports(now, self._lossless()),
             collisions=self.router.collisions(self._largest),
             outages=[replace(outage) for outage in self.outages.all],
+            expired=[
+                f"a packet from {sender} to {receiver} was lost, because {why}"
+                for (sender, receiver), why in self._expired.items()
+            ],
         )
 
     def timeline(self, now_ns: int) -> Timeline:
@@ -229,21 +238,25 @@ class TimedNetwork:
         named = {f"into {p.device}" if isinstance(p, HostPort) else str(p): p for p in ports}
         pauses = {str(port): port.pauses.points(port.paused_at, now) for port in ports}
         paused = {str(port): port.time_paused(now) for port in ports}
+        sent = {name: series.total for name, series in rates.items()}
         return Timeline(
-            {name: rates[name].points() for name in _most({n: s.total for n, s in rates.items()})},
-            _highest({name: port.depths for name, port in named.items()}),
+            {name: rates[name].points() for name in _most(sent, _SLIGHT)},
+            _highest({name: port.depths for name, port in named.items()}, _SLIGHT),
             {name: pauses[name] for name in _most(paused)},
             _highest({name: port.marks_so_far for name, port in named.items()}),
             _highest({name: port.drops_so_far for name, port in named.items()}),
         )
 
 
-def _highest(levels: Mapping[str, QueueSeries]) -> dict[str, list[tuple[int, int]]]:
-    return {name: levels[name].points() for name in _most({n: s.peak for n, s in levels.items()})}
+def _highest(
+    levels: Mapping[str, QueueSeries], slight: float = 0
+) -> dict[str, list[tuple[int, int]]]:
+    peaks = {name: series.peak for name, series in levels.items()}
+    return {name: levels[name].points() for name in _most(peaks, slight)}
 
 
-def _most(weights: Mapping[str, float]) -> list[str]:
-    """The names with the most weight, in their given order, less any under 1% of the top."""
+def _most(weights: Mapping[str, float], slight: float = 0) -> list[str]:
+    """The names with the most weight, in their given order, less any under `slight` of the top."""
     chosen = set(sorted(weights, key=lambda name: -weights[name])[:_MOST_SERIES])
-    least = max(weights.values(), default=0) / 100
+    least = max(weights.values(), default=0) * slight
     return [name for name in weights if name in chosen and weights[name] > least]

@@ -81,9 +81,14 @@ class BulkShortcut:
                 end = length_from + (data[length_at] << 8 | data[length_at + 1])
                 length = end - stop - overhead - (data[bth + 1] >> _PAD_SHIFT & _PAD_MASK)
                 body = data[stop:end]
-                if length < 0 or (
-                    end <= size
-                    and crc32(body, crc32((head | mask).to_bytes(stop - start), seed)) != RESIDUE
+                if (
+                    frame.comment
+                    or length < 0
+                    or (
+                        end <= size
+                        and crc32(body, crc32((head | mask).to_bytes(stop - start), seed))
+                        != RESIDUE
+                    )
                 ):
                     flow = None
                 psn = head & PSN_MASK

@@ -28,6 +28,8 @@ class MirrorDuplicates:
         self._older: dict[_Key, int] = {}
         self._first_ids: dict[str, int | None] = {}  # by sender; None once its IDs have varied
         self.certain = False  # whether the IP identification proves the last answer of `since`
+        # A rule that duplicates a packet draws two answers, in a trace that shows each packet once.
+        self.ruled_out = False
 
     def since(self, latest: Packet) -> int | None:
         """The time since the packet just seen last showed, if it is a repeat. Ask once."""

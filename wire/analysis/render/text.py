@@ -85,10 +85,10 @@ def _masked_lines(details: dict[str, Any], everything: bool) -> Iterator[Line]:
 
 def headline(report: Report, first_file: str) -> str:
     name = first_file if len(report.files) == 1 else f"{len(report.files)} files"
-    only_pauses = not report.connections and report.find("pfc-pause")
+    pauses = f"{fmt.count(report.pauses, 'pause frame')}, " if report.pauses else ""
     return (
         f"{name}: {fmt.count(report.frames, 'frame')} over {fmt.duration(report.duration_ns)}, "
-        f"{fmt.count(report.packets, 'packet' if only_pauses else 'RDMA packet')}, "
+        f"{fmt.count(report.packets, 'RDMA packet')}, {pauses}"
         f"{fmt.count(len(report.connections), 'connection')}"
     )
 

@@ -125,3 +125,9 @@ def test_explain_accuses_neither_end(tmp_path, op):
     assert {one.code for one in explain(tmp_path).findings} - {"rc-sequence-nak"} == {
         "rc-retransmit"
     }
+
+
+@pytest.mark.parametrize("kind", ["rc.write.last", "rc.read.request", "cm.rep"])
+def test_two_answers_to_a_duplicated_packet_are_not_blamed_on_a_mirror(tmp_path, kind):
+    passing(pings(f"duplicate {kind}", client={"args": {"size": "8k"}}, mtu=1024), out=tmp_path)
+    assert "capture-duplicate" not in explain(tmp_path).codes

@@ -13,8 +13,10 @@ from nodes.lab import open_lab, run_virtually
 from nodes.lab.scenario.model import build_scenario
 from nodes.programs import transfer
 from tests.nodes.link.network.test_switch import assert_conserved
-from tests.support.networks import flow_of, port, total, transfers
+from tests.support.commands import stock
+from tests.support.networks import flow_of, incast, port, total, transfers
 from tests.support.runs import passing, pings, run
+from tests.support.tools import tshark
 from wire.analysis import explain
 
 US, SIZE = 1000, 1 << 17
@@ -200,3 +202,27 @@ def test_a_bad_rule_is_refused_with_the_cause(rule, cause):
 def test_these_rules_need_a_network(rule):
     with pytest.raises(InputError, match=r"needs a \[network\] table"):
         build_scenario("test", pings(rule), Path())
+
+
+@pytest.mark.parametrize("rule", ["sender1", "sender1-switch"])
+def test_a_nodes_dead_link_is_an_outage_however_it_is_named(tmp_path, rule):
+    faults = [f"link-down {rule} at=110us for=50us"]
+    done = passing(incast(faults=faults, capture=True), out=tmp_path)
+    (outage,) = done.result.network.outages
+    assert (outage.name, outage.start_ns, outage.end_ns) == ("sender1-switch", 110_000, 160_000)
+    lost = tshark(tmp_path / "trace.pcapng", "frame.number", where='frame.comment ~ "is down"')
+    assert outage.drops == len(lost) > 0
+
+
+def test_explain_begins_with_the_buffer_that_overflowed(tmp_path):
+    done = passing(incast(3, network={"buffer": "128k"}, capture=True), out=tmp_path)
+    first = explain(tmp_path).findings[0]
+    assert first.code == "buffer-overflow" and "from switch to receiver" in first.text
+    assert first.count == total(done.result.network, "drops")
+
+
+def test_a_run_that_a_hop_limit_fails_says_so():
+    line = "ibv_rc_pingpong -g 0 -n 1"
+    nodes = {"server": {"command": stock(line)}, "client": {"command": f"{line} {{server}}"}}
+    first = run({"nodes": nodes, "network": {"topology": "leaf-spine"}}).result.problems[0]
+    assert "its hop limit ran out at leaf2: it was 1, and the path needs 4. Raise grh" in first

@@ -7,10 +7,12 @@ import pytest
 
 from nodes.base.errors import InputError
 from nodes.lab.explore import explore
-from nodes.lab.scenario.model import build_scenario
+from nodes.lab.scenario.model import build_scenario, load_scenario
 from tests.support.browser import page_data
 from tests.support.networks import incast, port
 from tests.support.runs import passing, pings, rdmalab, run
+from tests.support.tools import tshark
+from wire.analysis import explain
 
 PFC = {"pfc": True, "buffer": "512k", "rate": "25G"}
 
@@ -22,6 +24,8 @@ PFC = {"pfc": True, "buffer": "512k", "rate": "25G"}
         ({"flow": "Completion-Time", "at_most": "100us"}, "at_most=100us, but found 1"),
         ({"flow": "goodput", "from": "sender2", "at_least": "11Gbps"}, None),
         ({"flow": "goodput", "at_least": "20Gbps"}, "at_least=20Gbps, but found 11"),
+        ({"flow": "slowdown", "at_least": 1.5, "at_most": "2.1"}, None),
+        ({"flow": "slowdown", "at_most": 1.5}, "at_most=1.5, but found 1.9"),
         ({"flow": "bytes", "to": "receiver", "count": "512k"}, None),
         ({"flow": "unfinished", "count": 0}, None),
         ({"flow": "bytes", "from": "receiver", "count": 0}, "no flow"),
@@ -129,3 +133,15 @@ def test_explore_loses_each_packet_but_no_pause_frame(tmp_path):
     assert plain.count("pause") > 0
     found = explore(build_scenario("test", document, tmp_path))
     assert found.ok and found.runs > plain.count() - plain.count("pause")
+
+
+def test_pause_frames_are_not_counted_as_rdma_packets(tmp_path):
+    passing(incast(2, network=PFC, capture=True), out=tmp_path)
+    report, trace = explain(tmp_path), tmp_path / "trace.pcapng"
+    rdma, pauses = (len(tshark(trace, "frame.number", where=one)) for one in ("infiniband", "macc"))
+    assert f"{rdma:,} RDMA packets, {pauses} pause frames, " in repr(report)
+
+
+def test_what_follows_a_stall_is_logged_at_the_stall():
+    done = passing(load_scenario("pfc-deadlock").document)
+    assert done.trace.events()[-1]["time_ns"] == done.result.duration_ns + 1 < 10**9

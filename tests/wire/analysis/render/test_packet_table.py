@@ -63,7 +63,7 @@ def test_other_tcp_traffic_stays_out_of_the_page():
 def test_the_rows_add_up_to_the_counts_of_the_headline_and_the_cards(capture):
     report = explain(capture)
     rows = [row for row in rows_of(report, capture) if not row["twice"]]
-    assert sum(not row["kinds"][0].startswith("arp.") for row in rows) == report.packets
+    assert sum(not row["kinds"][0].startswith(("arp.", "pause")) for row in rows) == report.packets
     resent = Counter(row["connection"] for row in rows if row["resent"] and row["connection"])
     assert resent == +Counter({c.id: c.retransmissions for c in report.connections})
 

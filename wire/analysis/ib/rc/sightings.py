@@ -15,7 +15,7 @@ class Sightings:
 
     def is_second_request(self, packet: Packet, psn: int, lag_ns: int) -> bool:
         """Of a request that showed `lag_ns` ago."""
-        second = not self._provoked(packet, psn, lag_ns)
+        second = not (self._mirror.ruled_out or self._provoked(packet, psn, lag_ns))
         self._mirrored |= second
         return second
 
@@ -35,7 +35,7 @@ class Sightings:
 
     def is_second_response(self, packet: Packet, is_nak: bool) -> bool:
         """Of a response that acknowledges nothing new."""
-        if self._mirror.since(packet) is None:
+        if self._mirror.since(packet) is None or self._mirror.ruled_out:
             return False
         if is_nak:
             second = self._recovery.failed or self._recovery.nak is not None

@@ -1,6 +1,5 @@
 // A timed network's timeline. A value holds until the next point, and the last to the run's end.
 const PAUSE_ROW = 17; // pixels
-const MOST_LINES = 16; // that a timeline keeps of each quantity
 
 const valueAt = ({ times, values }, time) => values[bisect(times, Math.floor(time) + 1) - 1] ?? 0;
 
@@ -26,24 +25,27 @@ const QUANTITIES = {
     summary: "the mean in view", over: (line) => areaOf(line) / (shownSpan()[1] - shownSpan()[0]),
   },
   queues: {
-    title: "Queue", unit: "KiB", scale: 1 / 1024, text: (bytes) => `${counted(bytes)} B`,
+    title: "Queue", field: "peak_queue_bytes", unit: "KiB", scale: 1 / 1024, text: (bytes) => `${counted(bytes)} B`,
     summary: "the peak in view", over: (line) => Math.max(...inView(line).y),
   },
   pauses: {
-    title: "Paused", unit: "a row for each port",
+    title: "Paused", field: "paused_ns", unit: "a row for each port",
     text: (share) => (share === 1 ? "paused" : share ? `${counted(100 * share)}% paused` : "not paused"),
     summary: "the time in view", over: areaOf, overText: (time) => `${counted(time / 1000, 1)} \u00b5s`,
   },
-  marks: { title: "ECN marks", ...COUNT },
-  drops: { title: "Drops", ...COUNT },
+  marks: { title: "ECN marks", field: "marks", ...COUNT },
+  drops: { title: "Drops", field: "drops", ...COUNT },
 };
 
 function timelineChart(kind, series) {
-  const { title, unit, text, summary, over, overText = text } = QUANTITIES[kind];
+  const { title, unit, field, text, summary, over, overText = text } = QUANTITIES[kind];
   const lines = Object.entries(series).map(([name, points]) => ({
     name, index: colourOf(name), times: points.map(([time]) => time), values: points.map(([, value]) => value),
   }));
-  const which = lines.length < MOST_LINES ? "" : `, the ${MOST_LINES} largest`;
+  // A timeline keeps only the largest lines, but the tables have them all.
+  const { flows, ports } = data.network;
+  const all = field ? ports.filter((port) => port[field]).length : new Set([...flows.map(flowName), ...Object.keys(series)]).size;
+  const which = lines.length < all ? `, the ${lines.length === 1 ? "" : `${lines.length} `}largest of ${all}` : "";
   const chart = makeChart({
     margin: { l: Object.keys(data.network.timeline.pauses ?? {}).length ? 108 : 52, r: 26, t: 6, b: 22 }, lines, pick: moveCursor, snap: Math.round,
     caption: (time) => [element("b", "", title), ` (${unit}${which}). Figures: ${time === null ? summary : `at ${timeText(time)}`}`],

@@ -143,6 +143,7 @@ function drawHeading() {
   const heading = ladderRow("heading", "frame", "time (s)", [], "");
   const lanes = heading.querySelector(".lanes");
   byId("heading").replaceChildren(heading);
+  byId("ladder").classList.toggle("lone", hosts.length === 1); // no arrows, so remarks get the room
   const gaps = Math.max(hosts.length - 1, 1);
   const fits = gaps === 1 || lanes.clientWidth / gaps >= LEAST_PITCH;
   ladder.lanes = fits ? new Map(hosts.map((host, index) => [host, (100 * index) / gaps])) : null;
