@@ -59,6 +59,11 @@ class Deaths:
         self.excuse(target or -os.getpgid(call.tid))
         call.proceed()
 
+    def kill_with_parent(self, call: Call) -> None:
+        """PR_SET_PDEATHSIG"""
+        self.excuse(self._processes.thread(call.tid).process.pid)
+        call.proceed()
+
     def excuse(self, target: int) -> None:
         """A process, or a group as its negative."""
         self._killed.add(target)

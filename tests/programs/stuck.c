@@ -1,6 +1,7 @@
 /* Ways to crash, give up and hang. Run as `stuck CASE [fixed]`. A comment names each line that a
  * report must point at. */
 #include "common.h"
+#include <sys/wait.h>
 #include <assert.h>
 #include <pthread.h>
 #include <sys/epoll.h>
@@ -300,6 +301,14 @@ static void worker(void)
 	start(failing_job, NULL);
 }
 
+static void deserted(void)
+{
+	if (fork() == 0)
+		exits();
+	wait(NULL);
+	pause();
+}
+
 int main(int argc, char **argv)
 {
 	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
@@ -309,6 +318,6 @@ int main(int argc, char **argv)
 	CASE(crash); CASE(jump); CASE(asserts); CASE(exits); CASE(spins); CASE(undrained);
 	CASE(patient); CASE(unarmed); CASE(solicited); CASE(lazy); CASE(helped); CASE(idle);
 	CASE(unacked_cq); CASE(acked_late); CASE(unacked_async); CASE(unacked_cm); CASE(leaks);
-	CASE(flushes); CASE(overflows); CASE(worker); CASE(recurses);
+	CASE(flushes); CASE(overflows); CASE(worker); CASE(recurses); CASE(deserted);
 	return 9;
 }

@@ -6,11 +6,13 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
+#include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/timerfd.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 
 static const struct timespec moment = { 0, 50000000 };
@@ -115,6 +117,79 @@ static void locks(void)
 	MUST(waitpid(-1, &word, WNOHANG) == 0 && flock(fileno(file), LOCK_UN) == 0 && wait(&word) > 0 && !word);
 }
 
+static void late_timers(void)
+{
+	struct itimerspec past = { moment };
+	uint64_t expiries;
+	timer_t timer;
+	int file = timerfd_create(CLOCK_REALTIME, 0);
+	clock_gettime(CLOCK_REALTIME, &past.it_value);
+	past.it_value.tv_sec--;
+	MUST(timerfd_settime(file, TFD_TIMER_ABSTIME, &past, NULL) == 0);
+	MUST(readv(file, &(struct iovec){ &expiries, 8 }, 1) == 8 && expiries >= 21);
+	sigprocmask(SIG_BLOCK, only(SIGRTMIN), NULL);
+	MUST(timer_create(CLOCK_MONOTONIC, &(struct sigevent){ .sigev_signo = SIGRTMIN }, &timer) == 0);
+	timer_settime(timer, 0, &(struct itimerspec){ moment, moment }, NULL);
+	usleep(175000);
+	MUST(sigwaitinfo(only(SIGRTMIN), NULL) == SIGRTMIN && timer_getoverrun(timer) >= 2);
+}
+
+static void identities(void)
+{
+	struct signalfd_siginfo info;
+	struct ucred peer;
+	clockid_t clock;
+	int pair[2], child;
+	sigprocmask(SIG_BLOCK, only(SIGCHLD), NULL);
+	if ((child = fork()) == 0)
+		_exit(0);
+	MUST(read(signalfd(-1, only(SIGCHLD), 0), &info, sizeof(info)) > 0 && info.ssi_pid == child);
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+	MUST(getsockopt(pair[0], SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) }) == 0);
+	MUST(peer.pid == getpid() && clock_getcpuclockid(getpid(), &clock) == 0);
+}
+
+static void orphans(void)
+{
+	int ends[2], ready[2], signals[] = { SIGTERM, SIGKILL };
+	MUST(pipe(ends) == 0 && pipe(ready) == 0);
+	for (int i = 0; i < 2; i++) {
+		if (fork() == 0) {
+			if (fork() == 0 && !prctl(PR_SET_PDEATHSIG, signals[i]) && write(ready[1], "x", 1))
+				pause();
+			_exit(read(ready[0], &word, 1) != 1);
+		}
+		wait(NULL);
+	}
+	MUST(close(ends[1]) == 0 && read(ends[0], &word, 1) == 0);
+}
+
+static void backlog(void)
+{
+	struct sockaddr_in at = { AF_INET, 0, { htonl(INADDR_LOOPBACK) } };
+	int listener = socket(AF_INET, SOCK_STREAM, 0), client = 0;
+	MUST(bind(listener, (void *)&at, sizeof(at)) == 0 && listen(listener, 1) == 0);
+	getsockname(listener, (void *)&at, &(socklen_t){ sizeof(at) });
+	for (int i = 0; i < 3; i++)
+		if (fork() == 0 && (client = socket(AF_INET, SOCK_STREAM, 0)))
+			_exit(connect(client, (void *)&at, sizeof(at)) || write(client, "x", 1) != 1);
+	usleep(50000);
+	for (int i = 0; i < 3; i++)
+		MUST(read(accept(listener, NULL, NULL), &word, 1) == 1);
+}
+
+/* Neither loop ever comes back to a state that it had. */
+static void odd_spins(void)
+{
+	ualarm(200000, 0);
+	for (int pauses = 1; !caught; pauses += pauses < 999)
+		for (int i = 0; i < pauses; i++)
+			__builtin_ia32_pause();
+	ualarm(200000, 0);
+	for (volatile unsigned chance = 1; caught < 2;)
+		chance = chance * 69069 + 1;
+}
+
 static void *become_true(void *unused)
 {
 	execlp("true", "true", NULL);
@@ -136,5 +211,6 @@ int main(int argc, char **argv)
 	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = count }, NULL);
 #define CASE(name) if (!strcmp(argv[1], #name)) return name(), 0
 	CASE(timeouts); CASE(masks); CASE(stops); CASE(storm); CASE(locks); CASE(exec_from_a_thread);
+	CASE(late_timers); CASE(identities); CASE(orphans); CASE(backlog); CASE(odd_spins);
 	return 2;
 }

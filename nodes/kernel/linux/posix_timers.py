@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from nodes.kernel.linux import procfs
 from nodes.kernel.linux.syscalls import syscall
 
 _ENTRY = rb"^ID: %d\nsignal: (\d+)/([0-9a-f]+)\nnotify: (\w+)/([tp])id\.(\d+)\nClockID: (-?\d+)"
@@ -20,6 +21,11 @@ class PosixTimer(NamedTuple):
     signal: int  # 0 if it sends none
     value: int
     thread: int | None  # if the signal is for that one alone
+
+    def is_pending(self) -> bool:
+        if not self.signal or not (status := procfs.status(self.thread or self.pid)):
+            return False
+        return bool((status.own_signals | status.shared_signals) >> self.signal - 1 & 1)
 
     def expire(self) -> bool:
         """Sends its signal, and returns whether anybody was there."""

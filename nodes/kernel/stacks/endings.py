@@ -72,6 +72,11 @@ class Endings:
     def of_process(self, pid: int) -> list[Stack]:
         return next((one.stacks() for one in reversed(self._latest) if one.pid == pid), [])
 
+    def of_latest(self) -> list[Stack]:
+        """Of the last process that used the verbs and failed, for which others may be waiting."""
+        failed = [one for one in self._latest if one.threads[0][0].image.uses_verbs]
+        return failed[-1].stacks()[:1] if failed else []
+
     def of_command(self, status: int) -> list[Stack]:
         """A shell or make only passes on the failure of the program that we are asked about."""
         first, latest = self._scheduler.processes.first, list(reversed(self._latest))

@@ -52,7 +52,8 @@ class Waits:
         threads = sorted(self._threads(), key=lambda one: not one.origin.image.uses_verbs)
         for one in threads:
             self._scheduler.failing(one.thread, one.origin, one.what)
-        return folded(one.origin.stack(one.what) for one in threads)
+        waiting = folded(one.origin.stack(one.what) for one in threads)
+        return [*waiting, *self._scheduler.endings.of_latest()]
 
     def _threads(self, process: Process | None = None) -> list[Standing]:
         doings = list(self._scheduler.doings(self._descriptors.names))

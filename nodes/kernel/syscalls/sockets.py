@@ -97,8 +97,11 @@ class Sockets:
         with self.borrowed(call) as borrowed:
             if borrowed:
                 self.hurry(borrowed)
-                borrowed.listen(signed(call.args[1]))
-        call.proceed()  # listening twice is harmless
+                # Beyond its backlog Linux drops a SYN, which is sent again by the wall's clock.
+                borrowed.listen(socket.SOMAXCONN if self._virtual else signed(call.args[1]))
+                call.answer()
+            else:
+                call.proceed()
         if borrowed or not self._processes.can_borrow:
             self._on_listen()
 

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from nodes.kernel.kernel import Kernel
 
 _NETLINK_RDMA, _F_SETOWN, _PR_SET_PTRACER, _PR_SET_DUMPABLE = 20, 8, 0x59616D61, 4
+_PR_SET_PDEATHSIG = 1
 _COMMAND_SIZED = Within(2, 12, 512), Within(2, 0, 0, 3)
 _NOT_THE_HANDOVER = Within(2, 0, 0, UNTRAPPED_SEND)
 _ONLY_IF = {
@@ -92,6 +93,8 @@ def _both_clocks(kernel: Kernel) -> Iterator[Row]:
     for others in (_is(0, 0), Within(0, 3)):  # printing stays at full speed
         yield from _rows("write", kernel.write, others, *_COMMAND_SIZED)
     yield from _rows("write", kernel.scheduler.deaths.wrote_error, _is(0, 2), Within(2, 16))
+    with_parent = _is(0, _PR_SET_PDEATHSIG), _is(1, signal.SIGKILL)
+    yield from _rows("prctl", kernel.scheduler.deaths.kill_with_parent, *with_parent)
     yield from _rows("listen", kernel.sockets.listen)
     if kernel.scheduler.virtual or kernel.node.part(Races).on_write:
         faults = SocketFaults(kernel.node, kernel.scheduler, kernel.sockets)
@@ -154,12 +157,18 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield from _rows("getppid", partial(verbs.returned, kernel.services), RETURNED)
     yield from _rows("prctl", _ignore, _is(0, _PR_SET_DUMPABLE))
 
+    # With log_path a sanitizer reports to a file. Only here does a look at every write cost little.
+    yield from _rows("write", scheduler.deaths.wrote_error, Within(0, 3), Within(2, 48, 4096))
     yield from _rows("exit_group", scheduler.endings.exit, Within(0, 1, 0xFF, 0xFF))
     yield from _rows("getpid gettid", ids.own)
     yield from _rows(identity.TAKES_ID, ids.in_arguments)
     yield from _rows(identity.GIVES_ID, ids.in_result)
     yield from _rows(identity.SIGINFO_AT, ids.in_siginfo)
     yield from _rows("timer_create", ids.in_sigevent)
+    yield from _rows("read", ids.in_signalfd, _is(2, 0, identity.SIGNALFD_SIZE - 1))
+    peer = _is(1, socket.SOL_SOCKET), _is(2, socket.SO_PEERCRED)
+    yield from _rows("getsockopt", ids.in_credentials, *peer)
+    yield from _rows("clock_getres", ids.in_clock, _is(0, 1 << 31, 1 << 31))
     yield from _rows("getdents getdents64", ids.in_listing)
     yield from _rows("sched_getaffinity sched_setaffinity", ids.affinity)
     yield from _rows("getcpu", identity.getcpu)
@@ -180,7 +189,7 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield from _rows("alarm", timers.alarm)
     for name in ("setitimer", "getitimer"):
         yield from _rows(name, timers.itimer, _is(0, signal.ITIMER_REAL))
-    yield from _rows("timer_settime timer_gettime timer_delete", timers.posix)
+    yield from _rows("timer_settime timer_gettime timer_getoverrun timer_delete", timers.posix)
     yield from _rows("timerfd_create", timers.timerfd_create)
     yield from _rows("timerfd_settime timerfd_gettime", timers.timerfd)
 
@@ -193,6 +202,7 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield from _rows("futex", tracer.futexes.futex)
     signalling = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal"
     yield from _rows(signalling, tracer.signals.send)
+    yield from _rows("prctl", tracer.signals.ask_for_orphan_signal, _is(0, _PR_SET_PDEATHSIG))
     yield from _rows("read readv recvfrom recvmsg recvmmsg accept accept4", blocking.read)
     yield from _rows("write writev sendto sendmsg sendmmsg connect", blocking.write)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):

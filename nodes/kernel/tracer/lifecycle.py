@@ -167,6 +167,9 @@ class Lifecycle:
         if process.parent and process.parent.alive:
             process.parent.zombies.append(process.pid)
             tracer.signals.sent(process.parent)
+        for child in scheduler.traced():
+            if child.parent is process and child.orphan_signal:
+                tracer.signals.sent(child, child.orphan_signal)
         for pid in process.zombies:  # they are ours now, unless it has waited for them
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)

@@ -23,7 +23,8 @@ _FIRST_STEPS, _MOST_STEPS = 48, 3072
 _STEP_COST, _LATEST_FIRST_LOOK = 50 * US, 100 * MS  # so that looking costs less than the work
 _FIRST_HOLD, _CREEP = 16 * US, MS
 # In CPU time: how long a thread may count, or compute, before the others get a turn.
-_COUNTING, _COUNTING_AGAIN, _COMPUTING, _LAST_CHANCE = SECOND, 100 * MS, 2 * SECOND, 250 * MS
+_COUNTING, _PAUSING, _COMPUTING, _LAST_CHANCE = SECOND, 200 * MS, 2 * SECOND, 250 * MS
+_AGAIN = 100 * MS  # once it has had one of those
 _RESTARTS = range(-ptrace.RESTART_BLOCK, -ptrace.RESTART + 1)
 _COUNT = struct.Struct("q")
 
@@ -181,20 +182,39 @@ class _Watch:
                 f"{procfs.name(thread.tid)} has computed for {scheduler.hang_limit / SECOND:g} s "
                 "with no call, and virtual time waits for it; if that is right, raise hang_limit"
             )
-        elif used >= (_COMPUTING if not loop else _COUNTING_AGAIN if before else _COUNTING):
-            thread.computed += used
-            if tracer.heap.next_deadline() == NEVER:  # so its result depends on nothing else
-                self._began, self._look_at = self._cpu(), 250 * MS
-                tracer.ready(thread, 0)
-                return True
-            scheduler.note_unrepeatable(thread)
-            if loop:
-                _hold_spinner(thread, loop)
-            else:
-                tracer.ready(thread, _CREEP)
+        elif used >= (patience := self._patience(loop)):
+            self._give_way(loop, used)
             return True
+        else:
+            self._look_at = min(self._look_at, patience)
         ptrace.request(ptrace.CONT, thread.tid)
         return False
+
+    def _patience(self, loop: Loop | None) -> int:
+        if self._thread.computed or self._thread.loop:
+            return _AGAIN
+        if loop and spinning.pauses(self._thread, loop):
+            return _PAUSING
+        return _COUNTING if loop else _COMPUTING
+
+    def _give_way(self, loop: Loop | None, used: int) -> None:
+        """It may be waiting after all. Lab time then never passes faster than its CPU time."""
+        thread, tracer = self._thread, self._scheduler.tracer
+        now, due = tracer.now(), tracer.heap.next_deadline()
+        if is_first := not thread.computed:
+            thread.computing_since = now
+        thread.computed += used
+        passed = now - thread.computing_since
+        is_same = loop and thread.loop and loop.places == thread.loop.places
+        if loop and due != NEVER and (is_first or is_same):
+            self._scheduler.note_unrepeatable(thread)
+            _hold_spinner(thread, loop)
+        elif due - now > thread.computed - passed:  # so its result depends on nothing else
+            tracer.ready(thread, 0)
+        else:
+            self._scheduler.note_unrepeatable(thread)
+            thread.loop = None
+            tracer.ready(thread, max(due - now, min(passed, used)) + _CREEP)
 
     def _leave_asleep(self) -> bool:
         """For a call that we do not play, such as flock. It is made again, to stop at its end."""

@@ -37,6 +37,12 @@ class Signals:
                 self.sent(process, number)
         call.answer(call.run())
 
+    def ask_for_orphan_signal(self, call: TracedCall) -> None:
+        """PR_SET_PDEATHSIG"""
+        if (result := call.run()) == 0:
+            call.thread.process.orphan_signal = call.args[1]
+        call.answer(result)
+
     def sent(self, process: TracedProcess, number: int = 0) -> None:
         """Says that a process may have a new signal."""
         self._tracer.next.append(partial(self._deliver, process, number))

@@ -9,12 +9,13 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from nodes.kernel.linux import ptrace
+from nodes.base.progress import note_progress
+from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.tracer.tracee import Tracee
 from nodes.verbs.memory import MemoryFault
 
 _STACK = 512  # bytes around the stack pointer, where unoptimised code keeps its counters
-_FLOATING = 512
+_FLOATING, _PAUSE = 512, b"\xf3\x90"
 _MOST_COUNTERS, _LARGEST_STEP, _ROUNDS = 3, 16, 3
 
 
@@ -43,8 +44,11 @@ def _state(thread: Tracee) -> tuple[int, bytes]:
 
 def _step(thread: Tracee) -> None:
     ptrace.request(ptrace.SINGLESTEP, thread.tid)
-    if (status := ptrace.wait(thread.tid)) is None:
-        ptrace.request(ptrace.INTERRUPT, thread.tid)  # it may have gone to sleep in a call
+    # On a busy machine one step may outlast a tick.
+    while (status := ptrace.wait(thread.tid)) is None and procfs.state(thread.tid) != b"S":
+        note_progress()
+    if status is None:
+        ptrace.request(ptrace.INTERRUPT, thread.tid)  # it has gone to sleep in a call
         while (status := ptrace.wait(thread.tid)) is None:
             pass
         status = thread.use_up_interrupt(status)
@@ -69,6 +73,14 @@ def follow(thread: Tracee, most: int) -> Loop | None:
         path.append((place, state))
         _step(thread)
     return _counting(path)
+
+
+def pauses(thread: Tracee, loop: Loop) -> bool:
+    """Whether it has the instruction that is made for spinning, which no computation has."""
+    read = thread.scheduler.copier.read
+    with suppress(MemoryFault):
+        return any(read(thread.tid, at, len(_PAUSE)) == _PAUSE for at in loop.places)
+    return False
 
 
 def _counting(path: list[tuple[int, bytes]]) -> Loop | None:

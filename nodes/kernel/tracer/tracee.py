@@ -42,6 +42,7 @@ class TracedProcess(Process):
         self.haste: Haste | None = None
         self.zombies: list[int] = []
         self.stopping = False  # by SIGSTOP
+        self.orphan_signal = 0  # that it has asked for at its parent's death
         self._has_device = False
         self.is_launcher = False
         """Only the processes that it has started use RDMA, as with a shell or mpirun."""
@@ -102,7 +103,7 @@ class Tracee(Thread):
         self.has_spun = self.had_last_chance = False
         self.spun_since = self.spin_until = 0
         self.first_look = 2 * MS  # of CPU time with no call, after which we see what it is doing
-        self.computed = 0  # CPU time since its last call
+        self.computed = self.computing_since = 0  # CPU time since its last call, and from when
         self.interrupted: tuple[Hashable, int] | None = None  # a call that restarts, and its end
 
     def await_stop(self) -> int:

@@ -23,7 +23,12 @@ def deaths(document, clock):
 
 @pytest.mark.parametrize("clock", ["linux", "virtual", pytest.param("udp", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "name", ["timeouts", "masks", "stops", "storm", "locks", "exec_from_a_thread"]
+    "name",
+    [
+        *("timeouts", "masks", "stops", "storm", "locks", "exec_from_a_thread"),
+        *("late_timers", "identities", "orphans", "backlog"),
+        pytest.param("odd_spins", marks=pytest.mark.slow),
+    ],
 )
 def test_signals_and_timeouts_are_those_of_linux(name, clock):
     if clock == "linux":
@@ -67,6 +72,10 @@ def test_a_sanitizer_runs_and_its_report_counts_behind_a_shell(tmp_path, sanitiz
     for fault, report in faults.items():
         (death,) = deaths(commands(node=["sh", "-c", f"{line} {fault} 2>&1 | cat"]), clock)
         assert "program printed a report of" in death and report in death
+    if clock == "virtual":
+        script = f"{sanitizer[0].upper()}SAN_OPTIONS=log_path={tmp_path}/log {line} {fault}; true"
+        (death,) = deaths(commands(node=["sh", "-c", script]), clock)
+        assert report in death
 
 
 TOOLS = {"gdb": "gdb -batch -nx -ex run", "strace": "strace -f", "valgrind": "valgrind -q"}

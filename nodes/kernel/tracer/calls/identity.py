@@ -30,6 +30,7 @@ TAKES_ID: dict[str, tuple[int, ...]] = {
 """The calls that take the ID of a process, a thread or a group, and in which arguments."""
 GIVES_ID = "getppid", "getpgrp", "getpgid", "getsid", "setsid", "wait4"
 SIGINFO_AT = {"waitid": 2, "rt_sigtimedwait": 1}
+SIGNALFD_SIZE, _SIGNALFD_SENDER = 128, 12  # of a signalfd_siginfo, and in it
 
 _INT = struct.Struct("i")
 _SENDER, _NOTIFY, _NOTIFIED, _TO_THREAD = 16, 12, 16, 4  # in siginfo, and in sigevent
@@ -76,11 +77,35 @@ class Identities:
     def in_siginfo(self, call: TracedCall) -> None:
         def show(result: int) -> int:
             if result >= 0 and (info := call.args[SIGINFO_AT[call.name]]):
-                (sender,) = _INT.unpack(call.read(info + _SENDER, _INT.size))
-                call.write(info + _SENDER, _INT.pack(self.shown(sender)))
+                self._show_at(call, info + _SENDER)
             return result
 
         call.then(show)
+        call.proceed()
+
+    def _show_at(self, call: TracedCall, address: int) -> None:
+        (real,) = _INT.unpack(call.read(address, _INT.size))
+        call.write(address, _INT.pack(self.shown(real)))
+
+    def in_signalfd(self, call: TracedCall) -> None:
+        def show(size: int) -> int:
+            for start in range(0, size, SIGNALFD_SIZE):
+                self._show_at(call, call.args[1] + start + _SIGNALFD_SENDER)
+            return size
+
+        if procfs.descriptor_target(call.tid, signed(call.args[0])) == "anon_inode:[signalfd]":
+            call.then(show)
+        call.proceed()
+
+    def in_credentials(self, call: TracedCall) -> None:
+        if (result := call.run()) == 0:
+            self._show_at(call, call.args[3])
+        call.answer(result)
+
+    def in_clock(self, call: TracedCall) -> None:
+        """The number of a CPU clock holds the ID of its process."""
+        clock = signed(call.args[0])
+        call.change(0, ~self.real(~(clock >> 3)) << 3 | clock & 7)
         call.proceed()
 
     def in_sigevent(self, call: TracedCall) -> None:

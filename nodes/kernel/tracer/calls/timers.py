@@ -10,8 +10,9 @@ from functools import partial
 from nodes.base.timers import SECOND, US
 from nodes.kernel.descriptors import Descriptors, Pipe
 from nodes.kernel.linux import procfs
-from nodes.kernel.linux.posix_timers import posix_timer
+from nodes.kernel.linux.posix_timers import PosixTimer, posix_timer
 from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.syscalls.sockets import pieces
 from nodes.kernel.tracer.calls.clocks import ABSOLUTE, PAIR, pack_time, read_time
 from nodes.kernel.tracer.idling import Haste
 from nodes.kernel.tracer.scheduler import LabScheduler
@@ -29,6 +30,7 @@ class _Timer:
         self.timer = scheduler.env.timer("a program's timer", self._fire)
         self._next: int | None = None  # its first expiry that has not been counted
         self._interval = self._expiries = 0
+        self.overruns = 0  # expiries that found its latest signal still pending
 
     def _catch_up(self) -> None:
         if self._next is not None and self._next <= (now := self._now()):
@@ -57,9 +59,13 @@ class _Timer:
         self._catch_up()
         return 0 if self._next is None else self._next - self._now()
 
-    def set(self, delay: int, interval: int) -> None:
-        self._next, self._interval = self._now() + delay if delay else None, interval
-        self.take()
+    def set(self, delay: int | None, interval: int) -> None:
+        """A delay is negative for a time that has passed, and None disarms."""
+        self._next, self._interval = None if delay is None else self._now() + delay, interval
+        self._expiries = self.overruns = 0
+        self.timer.stop()
+        if delay is not None:
+            self.timer.start(max(delay, 1))
 
 
 class Timers:
@@ -76,11 +82,10 @@ class Timers:
     def _set(self, call: TracedCall, timer: _Timer, clock: int, flags: int, unit: int = 1) -> None:
         new, old = call.args[1:3] if call.name == "setitimer" else call.args[2:4]
         interval, value = (read_time(call, new + at, unit) if new else 0 for at in (0, PAIR.size))
-        if value and flags & ABSOLUTE:
-            value = max(value - (self._scheduler.time(clock) or 0), 1)
+        start = (self._scheduler.time(clock) or 0) if flags & ABSOLUTE else 0
         if old:
             call.write(old, timer.state(unit))
-        timer.set(value, interval)
+        timer.set(value - start if value else None, interval)
         call.answer()
 
     # Timers that send signals
@@ -92,11 +97,16 @@ class Timers:
             if number == _ALARM:
                 process.haste = None
                 signals.signal_now(process, signal.SIGALRM)
-            elif (real := posix_timer(process.pid, number)) and real.expire():
+            elif not (real := posix_timer(process.pid, number)):
+                return False  # exec has deleted it
+            elif real.is_pending() and not self._shares_signal(real):
+                self._signalling[process, number].overruns += 1
+            elif real.expire():
+                self._signalling[process, number].overruns = 0
                 signals.sent(process, real.signal)
                 self._scheduler.tracer.settle()
             else:
-                return False  # exec has deleted it, or it sends no signal
+                return False  # it sends no signal
             return True
 
         signals = self._scheduler.tracer.signals
@@ -104,6 +114,12 @@ class Timers:
             timer = self._signalling[process, number] = _Timer(self._scheduler, ring)
             process.on_end.append(timer.timer.stop)
         return self._signalling[process, number]
+
+    def _shares_signal(self, real: PosixTimer) -> bool:
+        """Then there is no telling whose signal is pending."""
+        numbers = {n for process, n in self._signalling if process.pid == real.pid} - {real.number}
+        others = filter(None, (posix_timer(real.pid, number) for number in numbers))
+        return any(other.signal == real.signal for other in others)
 
     def _note_alarm(self, call: TracedCall, timer: _Timer) -> None:
         """One that is not caught, or is far off, is a watchdog, and must not come sooner."""
@@ -115,7 +131,7 @@ class Timers:
     def alarm(self, call: TracedCall) -> None:
         timer = self._signaller(call.thread.process, _ALARM)
         left = timer.left()
-        timer.set((call.args[0] & 0xFFFFFFFF) * SECOND, 0)
+        timer.set((call.args[0] & 0xFFFFFFFF) * SECOND or None, 0)
         self._note_alarm(call, timer)
         call.answer(max(round(left / SECOND), 1) if left else 0)
 
@@ -141,8 +157,10 @@ class Timers:
         elif call.name == "timer_gettime":
             call.write(call.args[1], timer.state())
             call.answer()
+        elif call.name == "timer_getoverrun":
+            call.answer(timer.overruns)
         else:
-            timer.set(0, 0)
+            timer.set(None, 0)
             call.proceed()
 
     # timerfds
@@ -189,9 +207,10 @@ def _read(timer: _Timer, call: TracedCall) -> None:
     def count(result: int) -> int:
         if result <= 0:
             return result
-        call.write(call.args[1], _COUNT.pack(timer.take()))
+        call.write(address, _COUNT.pack(timer.take()))
         return _COUNT.size
 
-    if call.args[2] < _COUNT.size:
+    address, room = next(iter(pieces(call)), (0, 0))
+    if room < _COUNT.size:
         raise OSError(errno.EINVAL, "a count has eight bytes")
     call.then(count)

@@ -56,6 +56,11 @@ def test_a_bad_end_shows_where_it_came(name, marks, clock):
     assert problem.stacks[0].frames[-1].function == "main"
 
 
+def test_a_stall_shows_the_process_that_failed_before_it():
+    _, ended = run(case("deserted")).result.nodes["node"].stacks
+    assert "exited with status" in ended.what and own(ended)[:1] == at("exit")
+
+
 def test_the_other_threads_stand_beside_it_and_alike_ones_are_folded():
     _, pool = run(case("crash")).result.problem_details[0].stacks
     assert pool.title == "thread 2 of stuck waits for a signal (and 2 more like it)"
