@@ -56,7 +56,7 @@ app.command(cls=Grouped)(run)
 # What follows the program's name belongs to the program.
 app.command(cls=Grouped, context_settings={"allow_interspersed_args": False})(node)
 app.command("exec", cls=Grouped, context_settings={"allow_interspersed_args": False})(exec_command)
-app.command()(explain)
+app.command(cls=Grouped)(explain)
 app.command(cls=Grouped)(explore)
 app.command(cls=Grouped)(sweep)
 

@@ -8,10 +8,12 @@ from typer.core import TyperCommand
 
 _GROUPS = {
     "Options": "",  # those that no other group names
-    "What to try": "depth random duplicates delays breaks some_breaks orders only max_runs",
+    "What to try": "depth random duplicates delays breaks some_breaks races orders",
+    "What to leave out": "only after max_runs",
+    "What to keep": "host qp since until",
     "Faults and checks": "loss faults hook expects",
     "Real peers": "address underlay peers frames mac peer_ip_id",
-    "Results": "out as_json html csv show",
+    "Results": "out as_json html junit csv show everything",
     "Packets and captures": "live wireshark capture no_capture snaplen no_batch codec",
     "Workers": "workers dask",
 }

@@ -1,7 +1,7 @@
 """Where the output of tests/programs/error_paths.c may differ from Linux's.
 
 In each case rxe departs from InfiniBand's rules, and the nodes follow the rules, as adapters do.
-docs/commands.md lists them.
+docs/fabrics.md lists them.
 """
 
 DEPARTURES = {

@@ -67,7 +67,7 @@ def echo(tmp_path):
 
 @pytest.fixture
 def journal(tmp_path):
-    """The testing guide's second example, as it stands before its cure."""
+    """The testing guide's example, as it stands before its cure."""
     guide = (ROOT / "docs/testing-guide.md").read_text()
     for name, text in re.findall(r"# file: (journal\S+)\n(.*?)```", guide, re.DOTALL):
         (tmp_path / name).write_text(text)
