@@ -108,7 +108,7 @@ class BufferWatch:
         self.neighbours: Mapping[str, Device] = {}
         """By address, the lab's devices that are in this process."""
         self._device = device
-        self._requests, self._bytes = _REQUESTS, _BYTES
+        self._requests, self._bytes, self._written = _REQUESTS, _BYTES, 0
         self._clear()
 
     def _clear(self) -> None:
@@ -128,8 +128,8 @@ class BufferWatch:
             for region in self._device.regions.values():
                 region.memory.tell_of_writes(self.writing)
 
-    def _spend(self) -> None:
-        self._requests -= 1
+    def _spend(self, requests: int = 1) -> None:
+        self._requests -= requests
         if self._requests < 0 and not self.thorough:
             self.active, device = False, self._device
             device.observers = [other for other in device.observers if other is not self]
@@ -252,6 +252,9 @@ class BufferWatch:
             self._hear()
         elif self._travelling:
             self._answered()
+        self._written += length
+        if self._written > _BYTES and self.active:  # the target of WRITEs may never post again
+            self._spend(_REQUESTS)
 
     def unmapping(self, start: int, end: int, origin: Origin) -> None:
         for *_, loan in self._watched.overlapping(start, end):

@@ -104,3 +104,11 @@ def test_a_change_at_the_end_of_a_large_receive_counts_only_if_the_message_gets_
         active.qp.post_send(SendWR(7, Opcode.SEND, [source.sge()], SendFlags.SIGNALED))
 
     assert len(misuses(program, prepare=lambda connection: None)) == found
+
+
+async def test_the_target_of_long_writes_stops_paying_for_the_watch(rdma_lab):
+    passive, active = await pair(rdma_lab, lambda connection: connection.post_receives())
+    target, watch = passive.register(17 << 20, Access.ALL), passive.qp.device.buffers
+    for watching in (True, False):
+        await active.write(bytes(17 << 20), target.addr, target.rkey)
+        assert watch.active == watching
