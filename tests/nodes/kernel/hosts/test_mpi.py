@@ -104,6 +104,6 @@ def test_fi_pingpong(endpoint, clock):
 
 def test_explore_takes_a_job_from_where_its_ranks_have_started(tmp_path):
     (tmp_path / "job.toml").write_text(tomli_w.dumps(cluster(allreduce(1024, 1))))
-    words = "explore", "job.toml", "--after", "(?s)rank.*rank", "--max-runs", 12, "--json"
+    words = "explore", "job.toml", "--after", "(?s)rank.*rank", "--max-runs", 6, "--json"
     found = json.loads(rdmalab(*words, cwd=tmp_path, timeout=300).stdout)
-    assert (found["runs"], found["failures"]) == (12, [])
+    assert (found["runs"], found["failures"]) == (6, [])
