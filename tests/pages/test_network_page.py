@@ -127,3 +127,8 @@ def test_names_are_never_markup_in_a_chart(page, visit, tmp_path):
     page.open(tmp_path / "page.html")
     assert name in page.texts("#topology text") and not page.count("svg a")
     assert any(text.startswith(name) for text in page.texts("#pauses .ytick"))
+
+
+def test_a_chart_says_how_many_lines_it_leaves_out(page, visit):
+    visit("incast", sets=["nodes.sender.copies=20", "nodes.sender.args.size=16k"])
+    assert "the 16 largest of 20" in page.text("#rates")

@@ -7,6 +7,7 @@ mirrors the tree from /, so that `..` works. What is not copied at once is left 
 import os
 import shutil
 import stat
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, suppress
@@ -38,24 +39,28 @@ def with_moved_commands(scenario: Scenario, move: Callable[[Path], str]) -> dict
 
 
 @contextmanager
-def own_folder(scenario: Scenario) -> Iterator[tuple[Scenario, Callable[[str], str]]]:
+def own_folder(
+    scenario: Scenario, for_programs: bool = False
+) -> Iterator[tuple[Scenario, Callable[[str], str]]]:
     """Gives the scenario to run, and what turns the copy's paths in a text into the user's.
 
     It changes this process's folder too, so that Python programs see what the commands do.
+    With `for_programs`, a user's Python program gets a copy even where there is no command.
     """
     commands = {name: spec.command for name, spec in scenario.nodes.items() if spec.command}
-    if not commands:
+    users = any(spec.written_args is not None for spec in scenario.nodes.values())
+    if not (commands or (for_programs and users and sys.platform == "linux")):
         yield scenario, str
         return
     folders = {name: (command.cwd or Path()).resolve() for name, command in commands.items()}
     with guarded() as guard:
         try:
             here = Path.cwd()
-            copy = _copy_for(guard, os.getpid(), frozenset(folders.values()), here)
+            copy = _copy_for(guard, os.getpid(), frozenset(folders.values() or [here]), here)
             copy.restore("/")
         except OSError as error:
             why = f"{error.filename}: {error.strerror}"
-            raise InputError(f"cannot copy the commands' working folder: {why}") from None
+            raise InputError(f"cannot copy the working folder: {why}") from None
         root = copy.root
         nodes = scenario.nodes | {
             name: replace(scenario.nodes[name], command=replace(command, cwd=Path(cwd)))

@@ -117,7 +117,8 @@ def attempt(
     )
     observers = [meter.attach, checks.attach, *([sites.attach] if frames else [])]
 
-    with alone(), own_folder(scenario) as (moved, as_users), ExitStack() as stack:
+    folder = own_folder(scenario, for_programs=True)
+    with alone(), folder as (moved, as_users), ExitStack() as stack:
         # Nearly all that a run makes lives until its end, so collections on the way find little.
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(_OBJECTS_BEFORE_GC)

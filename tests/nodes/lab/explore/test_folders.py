@@ -68,3 +68,17 @@ def test_a_huge_folder_is_not_copied_and_a_report_names_the_users_path(tmp_path)
     assert failure.text.endswith(f"status 3\na | {tmp_path}")
     assert (tmp_path / "huge").stat().st_size == 1 << 40
     (tmp_path / "huge").unlink()
+
+
+def test_a_python_program_finds_the_folder_as_it_was(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "log").write_text("1")
+    (tmp_path / "p.py").write_text(
+        "async def main(node):\n"
+        "    with open('new', 'x'), open('log', 'r+') as log:\n"
+        "        assert log.read() == '1'\n"
+        "        log.write('2')\n"
+    )
+    (tmp_path / "s.toml").write_text('[nodes.a]\nprogram = "p.py"')
+    found = explore(load_scenario(tmp_path / "s.toml"), Space(orders=3))
+    assert (found.failures, found.runs, (tmp_path / "log").read_text()) == ([], 3, "1")
