@@ -8,8 +8,15 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
-from contextlib import contextmanager, redirect_stdout
+from concurrent.futures import (
+    BrokenExecutor,
+    Executor,
+    Future,
+    InvalidStateError,
+    ProcessPoolExecutor,
+    wait,
+)
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import lru_cache
 from io import StringIO
 from itertools import islice
@@ -144,12 +151,27 @@ def _start_worker(lifeline: Any, held_by_parent: Any) -> None:
     gc.freeze()
 
 
+class _Pool(ProcessPoolExecutor):
+    """When a worker dies, Python 3.11 fails even the cancelled futures, and that raises."""
+
+    def submit(self, function: Callable[..., R], /, *arguments: Any, **options: Any) -> Future[R]:
+        future = super().submit(function, *arguments, **options)
+        future.__class__ = _Future
+        return future
+
+
+class _Future(Future[Any]):
+    def set_exception(self, exception: BaseException | None) -> None:
+        with suppress(InvalidStateError):
+            super().set_exception(exception)
+
+
 @contextmanager
 def local_workers(count: int) -> Iterator[Executor]:
     """Processes that end with the block, or with this process however it dies."""
     lifeline, held = multiprocessing.Pipe(duplex=False)
     with lifeline, held, guarded():  # which removes what a worker that is cut short leaves
-        pool = ProcessPoolExecutor(count, initializer=_start_worker, initargs=(lifeline, held))
+        pool = _Pool(count, initializer=_start_worker, initargs=(lifeline, held))
         try:
             yield pool
         finally:

@@ -1,9 +1,12 @@
 """Which numbers a result gives, and under which names."""
 
+from types import SimpleNamespace
+
 import msgspec
 
 from nodes.lab.results.model import NodeReport, Result
 from nodes.lab.sweep.numbers import numbers_of
+from nodes.lab.sweep.tables import matching
 from tests.support.runs import passing, pings
 
 
@@ -58,3 +61,9 @@ def test_counters_are_summed_and_none_is_counted_twice():
     found = numbers_of(result, result.nodes)
     assert found["counters.tx_packets"] == trace.count()
     assert found["counters.fault_dropped"] == 1 <= found["counters.retransmitted_psns"]
+
+
+def test_drops_alone_are_those_of_the_ports():
+    columns = ["network.outages.drops.sum", "network.ports.drops.sum"]
+    found = SimpleNamespace(columns=columns)
+    assert (matching(found, "drops.sum"), matching(found, "*.drops.sum")) == (columns[1:], columns)
