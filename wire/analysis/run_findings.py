@@ -109,7 +109,7 @@ def _trouble(event: NodeEvent, unanswered: bool) -> tuple[_Subject, _Story] | No
             f"The adapter of {node} failed the connection: {why}. MPA lets a responder send no "
             f"FPDU until it has received one, so {event.remedy}."
         )
-    elif (event.layer, event.event) == ("network", "dropped") and event.link:
+    elif event.event == "dropped" and event.link:
         code, severity, details = "link-down", "warning", {"link": event.link}
         text = f"A packet was lost because {why.removeprefix('dropped: ')}."
     elif (event.layer, event.event, event.reason) == ("network", "dropped", "buffer_full"):

@@ -72,7 +72,9 @@ class Outages:
         elif name == "dropped":
             ends = [end for end in (event["sender"], event["receiver"]) if end in self._unplugged]
             if ends:
-                self._unplugged[ends[0]].drops += 1
+                outage = self._unplugged[ends[0]]
+                outage.drops += 1
+                event["link"] = outage.name  # as for a packet that the network itself loses
 
     def _over(self, hop: tuple[str, str]) -> list[OutageReport]:
         return [outage for outage in self.active if all(end in hop for end in outage.ends)]

@@ -212,6 +212,7 @@ def test_a_nodes_dead_link_is_an_outage_however_it_is_named(tmp_path, rule):
     assert (outage.name, outage.start_ns, outage.end_ns) == ("sender1-switch", 110_000, 160_000)
     lost = tshark(tmp_path / "trace.pcapng", "frame.number", where='frame.comment ~ "is down"')
     assert outage.drops == len(lost) > 0
+    assert {one.details["link"] for one in explain(tmp_path).find("link-down")} == {outage.name}
 
 
 def test_explain_begins_with_the_buffer_that_overflowed(tmp_path):
