@@ -10,6 +10,8 @@ import shutil
 import stat
 from contextlib import suppress
 from pathlib import Path
+from threading import Lock
+from typing import Any
 
 from nodes.kernel.call import Call
 from nodes.kernel.linux.syscalls import signed
@@ -41,6 +43,15 @@ CALLS: dict[str, tuple[bool, tuple[int, ...]]] = {
     for name in names.split()
 } | {"rename": (False, (0, 1)), "symlink": (False, (1,)), "link": (True, (0, 1))}
 _WITHOUT_DESCRIPTOR = ("rename", "symlink", "link")
+# The same, for Python's audit events.
+_AUDITED = {
+    **dict.fromkeys(("open", "os.mkdir", "os.rmdir", "os.remove", "shutil.rmtree"), (False, (0,))),
+    **dict.fromkeys(("os.truncate", "os.chmod", "os.chown", "os.utime"), (True, (0,))),
+    "os.rename": (False, (0, 1)),
+    "os.symlink": (False, (1,)),
+    "os.link": (True, (0, 1)),
+}
+_copying = Lock()  # which raises those events too
 
 
 def stand_in(root: str, original: str, copy: str) -> None:
@@ -92,6 +103,18 @@ class StandIns:
             if path.startswith(self._root):
                 self._follow(path, changes or bool(flags & _NEEDS_FILE), bool(flags & os.O_TRUNC))
 
+    def prepare_own(self, event: str, args: tuple[Any, ...]) -> None:
+        """An audit hook, which does the same for the Python programs of this process."""
+        if event not in _AUDITED or _copying.locked():
+            return
+        changes, places = _AUDITED[event]
+        flags = args[2] if event == "open" else 0
+        for name in (args[place] for place in places if not isinstance(args[place], int)):
+            path = os.fsdecode(name)
+            path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+            if path.startswith(self._root):
+                self._follow(path, changes or bool(flags & _NEEDS_FILE), empties=False)
+
     def _follow(self, path: str, changes: bool, empties: bool) -> None:
         parts, here, links = path.split("/")[::-1], "/", 0
         while parts and links < _MOST_LINKS:
@@ -100,8 +123,9 @@ class StandIns:
                 continue
             target = os.readlink(here)
             if target.startswith(_MARK):
-                if not self._replace(here, target.removeprefix(_MARK), changes, empties):
-                    return
+                with _copying:
+                    if not self._replace(here, target.removeprefix(_MARK), changes, empties):
+                        return
             else:
                 parts += os.path.join(os.path.dirname(here), target).split("/")[::-1]
                 here, links = "/", links + 1

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +68,31 @@ def own_folder(
             for cwd in [f"{root}{folders[name]}"]
         }
         document = with_moved_commands(scenario, lambda folder: f"{root}{folder}")
-        with chdir(f"{root}{here}"):
+        with chdir(f"{root}{here}"), _copied_for_python(scenario):
             yield replace(scenario, nodes=nodes, document=document), lambda t: t.replace(root, "")
+
+
+_audits: list[Callable[[str, tuple[Any, ...]], None]] = []
+
+
+@cache
+def _start_auditing() -> None:
+    """Python never removes an audit hook, so there is one for all runs."""
+    sys.addaudithook(lambda event, args: _audits[-1](event, args) if _audits else None)
+
+
+@contextmanager
+def _copied_for_python(scenario: Scenario) -> Iterator[None]:
+    """Keeps a program or a hook from changing an original through its stand-in."""
+    from nodes.kernel.linux.stand_ins import StandIns  # only for Linux
+
+    if any(not node.service and (node.load or node.load_hook) for node in scenario.nodes.values()):
+        _start_auditing()
+    _audits.append(StandIns(Path.cwd()).prepare_own)
+    try:
+        yield
+    finally:
+        _audits.pop()
 
 
 def _stamp(path: str) -> tuple[int, ...]:

@@ -82,3 +82,32 @@ def test_a_python_program_finds_the_folder_as_it_was(tmp_path, monkeypatch):
     (tmp_path / "s.toml").write_text('[nodes.a]\nprogram = "p.py"')
     found = explore(load_scenario(tmp_path / "s.toml"), Space(orders=3))
     assert (found.failures, found.runs, (tmp_path / "log").read_text()) == ([], 3, "1")
+
+
+PROGRAM = """
+import os, shutil
+from pathlib import Path
+
+async def main(node):
+    assert Path("deep/er/kept").read_text() == "3" and not Path("deep/er/made").exists()
+    Path("deep/er/kept").write_text("changed")
+    Path("deep/er/made").touch()
+    with open("big", "ab") as file:
+        file.write(b"more")
+    os.chmod("../beside/kept", 0o600)
+    os.rename("deep/other", "other")
+    shutil.rmtree("deep/gone")
+"""
+
+
+def test_a_python_program_changes_no_original(scenario, monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(folders, "_ENTRIES_AT_ONCE", 0)
+    monkeypatch.chdir(scenario.parent)
+    own = tmp_path_factory.mktemp("own")
+    (own / "p.py").write_text(PROGRAM)
+    (own / "s.toml").write_text(
+        f'nodes.a = {{ command = "cat deep/gone/file", cwd = "{scenario.parent}" }}\n'
+        'nodes.b = { program = "p.py", start = "1s" }'
+    )
+    found = explore(load_scenario(own / "s.toml"), Space(orders=2, races=False))
+    assert (found.failures, found.runs) == ([], 2)
