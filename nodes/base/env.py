@@ -1,5 +1,6 @@
 """What a node lends its engines: time, randomness, the event log and counters."""
 
+import sys
 from collections.abc import Callable
 from random import Random
 from typing import Any
@@ -29,6 +30,8 @@ class Env:
         self.codec = codec
         self.timers = Timers(now, heap)
         self.counters = Counters()
+        self.counted: frozenset[str] = frozenset()
+        """The events that the verdict counts, of which the log must leave out none."""
         self._seed = seed
         self.rng = self.stream("engines")
 
@@ -47,6 +50,10 @@ class Env:
     def soon(self, callback: Callback) -> None:
         """Runs `callback` once the present call has returned, in the order asked."""
         self.later(0, "soon", callback)
+
+    def log_limit(self, event: EventName, usual: int) -> int:
+        """How many to log of an event that may come with every packet or call."""
+        return sys.maxsize if event in self.counted else usual
 
     def log(self, layer: str, event: EventName, **fields: Any) -> None:
         self.record(layer, event, fields)

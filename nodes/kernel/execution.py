@@ -131,8 +131,8 @@ class Execution:
             stack.callback(scheduler.close)
             self._history = scheduler.history
             node.part(Debugger).watch(scheduler)
-            if self.logs_calls:
-                scheduler.history.calls_left = _VIRTUAL_CALLS if self._tracer else _REAL_CALLS
+            usual = _VIRTUAL_CALLS if self._tracer else _REAL_CALLS
+            scheduler.history.calls_left = node.env.log_limit("call", usual * self.logs_calls)
             if self._streams:
                 self._output = Output(scheduler.poller, *self._streams, self._printed)
                 stack.callback(self._output.close)

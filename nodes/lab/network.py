@@ -122,6 +122,7 @@ class Network:
     clock: Clock
     timed: TimedNetwork | None = None
     injector: NetworkInjector | None = None  # of the timed network
+    counted: frozenset[str] = frozenset()  # for each node's Env
 
     def __post_init__(self) -> None:
         self._places: dict[str, MemoryMedium] = {}
@@ -190,6 +191,7 @@ class Network:
         host, options = self.directory.by_name[name], self.options
         seed, codec = f"{options.seed}.{restarts}", CODECS[options.codec]
         env = Env(name, self.clock.now, seed, self._log, codec, self.clock.heap)
+        env.counted = self.counted
         timed = None
         if self.timed and options.network:
             settings = for_network(settings, options.network)

@@ -339,6 +339,7 @@ class LocalNode:
         counts = node.device.completions
         report.completions = {status.name: counts[status] for status in WcStatus if counts[status]}
         report.qps = node.device.qp_reports()
+        report.qp_counters = dict(sorted(node.device.qp_totals().items()))
         report.refusals = [*(self._process.refusals() if self._process else ()), *self._refusals]
         # Until a program has ended, whatever exists may be in use. A process cannot leak.
         if self._program_over.is_set() and not self._process:

@@ -61,6 +61,7 @@ class Device:
         adapter: AdapterSettings | None = None,
     ) -> None:
         self.env = env
+        self._logged_successes = env.log_limit("completion", LOGGED_SUCCESSES)
         self.mtu = mtu
         self.adapter = adapter or AdapterSettings()
         self.pds: set[ProtectionDomain] = set()
@@ -250,7 +251,7 @@ class Device:
 
     def count_completion(self, wc: WorkCompletion) -> None:
         self.completions[wc.status] += 1
-        if wc.status or self.completions[0] <= LOGGED_SUCCESSES:
+        if wc.status or self.completions[0] <= self._logged_successes:
             self.env.log(
                 "completion",
                 "completion",

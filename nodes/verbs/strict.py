@@ -44,7 +44,7 @@ class Strictness:
     def punish(self, rule: Rule, why: str, **fields: object) -> str:
         """Logs that a rule has made a difference. Returns `why`, with the rule named."""
         why = f"{why} (adapter.strict, rule {rule})"
-        if self._logged[rule] < _LOGGED:
+        if self._logged[rule] < self._env.log_limit("strict", _LOGGED):
             self._logged[rule] += 1
             self._env.log("adapter", "strict", rule=rule.value, why=why, **fields)
         return why

@@ -20,6 +20,7 @@ from nodes.lab.node_handle import RestartState
 from nodes.lab.processes.channel import Channel
 from nodes.lab.processes.stack_dump import answer_on
 from nodes.lab.results.recording import FileRecording
+from nodes.lab.scenario.expectations import counted_events
 from nodes.lab.scenario.model import build_scenario
 from nodes.link.directory import Directory, Host
 
@@ -56,6 +57,7 @@ async def _serve(channel: Channel) -> None:
             directory=directory,
             recording=recording,
         )
+        lab.network.counted = counted_events(scenario.expectations)
         lab.on_notice = partial(channel.send, "notice")
         spec = replace(scenario.nodes[order["node"]], terminal=order["node"] == order["terminal"])
         if spec.terminal:  # it shares the launcher's group, which `timeout` signals as a whole

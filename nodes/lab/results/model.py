@@ -62,15 +62,21 @@ class NodeReport(Struct, kw_only=True):
     restarts: int = 0
     counters: dict[str, int] = {}
     completions: dict[str, int] = {}
-    qps: list[dict[str, Any]] = []
+    qps: list[dict[str, Any]] = []  # only the first ones
+    qp_counters: dict[str, int] = {}  # summed over all its QPs
     leaks: list[str] = []
     faults: list[FaultCounts] = []
+
+    def all_counters(self) -> dict[str, int]:
+        """Where a port and its QPs count the same thing, the port's count stands."""
+        return self.qp_counters | {name: count for name, count in self.counters.items() if count}
 
     def absorb(self, earlier: "NodeReport") -> None:
         """Adds the counts of the node's previous life."""
         self.restarts = earlier.restarts + 1
         self.counters = dict(Counter(earlier.counters) + Counter(self.counters))
         self.completions = dict(Counter(earlier.completions) + Counter(self.completions))
+        self.qp_counters = dict(Counter(earlier.qp_counters) + Counter(self.qp_counters))
         self.qps, self.refusals = earlier.qps + self.qps, earlier.refusals + self.refusals
         if earlier.outcome == "failed" and not self.error:
             self.outcome, self.error = earlier.outcome, earlier.error

@@ -98,7 +98,7 @@ def _passed_by(reports: dict[str, NodeReport], scenario: Scenario) -> list[str]:
     hosts = sum(bool(report.counters.get("commands")) for report in reports.values())
     senders = [report.counters for report in reports.values()]
     if scenario.fabric.services:  # with which the ports talk by themselves
-        senders = [qp["counters"] for report in reports.values() for qp in report.qps]
+        senders = [report.qp_counters for report in reports.values()]
     if hosts < 2 or any(counters.get("tx_packets") for counters in senders):
         return []
     return [

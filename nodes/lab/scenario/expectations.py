@@ -250,16 +250,18 @@ def _status_of(event: str | None, status: Any) -> Any:
     return -parse_errno(status)
 
 
+def counted_events(expectations: list[Expectation]) -> frozenset[str]:
+    """Those that have to be counted in the log."""
+    return frozenset(e.event for e in expectations if e.event and count_in_reports(e, {}) is None)
+
+
 def count_in_reports(expectation: Expectation, reports: Mapping[str, Any]) -> int | None:
     """For what is not in the event log or the trace. The log leaves out most successes."""
     chosen = [report for name, report in reports.items() if expectation.node in (None, name)]
     if expectation.outcome:
         return sum(report.outcome == expectation.outcome for report in chosen)
     if name := expectation.counter:
-        return sum(
-            report.counters.get(name) or sum(qp["counters"].get(name, 0) for qp in report.qps)
-            for report in chosen
-        )
+        return sum(report.all_counters().get(name, 0) for report in chosen)
     plain = not (expectation.timed or expectation.where)
     if plain and expectation.event == "completion" and expectation.status == WcStatus.SUCCESS:
         return sum(report.completions.get(WcStatus.SUCCESS.name, 0) for report in chosen)

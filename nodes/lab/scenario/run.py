@@ -43,6 +43,7 @@ from nodes.lab.results.recording import (
 )
 from nodes.lab.results.trace import Trace
 from nodes.lab.results.verdict import judge
+from nodes.lab.scenario.expectations import counted_events
 from nodes.lab.scenario.loader import staying_in_place
 from nodes.lab.scenario.model import Scenario, load_scenario
 from nodes.lab.scenario.supervisor import Ending, Supervisor
@@ -168,6 +169,7 @@ def _perform(
             recording=recording,
             make_handle=make_handle,
         )
+        lab.network.counted = counted_events(scenario.expectations)
         supervisor = Supervisor(scenario, lab)
         interrupts.tell(supervisor.interrupt)
         return lab, supervisor

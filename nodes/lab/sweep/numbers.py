@@ -130,10 +130,8 @@ def _summaries(name: str, members: Collection[Mapping[str, float]]) -> Numbers:
 
 
 def _counters(result: Result) -> Counter[str]:
-    """Summed over the nodes. Where a port and its QPs count the same thing, the port's stands."""
+    """Summed over the nodes."""
     total: Counter[str] = Counter()
     for node in result.nodes.values():
-        total.update(node.counters)
-        for qp in node.qps:
-            total.update({k: n for k, n in qp["counters"].items() if k not in node.counters})
+        total.update(node.all_counters())
     return total

@@ -113,3 +113,18 @@ def test_each_problem_has_a_kind_and_a_node(document, expected):
     result = run(document).result
     assert [(problem.kind, problem.node) for problem in result.problem_details] == expected
     assert [problem.text for problem in result.problem_details] == result.problems
+
+
+@pytest.mark.parametrize("clock", ["virtual", pytest.param("processes", marks=pytest.mark.slow)])
+def test_an_expectation_sees_events_that_the_log_would_leave_out(clock):
+    reads = {"status": 0, "where": {"opcode": "RDMA_READ"}, "at_most": 199}
+    document = pings(client={"args": {"count": 200}}, expect=[reads])
+    result = run(document, clock).result
+    assert (result.expectations[0].found, result.ok) == (200, False)
+
+
+def test_a_counter_is_summed_over_qps_that_the_result_does_not_list(monkeypatch):
+    monkeypatch.setattr("nodes.verbs.device._REPORTED_QPS", 0)
+    result = run(pings("drop rc.write nth=1", expect=[{"counter": "timeouts", "count": 0}])).result
+    assert not result.nodes["server"].qps
+    assert (result.expectations[0].found, result.ok) == (1, False)
