@@ -178,9 +178,8 @@ class IbStack:
                 qp.counters["rx_cnps"] += 1
                 self._adapter.port.scheduler.congested(dqpn)
             timed = self._adapter.port.scheduler.rate is not None
-            if not timed or self._env.counters["rx_cnps"] <= self._env.log_limit(
-                "cnp", _LOGGED_CNPS
-            ):
+            limit = self._env.log_limit("cnp", _LOGGED_CNPS)
+            if not timed or self._env.counters["rx_cnps"] <= limit:
                 self._env.log("transport", "cnp", qp=dqpn, why="the peer reports congestion")
         elif dqpn == MULTICAST_QPN and packet.path.group:
             self._receive_multicast(packet, opcode, pkey)

@@ -21,6 +21,7 @@ from nodes.link.network.spec import NetworkSpec
 from nodes.verbs.strict import Rule
 from tests.public.surface import settings
 from tests.support.manual import code_in, names, rows
+from tests.support.tools import ROOT
 
 
 def keys(kind):
@@ -74,6 +75,14 @@ def test_a_network_has_the_listed_results():
         (entry,) = get_args(field.type)
         assert sorted(listed.pop(field.name)) == sorted([] if entry is str else keys(entry))
     assert not listed
+
+
+def test_the_findings_are_those_that_explain_makes():
+    source = "".join(path.read_text() for path in (ROOT / "wire/analysis").rglob("*.py"))
+    listed = names("Finding")
+    families = "|".join({name.partition("-")[0] for name in listed})
+    made = set(re.findall(rf'"((?:{families})-[a-z-]+|congestion)"', source))
+    assert made - set(get_args(events.EventName)) <= set(listed) <= made
 
 
 def test_the_flags_are_those_of_the_commands():
