@@ -91,13 +91,15 @@ class Qp(Object[QueuePair]):
     def _flush_receives(self) -> None:
         """A program drains a QP in error by posting one more receive, and no call tells of that.
 
-        The looks come to an end, so that a run can still stall.
+        Virtual time does see the call. There the looks come to an end, so that a run can stall.
         """
         if self.receives and self.engine.state is QpState.ERR:
             self.receives.flush()
             if self._pause < _LAST_LOOK:
                 self._next_look.start(self._pause)
                 self._pause *= 2
+            elif not self.services.scheduler.virtual:
+                self._next_look.start(_LAST_LOOK)
 
     def destroy(self) -> None:
         self._next_look.stop()

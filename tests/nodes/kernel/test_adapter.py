@@ -156,3 +156,8 @@ def test_a_handle_of_nothing_is_enoent_and_one_of_another_kind_einval():
 @pytest.mark.parametrize("clock", ["virtual", "processes"])
 def test_a_receive_that_is_posted_after_the_error_is_flushed(clock):
     assert printed(case("drain"), clock) == "1 7 5"
+
+
+def test_real_time_never_stops_looking_for_such_a_receive(monkeypatch):
+    monkeypatch.setattr("nodes.kernel.uverbs.qp_commands._LAST_LOOK", 100_000)  # the first is last
+    assert printed(case("drain") | {"time_limit": 20}, "udp") == "1 7 5"
