@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 import typer
 
@@ -143,6 +143,12 @@ def _spelling(name: str) -> str:
     return f"--{name.rstrip('_').replace('_', '-')}"
 
 
+def _choices(kind: Any) -> list[str]:
+    if get_origin(kind) is Literal:
+        return list(map(str, get_args(kind)))
+    return [choice for inner in get_args(kind) for choice in _choices(inner)]
+
+
 def program_help(program: Program) -> str:
     lines = [f"Usage: rdmalab node --address IP {program.name} [OPTIONS]", ""]
     lines += [inspect.getdoc(program.main) or inspect.getdoc(program.module) or "", "", "Options:"]
@@ -151,7 +157,9 @@ def program_help(program: Program) -> str:
         shown = ",".join(map(str, default)) if isinstance(default, list | tuple) else default
         unset = default is None or default is False or shown == ""
         note = "[required]" if default is REQUIRED else "" if unset else f"[default: {shown}]"
-        lines.append(f"  {usage:26} {' '.join(filter(None, (described(kind), note)))}")
+        text, choices = described(kind), _choices(kind)
+        listed = "" if all(choice in text for choice in choices) else f"({', '.join(choices)})"
+        lines.append(f"  {usage:26} {' '.join(filter(None, (text, listed, note)))}")
     return "\n".join(lines)
 
 

@@ -2,6 +2,7 @@
 
 It serves until it is stopped, or performs operations. Message or operation n uses the nth piece
 of `size` bytes, here and at the peer, and starts again at the first when a region runs out.
+The pattern is the bytes 1 to 251, repeated. An error completion ends it, as a server too.
 """
 
 import sys

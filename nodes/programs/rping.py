@@ -2,6 +2,7 @@
 
 For each ping the client advertises a source buffer, which the server READs, and then a sink,
 into which the server WRITEs the text back. The server answers each advertisement with a SEND.
+A server with a count disconnects 5 s after the last ping, if the client has not.
 """
 
 import math

@@ -1,6 +1,8 @@
 """Opens connections and SENDs a burst each way on each, as rdma-core's ucmatose does.
 
-The server sends first, the client returns what it got, and the server disconnects.
+The server sends first, the client returns what it got, and the server disconnects. Give both
+sides the same figures. rdma-core's server sends uninitialised memory, so against it the client
+checks only that the messages are alike and of the right length.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Finds a UD service by SIDR and has datagrams answered, as rdma-core's udaddy does.
 
 UD loses what the network loses. Where the original would hang, this client sends the unanswered
-datagrams again, and this server stays a moment to answer them.
+datagrams up to 8 times in all, and this server stays for four timeouts to answer them.
 """
 
 import math

@@ -13,6 +13,7 @@ from nodes.base.config import convert
 from nodes.cli.main import app
 from nodes.host.settings import Settings
 from nodes.lab.faults.actions import ACTIONS
+from nodes.lab.faults.rules import Verb
 from nodes.lab.results.model import NodeReport, ProblemKind, Result
 from nodes.lab.scenario.loader import bundled_programs
 from nodes.lab.scenario.schema import Document, NodeTable, Options
@@ -40,6 +41,7 @@ TABLES = {
     "Strict rule": [rule.value for rule in Rule],
     "Field of the result": keys(Result),
     "Field of a node": keys(NodeReport),
+    "Verbs that can fail": get_args(Verb),
     "Bundled program": list(bundled_programs()),
 }
 

@@ -1,6 +1,10 @@
 """DAPL's test suite: the server, and the transaction, performance, limit and quit tests.
 
-It speaks the stock dapltest's protocol, so either end may be Linux's.
+It speaks the stock dapltest's protocol, so either end may be Linux's, on a little-endian host.
+An operation is a send and receive (SR), an RDMA READ (RR) or an RDMA WRITE (RW), by default of
+4,096 bytes. A transaction needs an SR each way. With a stock peer, the stock order applies.
+On iWARP a WRITE's latency is the time until TCP has it. On RoCE and InfiniBand, Wireshark calls
+the control messages malformed, as it does the stock program's.
 """
 
 from typing import Annotated, Any, Literal, get_args

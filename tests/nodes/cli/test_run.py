@@ -151,6 +151,7 @@ def test_running_a_capture_points_to_explain(here, tmp_path, name):
 def test_a_programs_help_lists_its_options(here):
     status, out, _ = here("node", "rping", "--help")
     assert status == 0 and "--port VALUE" in out and "[default: 7174]" in out
+    assert "(send, send-imm, write," in here("node", "mixed-ops", "--help")[1]
 
 
 def test_a_seed_fixes_the_trace_in_fresh_interpreters(here, tmp_path):
