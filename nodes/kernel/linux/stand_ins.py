@@ -80,7 +80,7 @@ class StandIns:
     def __init__(self, cwd: Path | None) -> None:
         above, found, _ = f"{cwd}/".partition(f"/{ROOT}/")
         self._root = f"{above}/{ROOT}"
-        self.active = bool(found)
+        self.cwd, self.active = cwd, bool(found)
 
     def prepare(self, call: Call) -> None:
         """Raises OSError, with which the call must fail, if a file cannot be copied."""

@@ -14,7 +14,7 @@ from nodes.kernel.hosts.tree import SHARED_MEMORY, Tree
 from nodes.kernel.linux.syscalls import architecture, signed, syscall
 from nodes.verbs.memory import MemoryFault
 
-_AT_FDCWD, _AT_STATX_SYNC = -100, 0x6000
+AT_FDCWD, _AT_STATX_SYNC = -100, 0x6000
 _STAT_SIZES, _STATX_SIZE = {"x86_64": 144, "aarch64": 128}, 256
 _STATFS_SIZE = 120
 _CHARACTER_DEVICE = os.fsencode(os.devnull)  # lends our device files its type and numbers
@@ -76,7 +76,7 @@ class Files:
         if given is None:
             call.proceed()
             return
-        folder = signed(call.args[0]) if place else _AT_FDCWD
+        folder = signed(call.args[0]) if place else AT_FDCWD
         if given.startswith(b"/proc/") and (real := self._real_path(given)) != given:
             call.substitute(place, real + b"\0")
             return
@@ -99,10 +99,10 @@ class Files:
         paths = {}
         for place in CHANGES[call.name]:
             has_folder = call.name.endswith(("at", "at2"))
-            folder = signed(call.args[place - 1]) if has_folder else _AT_FDCWD
+            folder = signed(call.args[place - 1]) if has_folder else AT_FDCWD
             if given := _path_at(call, place):
                 paths[place] = (
-                    _absolute(call.tid, folder, given),
+                    absolute(call.tid, folder, given),
                     self._resolve(call.tid, folder, given),
                 )
         if len(paths) < len(CHANGES[call.name]) or not any(
@@ -116,7 +116,7 @@ class Files:
 
     def _resolve(self, tid: int, folder: int, path: bytes) -> bytes | None:
         """The absolute path, or None if Linux finds the right file without us."""
-        path = _absolute(tid, folder, path)
+        path = absolute(tid, folder, path)
         if self._is_under_root(path):
             path = path.removeprefix(self._tree.root)
         elif not self._passes_through_ours(path):
@@ -177,7 +177,7 @@ class Files:
         call.substitute(0, self._real(path) + b"\0")
 
     def _getcwd(self, call: Call) -> None:
-        real = _location(call.tid, _AT_FDCWD)
+        real = _location(call.tid, AT_FDCWD)
         if not self._is_under_root(real):
             call.proceed()
         elif len(path := real.removeprefix(self._tree.root) + b"\0") > call.args[1]:
@@ -209,18 +209,18 @@ class Files:
 
     def _stat(self, call: Call, path: bytes, result: int, *_: int) -> int:
         buffer = bytearray(_STAT_SIZES[architecture().name])
-        syscall("newfstatat", _AT_FDCWD, self._real(path), buffer, 0)
+        syscall("newfstatat", AT_FDCWD, self._real(path), buffer, 0)
         call.write(result, buffer)
         return 0
 
     def _statx(self, call: Call, path: bytes, flags: int, mask: int, result: int, *_: int) -> int:
         buffer = bytearray(_STATX_SIZE)
-        syscall("statx", _AT_FDCWD, self._real(path), flags & _AT_STATX_SYNC, mask, buffer)
+        syscall("statx", AT_FDCWD, self._real(path), flags & _AT_STATX_SYNC, mask, buffer)
         call.write(result, buffer)
         return 0
 
     def _access(self, call: Call, path: bytes, mode: int, *_: int) -> int:
-        return syscall("faccessat", _AT_FDCWD, self._real(path), mode)
+        return syscall("faccessat", AT_FDCWD, self._real(path), mode)
 
     def _readlink(self, call: Call, path: bytes, result: int, size: int, *_: int) -> int:
         if path in self._devices:
@@ -237,7 +237,7 @@ def _path_at(call: Call, place: int) -> bytes | None:
     return None
 
 
-def _absolute(tid: int, folder: int, path: bytes) -> bytes:
+def absolute(tid: int, folder: int, path: bytes) -> bytes:
     """Empty if the folder is none."""
     if path.startswith(b"/"):
         return path
@@ -255,6 +255,6 @@ def _normal(path: bytes) -> bytes:
 def _location(tid: int, folder: int) -> bytes:
     """Of a thread's open folder or its working one. Empty if there is none."""
     with suppress(OSError):
-        link = b"cwd" if folder == _AT_FDCWD else b"fd/%d" % folder
+        link = b"cwd" if folder == AT_FDCWD else b"fd/%d" % folder
         return os.readlink(b"/proc/%d/%s" % (tid, link))
     return b""

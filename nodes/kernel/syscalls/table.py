@@ -27,6 +27,7 @@ from nodes.kernel.tracer.calls import clocks, identity, verbs
 from nodes.kernel.tracer.calls.addresses import Addresses
 from nodes.kernel.tracer.calls.blocking import Blocking
 from nodes.kernel.tracer.calls.debuggers import UNTRACED, Debuggers
+from nodes.kernel.tracer.calls.temporaries import PLACES, Temporaries
 from nodes.kernel.tracer.calls.timers import Timers
 from nodes.kernel.tracer.scheduler import LabScheduler
 from nodes.kernel.tracer.tracee import RECEIVING
@@ -193,6 +194,9 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield from _rows("timerfd_create", timers.timerfd_create)
     yield from _rows("timerfd_settime timerfd_gettime", timers.timerfd)
 
+    temporaries = Temporaries(ids, kernel.stand_ins.cwd)
+    yield from _rows(PLACES, temporaries.in_paths)
+    yield from _rows("bind connect", temporaries.in_address)
     yield from _rows("bind", addresses.bind)
     yield from _rows("connect", addresses.connect)
     yield from _rows("sendto sendmsg sendmmsg", addresses.send)

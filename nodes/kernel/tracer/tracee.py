@@ -169,6 +169,15 @@ class TracedCall(Call):
             self.patch(address, data)
         self.proceed()
 
+    def redirect(self, arguments: dict[int, bytes]) -> None:
+        """As `substitute`, for a call that may wait or exec, so its registers stay changed."""
+        room = 0
+        for index, data in arguments.items():
+            room += len(data) + 16
+            self.args[index] = ptrace.below_stack(self.regs, room)
+            self.write(self.args[index], data)
+        self._load(self.number, self.args)
+
     def change(self, index: int, value: int) -> None:
         if value & _WORD != self.args[index]:
             self.args[index] = value & _WORD

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import struct
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from nodes.verbs.memory import MemoryFault
 
 FIRST_ID = 5_000_000
 """Above any that Linux gives out, so that a call may take either kind. It stands for us."""
+
 
 TAKES_ID: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("tgkill", "rt_tgsigqueueinfo", "setpgid", "kcmp"), (0, 1)),
@@ -46,6 +48,7 @@ class Identities:
     def __init__(self) -> None:
         self._shown = {os.getpid(): FIRST_ID}
         self._real = [os.getpid()]
+        self.tag = b"~" + secrets.token_hex(3).encode()  # see temporaries.py
         self._cores: dict[int, bytes] = {}  # by thread, if it has chosen its own
 
     def add(self, tid: int) -> None:
@@ -125,10 +128,9 @@ class Identities:
         Of libibverbs' providers only rxe is listed, since the others take a third of a short run.
         """
         folder = procfs.descriptor_target(call.tid, signed(call.args[0]))
-        if not (re.fullmatch(r"/proc/\d+/task", folder) or folder.endswith(_PROVIDERS)):
-            call.proceed()
-            return
-        call.change(2, call.args[2] * 3 // 4)  # which leaves room for the longer names
+        lists_ids = re.fullmatch(r"/proc/\d+/task", folder)
+        if lists_ids:
+            call.change(2, call.args[2] * 3 // 4)  # which leaves room for the longer names
         size, listing = call.run(), b""
         data = call.read(call.args[1], max(size, 0))
         start = _DIRENT.size + (call.name == "getdents64")  # the older call has the type last
@@ -136,8 +138,9 @@ class Identities:
             inode, position, length = _DIRENT.unpack_from(data)
             entry, data = data[:length], data[length:]
             name = entry[start:].partition(b"\0")[0]
-            name = b"%d" % self.shown(int(name)) if name.isdigit() else name
-            if name == b"rxe.driver" or not name.endswith(b".driver"):
+            name = b"%d" % self.shown(int(name)) if lists_ids and name.isdigit() else name
+            name = name.replace(self.tag, b"")
+            if name == b"rxe.driver" or not (folder.endswith(_PROVIDERS) and b".driver" in name):
                 length = (_DIRENT.size + len(name) + 9) & -8
                 head = _DIRENT.pack(inode, position, length) + entry[_DIRENT.size : start]
                 kind = b"\0" if call.name == "getdents64" else entry[-1:]

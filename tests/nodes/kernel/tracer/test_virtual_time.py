@@ -1,5 +1,7 @@
 """Unmodified programs on the lab's clock."""
 
+import sys
+
 import pytest
 
 from nodes.base.timers import MS, SECOND
@@ -122,3 +124,20 @@ def test_stock_dapltest_on_a_strict_iwarp_adapter_with_no_rtr(tmp_path, test, pa
     assert done.result.ok and ("Test Error" not in outputs(done)) == passes, outputs(done)
     assert ("Test completed successfully" in done.trace.output("client")) == passes
     assert bool(done.trace.events("mpa-startup-rule", "server")) != passes
+
+
+def test_a_name_made_of_a_process_id_meets_no_other_run(tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    (work := tmp_path / "work").mkdir()
+    script = f"""
+        set -Ce; echo kept >own.$$; cd {shared}
+        echo new >lock.$$; mkdir {shared}/folder.$$; mkfifo folder.$$/pipe
+        echo through >folder.$$/pipe & cat {shared}/folder.$$/pipe lock.*$$
+        printf '#!/bin/sh\\necho ran' >run.$$; chmod +x run.$$; mv run.$$ script.$$; ./script.$$
+        {sys.executable} -Sc "from socket import *; a, b = socket(AF_UNIX), socket(AF_UNIX)
+a.bind('socket.$$'); a.listen(); b.connect('{shared}/socket.$$')"
+    """
+    for _ in range(2):
+        done = succeeding(commands(node=["sh", "-c", script]), base=work)
+        assert done.trace.output("node").split() == ["through", "new", "ran"]
+        (work / "own.5000001").unlink()
