@@ -37,7 +37,8 @@ class Streak:
     """A thread's run of such calls."""
 
     def __init__(self, now: int) -> None:
-        self.since = self._clock_read = now
+        self.since = self.clock_read = now
+        self.last: Idle | None = None
         self.what = ""
         self.reads_clock = False
         self.tries: Counter[Hashable] = Counter()
@@ -48,13 +49,13 @@ class Streak:
     def hold(self, idle: Idle, now: int) -> int | None:
         """None is for good."""
         spun = now - self.since
-        self.what = idle.what or self.what
+        self.what, self.last = idle.what or self.what, idle
         if idle.reads_clock:
-            self.reads_clock, self._clock_read = True, now
+            self.reads_clock, self.clock_read = True, now
         self.tries[idle.key] += 1
         if self.tries[idle.key] <= _FREE_TRIES:
             return 0
-        if idle.what and now - self._clock_read > GIVE_UP:
+        if idle.what and now - self.clock_read > GIVE_UP:
             return None
         self.tries.clear()  # so that one call of each round is held
         self.tries[idle.key] = _FREE_TRIES
@@ -64,10 +65,10 @@ class Streak:
     def hold_for_polls(self, idle: Idle, now: int, made: int) -> int | None:
         """For a loop of nothing but polls, which makes many for each stop, and `made` this time."""
         spun = now - self.since
-        self.what = idle.what
+        self.what, self.last = idle.what, idle
         each = min(_QUICKEST_POLL + spun // _POLL_FRACTION, _SLOWEST_POLL)
         self.free_polls = min(spun + made * each, isqrt(spun * _ONLY_POLLS)) // each
-        return None if now - self._clock_read > GIVE_UP else made * each
+        return None if now - self.clock_read > GIVE_UP else made * each
 
 
 class Haste:

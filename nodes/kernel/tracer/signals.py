@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.stacks.endings import is_fatal
-from nodes.kernel.tracer.calls.clocks import READING, answer_rdtsc
+from nodes.kernel.tracer.calls.clocks import COUNTING, answer_rdtsc
 from nodes.kernel.tracer.tracee import TracedCall, TracedProcess, Tracee
 
 if TYPE_CHECKING:
@@ -98,8 +98,8 @@ class Signals:
             self.halted(thread, status)
             tracer.ready(thread, 0)
             return
-        if number == signal.SIGSEGV and answer_rdtsc(thread.scheduler, thread.tid):
-            thread.scheduler.hold(thread, READING)
+        if number == signal.SIGSEGV and answer_rdtsc(thread):
+            thread.scheduler.hold(thread, COUNTING)
             return
         regs, sent = ptrace.registers(thread.tid), ptrace.signal_of(thread.tid)
         if number == signal.SIGTRAP and sent.code in _STEP_CODES:

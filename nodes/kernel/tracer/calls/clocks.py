@@ -5,7 +5,6 @@ import re
 import struct
 from contextlib import suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from nodes.base.timers import MS, SECOND, US
 from nodes.base.units import format_duration
@@ -13,11 +12,8 @@ from nodes.kernel.call import Call
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.tracer.idling import Idle
-from nodes.kernel.tracer.tracee import Parked, TracedCall, TracedProcess
+from nodes.kernel.tracer.tracee import Parked, TracedCall, TracedProcess, Tracee
 from nodes.verbs.memory import MemoryFault
-
-if TYPE_CHECKING:
-    from nodes.kernel.tracer.scheduler import LabScheduler
 
 REALTIME, MONOTONIC = 0, 1
 WALL_CLOCKS, STEADY_CLOCKS = (REALTIME, 5, 8, 11), (MONOTONIC, 4, 6, 7, 9)
@@ -26,7 +22,7 @@ ABSOLUTE = 1
 PAIR = struct.Struct("qq")  # a timespec or a timeval
 _CPU_CLOCKS, _LONGEST_CPU_STEP, _TICKS = (2, 3), 10 * MS, 100
 _RDTSC, _RDTSCP, _FROM_KERNEL = b"\x0f\x31", b"\x0f\x01\xf9", 0x80
-READING = Idle("clock", reads_clock=True)
+READING, COUNTING = Idle("clock", reads_clock=True), Idle("cycles", reads_clock=True)
 _RUSAGE_SIZE = 144
 
 
@@ -143,15 +139,18 @@ def _cycles_in_a_microsecond() -> int:
     return round(float(named[1]) * 1000) if named else 2000
 
 
-def answer_rdtsc(scheduler: "LabScheduler", tid: int) -> bool:
+def answer_rdtsc(thread: Tracee) -> bool:
     """Reading the cycle counter is a fault, which we have asked for. False for any other fault."""
+    scheduler, tid, streak = thread.scheduler, thread.tid, thread.streak
     code, regs = b"", ptrace.registers(tid)
     if ptrace.signal_of(tid).code == _FROM_KERNEL:
         with suppress(MemoryFault):
             code = scheduler.copier.read(tid, regs.rip, len(_RDTSCP))
     if not code.startswith((_RDTSC, _RDTSCP)):
         return False
-    cycles = (scheduler.time(MONOTONIC) or 0) * _cycles_in_a_microsecond() // US
+    # A program finds the counter's rate by reading it after a clock, so no hold may show there.
+    now = streak.clock_read if streak and streak.last is READING else scheduler.tracer.now()
+    cycles = (UPTIME + now) * _cycles_in_a_microsecond() // US
     regs.rdx, regs.rax = divmod(cycles, 1 << 32)
     if code == _RDTSCP:
         regs.rcx = 0

@@ -9,6 +9,7 @@ from nodes.base.errors import InputError
 from nodes.lab.explore import explore
 from nodes.lab.scenario.model import build_scenario, load_scenario
 from tests.support.browser import page_data
+from tests.support.commands import stock
 from tests.support.networks import incast, port
 from tests.support.runs import passing, pings, rdmalab, run
 from tests.support.tools import tshark
@@ -145,3 +146,13 @@ def test_pause_frames_are_not_counted_as_rdma_packets(tmp_path):
 def test_what_follows_a_stall_is_logged_at_the_stall():
     done = passing(load_scenario("pfc-deadlock").document)
     assert done.trace.events()[-1]["time_ns"] == done.result.duration_ns + 1 < 10**9
+
+
+@pytest.mark.slow
+def test_perftest_measures_the_goodput_that_the_network_gave():
+    """It times itself by the cycle counter, whose rate it finds in a long loop over a clock."""
+    line = stock("ib_write_bw -x 0 -s 65536 -n 20 -F --output=bandwidth --report_gbits")
+    nodes = {"server": {"command": line}, "client": {"command": f"{line} {{server}}"}}
+    done = passing({"nodes": nodes, "network": {"rate": "25G"}})
+    (flow,) = done.result.network.flows
+    assert float(done.trace.output("client")) * 1e9 == pytest.approx(flow.goodput_bps, rel=0.005)
