@@ -190,6 +190,47 @@ static void odd_spins(void)
 		chance = chance * 69069 + 1;
 }
 
+static pthread_spinlock_t spin_lock;
+static pthread_mutex_t mutex;
+
+static void take(int kind, int on)
+{
+	if (kind == 0)
+		(on ? pthread_mutex_lock : pthread_mutex_unlock)(&mutex);
+	else if (kind == 1 && on)
+		while (pthread_spin_trylock(&spin_lock))
+			sched_yield();
+	else
+		(on ? pthread_spin_lock : pthread_spin_unlock)(&spin_lock);
+}
+
+/* It makes calls only while it holds the lock, or none at all. */
+static void *hog(void *kind)
+{
+	for (int done = 0; !done; take((long)kind, 0)) {
+		take((long)kind, 1);
+		if ((long)kind < 3)
+			seconds();
+		for (volatile int i = 0; i < 4; i++)
+			done = caught;
+	}
+	return NULL;
+}
+
+static void hogged_locks(void)
+{
+	pthread_t thread;
+	pthread_spin_init(&spin_lock, 0);
+	for (long kind = 0; kind < 4; kind++, caught = 0) {
+		pthread_create(&thread, NULL, hog, (void *)kind);
+		usleep(100);
+		take(kind, 1);
+		caught = 1;
+		take(kind, 0);
+		pthread_join(thread, NULL);
+	}
+}
+
 static void *become_true(void *unused)
 {
 	execlp("true", "true", NULL);
@@ -212,5 +253,6 @@ int main(int argc, char **argv)
 #define CASE(name) if (!strcmp(argv[1], #name)) return name(), 0
 	CASE(timeouts); CASE(masks); CASE(stops); CASE(storm); CASE(locks); CASE(exec_from_a_thread);
 	CASE(late_timers); CASE(identities); CASE(orphans); CASE(backlog); CASE(odd_spins);
+	CASE(hogged_locks);
 	return 2;
 }

@@ -12,6 +12,7 @@ from nodes.base.timers import MS, NEVER, SECOND, US
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.syscalls import call_name
 from nodes.kernel.tracer import spinning
+from nodes.kernel.tracer.fairness import STEP_TIME
 from nodes.kernel.tracer.idling import GIVE_UP
 from nodes.kernel.tracer.spinning import Loop
 from nodes.kernel.tracer.tracee import Parked, TracedCall, Tracee
@@ -32,6 +33,9 @@ _COUNT = struct.Struct("q")
 def run(thread: Tracee) -> int | None:
     """Gives the status of its stop, or None if it has been set aside."""
     streak, copier = thread.streak, thread.scheduler.copier
+    may_step = (streak or thread.loop) and len(thread.process.threads) > 1 and not thread.signal
+    if may_step and (waiters := thread.process.fairness.look_after_step(thread)):
+        return _step(thread, waiters)
     counter = streak.context + FREE_POLLS if streak and streak.free_polls else 0
     if streak and counter:
         copier.write(thread.tid, counter, _COUNT.pack(streak.free_polls))
@@ -52,6 +56,20 @@ def run(thread: Tracee) -> int | None:
     if status is not None:
         thread.loop, thread.computed = None, 0
     return status
+
+
+def _step(thread: Tracee, waiters: list[Tracee]) -> int | None:
+    if thread.streak:
+        thread.streak.free_polls = 0
+    try:
+        spinning.step(thread)
+    except spinning.Stopped as stopped:
+        thread.loop = None
+        return stopped.status
+    for waiter in waiters:
+        thread.scheduler.tracer.ready(waiter, 1)
+    thread.scheduler.tracer.ready(thread, STEP_TIME)
+    return None
 
 
 def _run(thread: Tracee, counter: int) -> int | None:

@@ -103,11 +103,14 @@ class LabScheduler(Scheduler):
             self.unpark(thread)
             thread.streak, thread.progressed, thread.unpaid = None, True, 0
             thread.found_ready = None
-            self.tracer.ready(thread, _LEAST_WAKING + self.chance.getrandbits(_WAKING_BITS))
+            self.tracer.ready(thread, self.waking())
         else:
             self.hold(thread, idle)
         if self.races.on_return and (call := thread.call):
             self.may_preempt(thread, call.name, idle is not None, call.regs.rsp)
+
+    def waking(self) -> int:
+        return _LEAST_WAKING + self.chance.getrandbits(_WAKING_BITS)
 
     def may_preempt(self, thread: Tracee, name: str, empty: bool, place: int) -> bool:
         if order := preemption.chance(thread, name, empty, place):
@@ -135,6 +138,8 @@ class LabScheduler(Scheduler):
             if thread.process.haste:
                 cost *= thread.process.haste.factor()
             thread.streak, thread.progressed, thread.found_ready = None, True, None
+            if thread.has_woken:  # or it would always take a mutex again before its waiter could
+                cost, thread.has_woken = max(cost, self.waking()), False
             thread.process.cpu += cost
             self.tracer.ready(thread, cost)
             return

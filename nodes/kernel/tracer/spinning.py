@@ -42,7 +42,7 @@ def _state(thread: Tracee) -> tuple[int, bytes]:
     return regs.rip, bytes(regs) + floating.raw + stack
 
 
-def _step(thread: Tracee) -> None:
+def step(thread: Tracee) -> None:
     ptrace.request(ptrace.SINGLESTEP, thread.tid)
     # On a busy machine one step may outlast a tick.
     while (status := ptrace.wait(thread.tid)) is None and procfs.state(thread.tid) != b"S":
@@ -60,18 +60,18 @@ def follow(thread: Tracee, most: int) -> Loop | None:
     """Steps a stopped thread through at most `most` instructions. Raises Stopped."""
     path: list[tuple[int, bytes]] = []
     seen: dict[bytes, int] = {}
-    _step(thread)  # just after a call, the first step stops before any instruction
+    step(thread)  # just after a call, the first step stops before any instruction
     for _ in range(most):
         place, state = _state(thread)
         if state in seen:
             cycle = path[seen[state] :]
             # Where it was interrupted is chance, so it is always left at the same place.
             for _ in range(cycle.index(first := min(cycle))):
-                _step(thread)
+                step(thread)
             return Loop(True, frozenset(at for at, _ in cycle), first[1], len(cycle))
         seen[state] = len(path)
         path.append((place, state))
-        _step(thread)
+        step(thread)
     return _counting(path)
 
 

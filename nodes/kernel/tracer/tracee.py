@@ -17,6 +17,7 @@ from nodes.kernel.linux.ptrace import Gone, Registers
 from nodes.kernel.linux.syscalls import architecture
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.scheduler import Wait
+from nodes.kernel.tracer.fairness import Fairness
 from nodes.kernel.tracer.idling import Haste, Idle, Streak
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class TracedProcess(Process):
         self.cpu = self.cpu_step = 0  # the lab time that its calls have taken, and its last step
         self.spin_loops: frozenset[int] = frozenset()  # the code of loops that proved to be waits
         self.haste: Haste | None = None
+        self.fairness = Fairness()
         self.zombies: list[int] = []
         self.stopping = False  # by SIGSTOP
         self.orphan_signal = 0  # that it has asked for at its parent's death
@@ -92,6 +94,7 @@ class Tracee(Thread):
         self.halted = False  # by SIGSTOP, or by the tracer that a sanitizer starts
         self.overdue = False  # its turn came while it was halted
         self.progressed = True  # its last call did something, so it may now change memory
+        self.has_woken = False  # another thread, with its last call
         self.unpaid = 0  # calls that it has been let through at no cost
         self.free_calls = 0  # in a row, of rows that are free
         self.calls = 0

@@ -26,7 +26,7 @@ def deaths(document, clock):
     "name",
     [
         *("timeouts", "masks", "stops", "storm", "locks", "exec_from_a_thread"),
-        *("late_timers", "identities", "orphans", "backlog"),
+        *("late_timers", "identities", "orphans", "backlog", "hogged_locks"),
         pytest.param("odd_spins", marks=pytest.mark.slow),
     ],
 )

@@ -126,6 +126,7 @@ class Futexes:
     def _wake(self, call: TracedCall, address: int, most: int, bits: int = _ALL) -> int:
         for waiter in (woken := self._waiters(call, address, most, bits)):
             _answer(waiter)
+            call.thread.has_woken = True
         return len(woken)
 
     def _requeue(self, call: TracedCall, expected: int | None) -> None:
