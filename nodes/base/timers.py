@@ -98,6 +98,7 @@ class TimerHeap:
 
         It refuses if anything else must happen first, and then the callback starts a timer.
         """
+        self.ends_burst = False  # a callback sets it, so that trio has a turn before the next
         self.fired = 0
         self._entries: list[_Entry] = []
         self._order = count()

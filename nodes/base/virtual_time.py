@@ -97,6 +97,9 @@ class VirtualTime:
                 if self._ahead:
                     self._ahead = False
                     self.move_to(now := self._time)
+                if heap.ends_burst:
+                    heap.ends_burst = False
+                    break
         finally:
             self.firing = False
         return True

@@ -6,7 +6,9 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/sendfile.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -162,6 +164,10 @@ static void orphans(void)
 		wait(NULL);
 	}
 	MUST(close(ends[1]) == 0 && read(ends[0], &word, 1) == 0);
+	MUST(prctl(PR_SET_CHILD_SUBREAPER, 1) == 0);
+	if (fork() == 0)
+		_exit(fork() ? 0 : usleep(10000));
+	MUST(wait(NULL) > 0 && wait(NULL) > 0);
 }
 
 static void backlog(void)
@@ -176,6 +182,32 @@ static void backlog(void)
 	usleep(50000);
 	for (int i = 0; i < 3; i++)
 		MUST(read(accept(listener, NULL, NULL), &word, 1) == 1);
+}
+
+static void local_backlog(void)
+{
+	struct sockaddr_storage at = { AF_UNIX };
+	socklen_t size = sizeof(at);
+	int listener = socket(AF_UNIX, SOCK_STREAM, 0);
+	MUST(bind(listener, (void *)&at, sizeof(at.ss_family)) == 0 && listen(listener, 0) == 0);
+	getsockname(listener, (void *)&at, &size);
+	for (int i = 0, child = fork(); i < 3; i++)
+		if (child)
+			MUST(usleep(10000) == 0 && accept(listener, NULL, NULL) >= 0);
+		else
+			MUST(connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&at, size) == 0);
+}
+
+static void whole_files(void)
+{
+	static char piece[1 << 16];
+	int pair[2], file = memfd_create("file", 0), size = 1 << 20;
+	MUST(ftruncate(file, size) == 0 && socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+	if (fork() == 0 && !close(pair[0]) && !usleep(10000))
+		while (read(pair[1], piece, sizeof(piece)) > 0)
+			continue;
+	else
+		MUST(sendfile(pair[0], file, NULL, 2 * size) == size);
 }
 
 /* Neither loop ever comes back to a state that it had. */
@@ -253,6 +285,6 @@ int main(int argc, char **argv)
 #define CASE(name) if (!strcmp(argv[1], #name)) return name(), 0
 	CASE(timeouts); CASE(masks); CASE(stops); CASE(storm); CASE(locks); CASE(exec_from_a_thread);
 	CASE(late_timers); CASE(identities); CASE(orphans); CASE(backlog); CASE(odd_spins);
-	CASE(hogged_locks);
+	CASE(hogged_locks); CASE(whole_files); CASE(local_backlog);
 	return 2;
 }

@@ -33,7 +33,7 @@ fchownat=260/54 futimesat=261 newfstatat=262/79 unlinkat=263/35 renameat=264/38 
 symlinkat=266/36 readlinkat=267/78 fchmodat=268/53 faccessat=269/48 pselect6=270/72 ppoll=271/73
 get_robust_list=274/100 move_pages=279/239 utimensat=280/88 epoll_pwait=281/22
 execve=59/221 eventfd2=290/19 set_robust_list=273/99 shutdown=48/210 mmap=9/222
-close_range=436/436 getdents=78 timer_getoverrun=225/109 clock_getres=229/114
+close_range=436/436 getdents=78 sendfile=40/71 timer_getoverrun=225/109 clock_getres=229/114
 timerfd_create=283/85
 timerfd_settime=286/86 timerfd_gettime=287/87 accept4=288/242 inotify_init1=294/26
 rt_tgsigqueueinfo=297/240 perf_event_open=298/241 recvmmsg=299/243 prlimit64=302/261

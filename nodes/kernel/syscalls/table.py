@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from nodes.kernel.kernel import Kernel
 
 _NETLINK_RDMA, _F_SETOWN, _PR_SET_PTRACER, _PR_SET_DUMPABLE = 20, 8, 0x59616D61, 4
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _COMMAND_SIZED = Within(2, 12, 512), Within(2, 0, 0, 3)
 _NOT_THE_HANDOVER = Within(2, 0, 0, UNTRAPPED_SEND)
 _ONLY_IF = {
@@ -207,8 +207,10 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     signalling = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal"
     yield from _rows(signalling, tracer.signals.send)
     yield from _rows("prctl", tracer.signals.ask_for_orphan_signal, _is(0, _PR_SET_PDEATHSIG))
+    yield from _rows("prctl", tracer.lifecycle.adopt, _is(0, _PR_SET_CHILD_SUBREAPER))
     yield from _rows("read readv recvfrom recvmsg recvmmsg accept accept4", blocking.read)
     yield from _rows("write writev sendto sendmsg sendmmsg connect", blocking.write)
+    yield from _rows("sendfile", blocking.sendfile)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         timeout = _is(1, socket.SOL_SOCKET), _is(2, option)
         yield from _rows("setsockopt", blocking.set_timeout, *timeout)

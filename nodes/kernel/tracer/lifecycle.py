@@ -14,7 +14,7 @@ from nodes.base.timers import US
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.ptrace import Gone
 from nodes.kernel.linux.syscalls import architecture
-from nodes.kernel.tracer.tracee import TracedProcess, Tracee
+from nodes.kernel.tracer.tracee import TracedCall, TracedProcess, Tracee
 
 if TYPE_CHECKING:
     from nodes.kernel.tracer.tracer import Tracer
@@ -68,6 +68,11 @@ class Lifecycle:
             ptrace.set_registers(thread.tid, regs)
             thread.scheduler.hold(thread, None)
             thread.scheduler.may_preempt(thread, "clone", False, regs.rsp)
+
+    def adopt(self, call: TracedCall) -> None:
+        """PR_SET_CHILD_SUBREAPER"""
+        call.thread.process.adopts = True
+        call.proceed()
 
     def _left_parent(self, process: TracedProcess) -> None:
         if process.on_leaving:
@@ -167,6 +172,9 @@ class Lifecycle:
         if process.parent and process.parent.alive:
             process.parent.zombies.append(process.pid)
             tracer.signals.sent(process.parent)
+        if process.zombies or not (process.parent and process.parent.alive):
+            for above in filter(lambda other: other.adopts, scheduler.traced()):
+                tracer.signals.sent(above)
         for child in scheduler.traced():
             if child.parent is process and child.orphan_signal:
                 tracer.signals.sent(child, child.orphan_signal)

@@ -44,6 +44,7 @@ class TracedProcess(Process):
         self.fairness = Fairness()
         self.zombies: list[int] = []
         self.stopping = False  # by SIGSTOP
+        self.adopts = False  # the orphans among its descendants
         self.orphan_signal = 0  # that it has asked for at its parent's death
         self._has_device = False
         self.is_launcher = False
@@ -207,6 +208,10 @@ class TracedCall(Call):
         """As `run`, for another call in the place of this one."""
         self._load(architecture().numbers[name], list(args))
         return self._run(may_block)
+
+    def make_restartable(self) -> None:
+        """After a run without `may_block`, takes the thread to where one with it would stop."""
+        self._run(may_block=True)
 
     def _load(self, number: int, args: list[int]) -> None:
         regs = Registers.from_buffer_copy(self.regs)

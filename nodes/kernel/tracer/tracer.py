@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from nodes.base.progress import is_stopping
 from nodes.base.timers import MS, Callback, Timer, Timers
 from nodes.base.waiting import ignored_wait, outside_wait
 from nodes.kernel.linux import ptrace
@@ -139,7 +140,8 @@ class Tracer:
             if (delay := thread.delay) is None or not thread.process.alive:
                 return
             calls += 1
-            if delay and (calls >= _BURST or not advance(self.now() + delay)):
+            self.heap.ends_burst = stopping = is_stopping()  # it may compute long between calls
+            if stopping or (delay and (calls >= _BURST or not advance(self.now() + delay))):
                 thread.timer.start(delay)
                 return
             idlers.pop(thread, None)

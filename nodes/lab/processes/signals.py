@@ -8,6 +8,8 @@ from types import FrameType
 
 import trio
 
+from nodes.base.progress import note_stopping
+
 _ECHO = 0.05  # seconds; `timeout` signals a command and then its group, which is one request
 
 
@@ -34,6 +36,7 @@ class Interrupts:
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             numbers.append(signal.SIGHUP)  # unless nohup has asked us to stay
         with ExitStack() as restore:
+            restore.callback(note_stopping, False)
             for number in numbers:
                 handler = self._on_signal if ctrl_c or number != signal.SIGINT else signal.SIG_IGN
                 restore.callback(signal.signal, number, signal.signal(number, handler))
@@ -50,6 +53,7 @@ class Interrupts:
         heard = signal.Signals(number)
         if not self.first:
             self.first, self._heard_at = heard, time.monotonic()
+            note_stopping(True)
             with suppress(trio.RunFinishedError):
                 self._tell(self.why)
         elif heard in (signal.SIGINT, signal.SIGTERM):  # a closing terminal may hang up twice

@@ -64,6 +64,16 @@ def test_no_child_outlives_a_launcher_that_is_killed(tmp_path, number):
 
 
 @slow
+def test_a_signal_ends_a_virtual_run_whose_command_only_computes(tmp_path):
+    script = "echo up; i=1; while :; do i=$((i * 5 % 1000003)); done"
+    words = "exec", "--virtual", "--", "sh", "-c", script
+    with started(*words, cwd=tmp_path) as launcher:
+        assert launcher.stdout.readline() == "up\n"
+        launcher.terminate()
+        assert "\n  interrupted by SIGTERM" in launcher.communicate(timeout=60)[1]
+
+
+@slow
 def test_ctrl_c_at_the_terminal_is_the_commands_to_handle(tmp_path):
     script = (
         "trap 'sleep 0.2; echo tidied; exit 5' INT; test -t 0 && echo up; while :; do sleep 1; done"

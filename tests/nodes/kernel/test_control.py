@@ -26,7 +26,8 @@ def deaths(document, clock):
     "name",
     [
         *("timeouts", "masks", "stops", "storm", "locks", "exec_from_a_thread"),
-        *("late_timers", "identities", "orphans", "backlog", "hogged_locks"),
+        *("late_timers", "identities", "orphans", "backlog", "hogged_locks", "whole_files"),
+        "local_backlog",
         pytest.param("odd_spins", marks=pytest.mark.slow),
     ],
 )

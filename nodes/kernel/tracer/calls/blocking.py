@@ -117,17 +117,23 @@ class _Whole(_Attempt):
 
     def _make(self) -> int:
         call = self.call
-        result = self._rest() if self._done else call.run(may_block=True)
+        result = self._some()
         if result <= 0:
             blocked = result in (-errno.EINTR, -ptrace.RESTART)
             return result if blocked or not self._done else self._done
         self._done = self.on_timeout = self._done + result
-        if self._done == sum(length for _, length in pieces(call)) or not self._blocks():
+        if self._done == self._length() or not self._blocks():
             return self._done
         if call.thread.wait:
             call.thread.scheduler.tracer.hopeful[call.thread.wait] = None
         call.thread.scheduler.notify_runnable()
         return -ptrace.RESTART
+
+    def _some(self) -> int:
+        return self._rest() if self._done else self.call.run(may_block=True)
+
+    def _length(self) -> int:
+        return sum(length for _, length in pieces(self.call))
 
     def _flags(self) -> int:
         return self.call.args[at] if (at := _FLAGS_AT.get(self.call.name)) else 0
@@ -151,6 +157,25 @@ class _Whole(_Attempt):
         wait.on_signal = lambda: self.call.leave(self._done) if self._done else None
         self.call.thread.scheduler.tracer.hopeful[wait] = None
         return wait
+
+
+class _FromFile(_Whole):
+    """sendfile would send nothing with our interrupt pending, so its socket must not block."""
+
+    def _length(self) -> int:
+        return self.call.args[3]
+
+    def _some(self) -> int:
+        call, blocks = self.call, self._blocks()
+        out = call.thread.process.borrow(signed(call.args[0]))
+        try:
+            os.set_blocking(out, False)
+            result = call.run_other("sendfile", *call.args[:3], self._length() - self._done)
+        finally:
+            os.set_blocking(out, blocks)
+            os.close(out)
+        call.make_restartable()
+        return -ptrace.RESTART if blocks and result == -errno.EAGAIN else result
 
 
 class _ToTerminal(_Whole):
@@ -233,6 +258,19 @@ class Blocking:
             for command in self._scheduler.tracer.commands:
                 command.stir()
 
+    def sendfile(self, call: TracedCall) -> None:
+        file = procfs.descriptor(call.tid, number := signed(call.args[0]))
+        try:
+            os.close(self._scheduler.processes.borrow(call.tid, number))
+        except OSError:
+            file = None
+        if file and stat.S_ISSOCK(file.st_mode):
+            timeout = self._timeouts.get((file.st_ino, select.POLLOUT)) or None
+            watch = [(number, select.POLLOUT)].copy
+            _FromFile(call, "room, in sendfile (socket)", watch, timeout, -errno.EAGAIN).begin()
+        else:
+            call.proceed()
+
     def _transfer(self, call: TracedCall, file: os.stat_result, event: int, whole: bool) -> None:
         kind = "pipe" if stat.S_ISFIFO(file.st_mode) else "socket"
         kind = kind if stat.S_ISFIFO(file.st_mode) or stat.S_ISSOCK(file.st_mode) else "descriptor"
@@ -241,7 +279,9 @@ class Blocking:
         timeout = self._timeouts.get((file.st_ino, event)) or None
         expired = -errno.EINPROGRESS if call.name == "connect" else -errno.EAGAIN
         watch = [(signed(call.args[0]), event)].copy
-        (_Whole if whole else _Attempt)(call, what, watch, timeout, expired).begin()
+        # Nothing shows that a Unix socket's listener has room again.
+        awaited = (lambda: None) if call.name == "connect" else watch
+        (_Whole if whole else _Attempt)(call, what, awaited, timeout, expired).begin()
 
     def set_timeout(self, call: TracedCall) -> None:
         """SO_RCVTIMEO and SO_SNDTIMEO"""
