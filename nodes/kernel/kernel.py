@@ -44,6 +44,7 @@ class Kernel:
         self.descriptors = Descriptors(scheduler)
         self.waits = Waits(self.descriptors)
         scheduler.endings.others = self.waits.beside
+        scheduler.endings.before_watchdog = self.waits.check
         self.cleanups = ExitStack()
         """For when every process is dead. What they left open is torn down, as a kernel would."""
         self.cleanups.enter_context(self.identity.tree.kept())

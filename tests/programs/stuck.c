@@ -301,6 +301,37 @@ static void worker(void)
 	start(failing_job, NULL);
 }
 
+static void watched(void)
+{
+	alarm(10);
+	undrained();
+}
+
+static void *tick(void *unused)
+{
+	for (;;)
+		sleep(60);
+	return unused;
+}
+
+static void ticking(void)
+{
+	struct ibv_cq *cq = new_cq();
+	start(tick, NULL);
+	flush(new_qp(cq), 1);
+	MUST(!ibv_req_notify_cq(cq, 0));
+	take_event(1);
+}
+
+static void timing_out(void)
+{
+	struct ibv_cq *cq = new_cq();
+	flush(new_qp(cq), 1);
+	MUST(!ibv_req_notify_cq(cq, 0));
+	while (!poll(&(struct pollfd){ channel->fd, POLLIN }, 1, 60 * 1000))
+		continue;
+}
+
 static void deserted(void)
 {
 	if (fork() == 0)
@@ -319,5 +350,6 @@ int main(int argc, char **argv)
 	CASE(patient); CASE(unarmed); CASE(solicited); CASE(lazy); CASE(helped); CASE(idle);
 	CASE(unacked_cq); CASE(acked_late); CASE(unacked_async); CASE(unacked_cm); CASE(leaks);
 	CASE(flushes); CASE(overflows); CASE(worker); CASE(recurses); CASE(deserted);
+	CASE(watched); CASE(ticking); CASE(timing_out);
 	return 9;
 }

@@ -210,6 +210,14 @@ static void whole_files(void)
 		MUST(sendfile(pair[0], file, NULL, 2 * size) == size);
 }
 
+static void counted_spin(void)
+{
+	long spins = 0;
+	ualarm(100, 0);
+	while (!caught)
+		MUST(++spins < 500000000);
+}
+
 /* Neither loop ever comes back to a state that it had. */
 static void odd_spins(void)
 {
@@ -285,6 +293,6 @@ int main(int argc, char **argv)
 #define CASE(name) if (!strcmp(argv[1], #name)) return name(), 0
 	CASE(timeouts); CASE(masks); CASE(stops); CASE(storm); CASE(locks); CASE(exec_from_a_thread);
 	CASE(late_timers); CASE(identities); CASE(orphans); CASE(backlog); CASE(odd_spins);
-	CASE(hogged_locks); CASE(whole_files); CASE(local_backlog);
+	CASE(hogged_locks); CASE(whole_files); CASE(local_backlog); CASE(counted_spin);
 	return 2;
 }

@@ -50,6 +50,8 @@ class Endings:
         self._latest: deque[Ending] = deque(maxlen=_KEPT)
         self.others: Callable[[Thread], list[tuple[Origin, str]]] = lambda thread: []
         """Tells of the other threads of its process, in virtual time, where they stand still."""
+        self.before_watchdog: Callable[[], None] = lambda: None
+        """In virtual time, when an alarm that nobody catches is about to end a process."""
 
     def exit(self, call: Call) -> None:
         thread = self._scheduler.processes.thread(call.tid)

@@ -8,12 +8,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nodes.base.stacks import Stack, folded
+from nodes.base.timers import SECOND
 from nodes.kernel.descriptors import Descriptors
 from nodes.kernel.linux import procfs
 from nodes.kernel.linux.syscalls import call_name, signed
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.stacks.history import Destroy
 from nodes.kernel.stacks.origins import Origin
+from nodes.kernel.tracer.tracee import Tracee
 from nodes.kernel.ucma.file import UcmaFile
 from nodes.kernel.uverbs.context import Context
 from nodes.kernel.uverbs.cq_commands import Cq
@@ -26,6 +28,7 @@ _POLLFD = struct.Struct("ih2x")
 _MEMBER = re.compile(rb"^tfd: +(\d+) events: +(\w+)", re.MULTILINE)
 _TIMEOUT_AT = {"futex": 3, "ppoll": 2, "select": 4, "pselect6": 4, "epoll_pwait2": 3}
 _MILLISECONDS_AT = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
+_LEAST_NEGLECT, _LONG_RUN = 10 * SECOND, 600 * SECOND
 _MOST_DESCRIPTORS, _MOST_NAMED, _LARGEST_OBJECT = 1 << 16, 4, 1024
 
 
@@ -34,7 +37,7 @@ class Standing(NamedTuple):
     what: str  # as in "waits for a signal"
     origin: Origin
     endless: bool = False  # only another thread or an RDMA event can end its wait
-    cqs: tuple[Cq, ...] = ()  # whose events it waits for, with no timeout
+    cqs: tuple[Cq, ...] = ()  # whose events it waits for, with no timeout that would help
     destroy: Destroy | None = None  # in which it waits
 
 
@@ -94,7 +97,14 @@ class Waits:
             how = "" if name == "read" else f" in {name}"
             standing = standing._replace(what=f"waits{how} for {', or for '.join(wanted)}")
         endless = not timed and bool(inodes) and all(names)
-        return standing._replace(endless=endless, cqs=() if timed or name == "write" else (*cqs,))
+        cqs = [cq for cq in cqs if name != "write" and (not timed or self._neglects(thread, cq))]
+        return standing._replace(endless=endless, cqs=(*cqs,))
+
+    def _neglects(self, thread: Thread, cq: Cq) -> bool:
+        """For most of the run, its timeouts have only led to another wait, and never to a poll."""
+        if not isinstance(thread, Tracee) or not thread.wait:
+            return False
+        return thread.wait.since > max(2 * max(cq.touched, cq.polled_at), _LEAST_NEGLECT)
 
     def _name(self, inode: int) -> str:
         if isinstance(self._descriptors.devices.get(inode), UcmaFile):
@@ -152,7 +162,8 @@ class Waits:
                 self._check_destroy(one, one.destroy, unaided)
             for cq in one.cqs:
                 # Another thread may be the one that polls it, and may yet do so.
-                if unaided or (cq.polled and cq.polled.thread == one.thread.number):
+                user = cq.polled or (cq.armed if self._scheduler.env.now() > _LONG_RUN else None)
+                if unaided or (user and user.thread == one.thread.number):
                     self._check_cq(one, cq)
 
     def _check_cq(self, waiter: Standing, cq: Cq) -> None:

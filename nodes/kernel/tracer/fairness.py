@@ -1,7 +1,7 @@
 """Lets a waiting thread take a spin lock that another takes and releases in a loop.
 
-A thread stops only at its calls, or at one place in its spin. If it holds the lock there, the others
-would never find that free. So it is stepped through its loop, and they look after each instruction.
+A thread stops only at its calls, or at one place in its spin. If it holds the lock there, others
+would never find that free. So it is stepped through its loop, and they look after each step.
 """
 
 from __future__ import annotations

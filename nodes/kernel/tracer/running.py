@@ -25,6 +25,7 @@ _STEP_COST, _LATEST_FIRST_LOOK = 50 * US, 100 * MS  # so that looking costs less
 _FIRST_HOLD, _CREEP = 16 * US, MS
 # In CPU time: how long a thread may count, or compute, before the others get a turn.
 _COUNTING, _PAUSING, _COMPUTING, _LAST_CHANCE = SECOND, 200 * MS, 2 * SECOND, 250 * MS
+_BOUNDED = 12 * MS  # soon, or the count would run out before anything could end the wait
 _AGAIN = 100 * MS  # once it has had one of those
 _RESTARTS = range(-ptrace.RESTART_BLOCK, -ptrace.RESTART + 1)
 _COUNT = struct.Struct("q")
@@ -209,6 +210,8 @@ class _Watch:
         return False
 
     def _patience(self, loop: Loop | None) -> int:
+        if loop and spinning.is_bounded_wait(self._thread, loop):
+            return _BOUNDED
         if self._thread.computed or self._thread.loop:
             return _AGAIN
         if loop and spinning.pauses(self._thread, loop):

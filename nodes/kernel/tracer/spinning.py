@@ -5,6 +5,7 @@ spins. One that computes does neither.
 """
 
 import ctypes
+import re
 import struct
 from contextlib import suppress
 from typing import NamedTuple
@@ -16,6 +17,10 @@ from nodes.verbs.memory import MemoryFault
 
 _STACK = 512  # bytes around the stack pointer, where unoptimised code keeps its counters
 _FLOATING, _PAUSE = 512, b"\xf3\x90"
+_BRANCH = re.compile(rb"[\x70-\x7f]|\x0f[\x80-\x8f]")  # a conditional one
+# An instruction's prefixes and opcode, and then its ModRM and SIB bytes. Not a jump or a nop.
+_OPERAND = re.compile(rb"(?s)[\x66\xf2\xf3\x40-\x4f]*+(?![\xe9\xeb]|\x0f\x1f)\x0f?+.(..)")
+_LEAST_POINTER = 1 << 40
 _MOST_COUNTERS, _LARGEST_STEP, _ROUNDS = 3, 16, 3
 
 
@@ -24,6 +29,7 @@ class Loop(NamedTuple):
     places: frozenset[int]  # the addresses of its instructions
     state: bytes  # in which the thread has been left
     length: int  # in instructions
+    walks: bool = False  # through memory, by a pointer
 
 
 class Stopped(Exception):
@@ -75,12 +81,27 @@ def follow(thread: Tracee, most: int) -> Loop | None:
     return _counting(path)
 
 
+def _code(thread: Tracee, loop: Loop) -> list[bytes]:
+    with suppress(MemoryFault):
+        return [thread.scheduler.copier.read(thread.tid, at, 8) for at in loop.places]
+    return []
+
+
 def pauses(thread: Tracee, loop: Loop) -> bool:
     """Whether it has the instruction that is made for spinning, which no computation has."""
-    read = thread.scheduler.copier.read
-    with suppress(MemoryFault):
-        return any(read(thread.tid, at, len(_PAUSE)) == _PAUSE for at in loop.places)
-    return False
+    return any(code.startswith(_PAUSE) for code in _code(thread, loop))
+
+
+def is_bounded_wait(thread: Tracee, loop: Loop) -> bool:
+    """It has a way out beside its count, and stays at one place in memory."""
+    code = _code(thread, loop)
+    others = [instruction for instruction in code if not _BRANCH.match(instruction)]
+    return len(code) - len(others) > 1 and not (loop.walks or any(map(_is_indexed, others)))
+
+
+def _is_indexed(instruction: bytes) -> bool:
+    modrm, sib = found[1] if (found := _OPERAND.match(instruction)) else (0, 0)
+    return modrm < 0xC0 and modrm & 7 == 4 and sib >> 3 & 7 != 4
 
 
 def _counting(path: list[tuple[int, bytes]]) -> Loop | None:
@@ -99,4 +120,9 @@ def _counting(path: list[tuple[int, bytes]]) -> Loop | None:
     if first != second or len(first) > _MOST_COUNTERS or any(abs(n) > _LARGEST_STEP for n in first):
         return None
     cycle = path[visits[-2] : visits[-1]]
-    return Loop(False, frozenset(place for place, _ in cycle), b"", len(cycle))
+    walks = any(
+        old != new and _LEAST_POINTER <= new < _LEAST_POINTER << 7
+        for (_, before), (_, after) in zip(path[visits[-3] :], cycle, strict=False)
+        for old, new in zip(memoryview(before).cast("Q"), memoryview(after).cast("Q"), strict=True)
+    )
+    return Loop(False, frozenset(place for place, _ in cycle), b"", len(cycle), walks)

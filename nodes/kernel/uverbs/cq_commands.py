@@ -26,6 +26,7 @@ class Cq(Object[CompletionQueue]):
     # For the report of a wait on its channel
     polled: Origin | None = None
     armed: Origin | None = None
+    polled_at = 0
     touched = 0  # when it was last armed, or gave an event
 
     def __init__(self, request: Request, cq: CompletionQueue, channel: EventFile | None) -> None:

@@ -27,7 +27,7 @@ def deaths(document, clock):
     [
         *("timeouts", "masks", "stops", "storm", "locks", "exec_from_a_thread"),
         *("late_timers", "identities", "orphans", "backlog", "hogged_locks", "whole_files"),
-        "local_backlog",
+        *("local_backlog", "counted_spin"),
         pytest.param("odd_spins", marks=pytest.mark.slow),
     ],
 )

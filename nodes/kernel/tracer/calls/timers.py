@@ -12,6 +12,7 @@ from nodes.kernel.descriptors import Descriptors, Pipe
 from nodes.kernel.linux import procfs
 from nodes.kernel.linux.posix_timers import PosixTimer, posix_timer
 from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.stacks.endings import is_fatal
 from nodes.kernel.syscalls.sockets import pieces
 from nodes.kernel.tracer.calls.clocks import ABSOLUTE, PAIR, pack_time, read_time
 from nodes.kernel.tracer.idling import Haste
@@ -96,6 +97,8 @@ class Timers:
                 return False
             if number == _ALARM:
                 process.haste = None
+                if is_fatal(process.pid, signal.SIGALRM) and not _blocks_alarm(process.pid):
+                    self._scheduler.endings.before_watchdog()
                 signals.signal_now(process, signal.SIGALRM)
             elif not (real := posix_timer(process.pid, number)):
                 return False  # exec has deleted it
@@ -201,6 +204,10 @@ class Timers:
         else:
             file[1].take_back()
             self._set(call, file[0], file[2], call.args[1])
+
+
+def _blocks_alarm(pid: int) -> bool:
+    return bool((status := procfs.status(pid)) and status.blocked_signals >> signal.SIGALRM - 1 & 1)
 
 
 def _read(timer: _Timer, call: TracedCall) -> None:

@@ -26,7 +26,10 @@ def returned(services: Services, call: TracedCall) -> None:
             result = _fail_poll(made, verb, result)
         made.completions.catch_up()
         if made.channel:
-            made.polled = services.scheduler.origins.of(call)
+            made.polled, made.polled_at = (
+                services.scheduler.origins.of(call),
+                services.node.env.now(),
+            )
         if result == verb.nothing:
             what = f"a completion, polling {made.engine}"
             call.idle = Idle(address, what, context=made.context_address)

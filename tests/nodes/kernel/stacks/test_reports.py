@@ -171,6 +171,12 @@ def test_a_correct_program_that_is_cut_short_is_not_accused(name, clock):
     assert problems(done, "waiting") and not problems(done, "misuse")
 
 
+@pytest.mark.parametrize("name", ["watched", "ticking", "timing_out"])
+def test_a_timer_does_not_hide_a_missed_completion(name):
+    (problem,) = problems(run(case(name)), "misuse")
+    assert "missed-completion" in problem.text
+
+
 def test_a_check_can_be_ignored():
     done = run(case("undrained", settings={"checks": {"ignore": ["missed-completion"]}}))
     assert problems(done, "stalled") and not problems(done, "misuse")
