@@ -4,7 +4,7 @@ import base64
 import json
 import re
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tests.support.tools import missing, need
 
@@ -102,7 +102,15 @@ class Page:
         return next(one for one in found if text in one.get_property("textContent"))
 
     def click(self, selector, text=""):
-        self.find(selector, text).click()
+        """The ladder replaces its rows as it scrolls, so one may go before it is clicked."""
+        from selenium.common.exceptions import StaleElementReferenceException
+
+        def clicked():
+            with suppress(StaleElementReferenceException):
+                self.find(selector, text).click()
+                return True
+
+        self.until(clicked)
 
     def press(self, *keys):
         """Each is some text, or the name of a key, as in `ENTER` or `SHIFT+ENTER`."""

@@ -96,7 +96,8 @@ def test_output_that_cannot_be_written_loses_no_file(words, written, redirection
 def test_no_scratch_file_outlives_a_signal(words, number, tmp_path):
     scratch, began = tmp_path / "tmp", tmp_path / "began"
     scratch.mkdir()
-    write(tmp_path / "busy.sh", f": >{began}; i=0; while [ $i -lt 30000000 ]; do i=$((i+1)); done")
+    busy = "i=0; while [ $i -lt 30000000 ]; do i=$((i+1)); done"
+    write(tmp_path / "busy.sh", f"[ -e /sys/class/infiniband ]; : >{began}; {busy}")
     write(tmp_path / "s.toml", '[nodes.a]\ncommand = "sh busy.sh"')
     with start(*words.split(), cwd=tmp_path, env=os.environ | {"TMPDIR": str(scratch)}) as process:
         until(began.exists)

@@ -105,7 +105,7 @@ BUGS = {
         "counts as done, but its data is not there",
     ),
     "a READ resumes at its start": (
-        edit(Requester, "_send_fetch", "wr.remote_addr + done", "wr.remote_addr"),
+        edit(Requester, "_read_from", "wr.remote_addr + done", "wr.remote_addr"),
         mixed("write", "read", window=1, count=2),
         "brought back other data than is there",
     ),
