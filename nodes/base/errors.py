@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,6 +79,15 @@ def missing_file(path: Path) -> InputError:
         (name for name in sorted(files) if Path(name).stem == path.stem), None
     )
     return InputError(f"there is no file {path}" + (f"; did you mean {close}?" if close else ""))
+
+
+@contextmanager
+def on_os_error(what: str) -> Iterator[None]:
+    """Turns an OSError into an InputError: `what`, as in "cannot read x", and the reason."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{what}: {error.strerror}") from None
 
 
 def printable(text: str) -> str:

@@ -12,7 +12,7 @@ import typer
 
 from nodes.base.config import convert, within
 from nodes.base.env import Event
-from nodes.base.errors import InputError, printable
+from nodes.base.errors import InputError, on_os_error, printable
 from nodes.base.units import parse_probability
 from nodes.cli import report
 from nodes.cli.streams import reserve_stdout
@@ -158,7 +158,5 @@ def check_output(flag: str, path: Path, out: Path | None = None) -> None:
 def _write_page(run: Run, page: Path) -> None:
     from nodes.lab.results.page import write_run_page
 
-    try:
+    with on_os_error(f"--html: cannot write {page}"):
         write_run_page(run.result, run.trace, page)
-    except OSError as error:
-        raise InputError(f"--html: cannot write {page}: {error.strerror}") from None

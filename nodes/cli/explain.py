@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, on_os_error
 from nodes.base.scratch import scratch_folder
 from nodes.base.units import parse_seconds
 
@@ -176,10 +176,8 @@ def _analyse(captures: list[str], selection: "Selection", html: Path | None) -> 
                 names=run.names if run else None, events=run.whole_events() if run else (),
                 epoch_ns=(run and run.epoch_ns) or report.start_ns, run=run,
             )  # fmt: skip
-            try:
+            with on_os_error(f"--html: cannot write {html}"):
                 html.write_text(page, encoding="utf-8")
-            except OSError as error:
-                raise InputError(f"--html: cannot write {html}: {error.strerror}") from None
     return report
 
 
@@ -189,14 +187,12 @@ def _rereadable(source: str | IO[bytes], stack: ExitStack) -> str:
         return source
     name = Path(source).name if isinstance(source, str) else "standard input"
     copy = Path(stack.enter_context(scratch_folder()), name)
-    try:
-        with (
-            open(source, "rb") if isinstance(source, str) else nullcontext(source) as pipe,
-            copy.open("wb") as spool,
-        ):
-            shutil.copyfileobj(pipe, spool)
-    except OSError as error:
-        raise InputError(f"cannot keep a copy of {name} for --html: {error.strerror}") from None
+    with (
+        on_os_error(f"cannot keep a copy of {name} for --html"),
+        open(source, "rb") if isinstance(source, str) else nullcontext(source) as pipe,
+        copy.open("wb") as spool,
+    ):
+        shutil.copyfileobj(pipe, spool)
     return str(copy)
 
 

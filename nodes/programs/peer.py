@@ -23,7 +23,7 @@ from nodes.api import (
     SendWR,
     Size,
 )
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, on_os_error
 from nodes.programs._common import (
     MAX_SIZE,
     AckTimeout,
@@ -178,11 +178,8 @@ def _verify(memory: bytes) -> None:
 
 
 def _load(name: str, length: int) -> bytes:
-    try:
-        with Path(name).open("rb") as file:
-            data = file.read(length + 1)
-    except OSError as error:
-        raise InputError(f"load: cannot read {name}: {error.strerror}") from None
+    with on_os_error(f"load: cannot read {name}"), Path(name).open("rb") as file:
+        data = file.read(length + 1)
     if len(data) > length:
         raise InputError(f"load: {name} exceeds the region's length of {length}")
     return data.ljust(length, b"\0")
@@ -190,8 +187,5 @@ def _load(name: str, length: int) -> bytes:
 
 def _dump(name: str | None, data: bytes, mode: Literal["ab", "wb"]) -> None:
     if name:
-        try:
-            with Path(name).open(mode) as file:
-                file.write(data)
-        except OSError as error:
-            raise InputError(f"dump: cannot write {name}: {error.strerror}") from None
+        with on_os_error(f"dump: cannot write {name}"), Path(name).open(mode) as file:
+            file.write(data)

@@ -13,7 +13,7 @@ import msgspec
 import tomli_w
 
 from nodes.base.config import fold
-from nodes.base.errors import InputError
+from nodes.base.errors import on_os_error
 from nodes.lab.explore.folders import with_moved_commands
 from nodes.lab.explore.junit import junit
 from nodes.lab.explore.pages import INDEX, write_failure_page, write_index
@@ -54,7 +54,7 @@ def save(scenario: Scenario, found: Exploration, out: Path) -> None:
 
 def save_report(scenario: Scenario, found: Exploration, out: Path) -> None:
     """Writes the report and each failure's scenario, and fills in `scenario` and `replay`."""
-    with _writing_to(out):
+    with on_os_error(f"cannot write to {out}"):
         if found.breaks:
             scenario = scenario_for_breaks(scenario)
         for name, failure in zip(_NAMES, found.failures, strict=False):
@@ -64,7 +64,7 @@ def save_report(scenario: Scenario, found: Exploration, out: Path) -> None:
 
 def save_junit(found: Exploration, path: Path | None) -> None:
     if path:
-        with _writing_to(path):
+        with on_os_error(f"cannot write to {path}"):
             path.write_bytes(junit(found))
 
 
@@ -73,7 +73,7 @@ def add_captures(
 ) -> None:
     """Runs each saved file, and fills in `capture` and `repeats`. A signal skips the rest."""
     saved = {failure.scenario: failure for failure in found.failures if failure.scenario}
-    with _writing_to(out):
+    with on_os_error(f"cannot write to {out}"):
         with suppress(KeyboardInterrupt, WorkerDied):
             for path, repeats in spread(executor, _replay, scenario, saved):
                 saved[path].capture = str(Path(path).with_suffix("") / TRACE)
@@ -91,14 +91,6 @@ def _replay(_: Scenario, path: str) -> tuple[str, bool]:
 def _write_report(found: Exploration, out: Path) -> None:
     (out / REPORT).write_bytes(msgspec.json.format(encode_json(found)) + b"\n")
     write_index(found, out)
-
-
-@contextmanager
-def _writing_to(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write to {out}: {error.strerror}") from None
 
 
 def _save_failure(scenario: Scenario, failure: Failure, path: Path) -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from nodes.base.errors import InputError, printable
+from nodes.base.errors import InputError, on_os_error, printable
 
 _POLL = 0.05
 
@@ -19,7 +19,7 @@ _POLL = 0.05
 def open_fifo(name: str) -> IO[bytes]:
     """Makes the FIFO if there is none, and waits for a reader."""
     path = Path(name)
-    try:
+    with on_os_error(f"--live: cannot open {path}"):
         if not path.exists():
             os.mkfifo(path)
         if not stat.S_ISFIFO(path.stat().st_mode):
@@ -27,8 +27,6 @@ def open_fifo(name: str) -> IO[bytes]:
         reader = printable(f"wireshark -k -i {shlex.quote(str(path))}")
         print(f"waiting for a reader, such as: {reader}", file=sys.stderr, flush=True)
         return path.open("wb")
-    except OSError as error:
-        raise InputError(f"--live: cannot open {path}: {error.strerror}") from None
 
 
 def find_wireshark() -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, on_os_error
 
 MANIFEST = ".rdmalab"
 
@@ -74,12 +74,10 @@ def claim(directory: Path, names: list[str]) -> Iterator[None]:
         reason = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"cannot write to {directory}: {reason}") from None
     try:
-        try:
+        with on_os_error(f"cannot write to {directory}"):
             _lock(manifest, directory)
             _clear(directory, _read(manifest), names)
             _write(manifest, dict.fromkeys(names))
-        except OSError as error:
-            raise InputError(f"cannot write to {directory}: {error.strerror}") from None
         try:
             yield
         finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nodes.base.config import at, fold, merge
-from nodes.base.errors import InputError, missing_file, unknown
+from nodes.base.errors import InputError, missing_file, on_os_error, unknown
 from nodes.host.settings import Settings
 from nodes.lab.scenario.schema import Document, as_list, lookup, settings_placed
 
@@ -34,11 +34,9 @@ def bundled_scenarios() -> dict[str, Path]:
 def find_scenario(name: str | Path) -> Path:
     """A file, or else a bundled name."""
     path, bundled = Path(name).expanduser(), bundled_scenarios()
-    try:
+    with on_os_error(f"cannot read {name}"):
         if path.exists() and not path.is_dir():
             return path
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
     if found := bundled.get(str(name).lower().replace("_", "-")):
         return found
     if path.is_dir():
@@ -49,11 +47,8 @@ def find_scenario(name: str | Path) -> Path:
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_SIZE + 1)
-    except OSError as error:
-        raise InputError(f"cannot read it: {error.strerror}") from None
+    with on_os_error("cannot read it"), path.open("rb") as file:
+        raw = file.read(MAX_FILE_SIZE + 1)
     if _is_capture(path, raw):
         raise InputError(
             f"it is a capture, not a scenario; try: rdmalab explain {shlex.quote(str(path))}"

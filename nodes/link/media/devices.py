@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 
 from nodes.base.env import Env
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, on_os_error
 from nodes.base.timers import US, Callback
 from nodes.link.media.cable import Plug, Receive
 from nodes.link.media.udp import require_linux
@@ -146,10 +146,8 @@ class TapCable(_Device):
             socket.if_nametoindex(name)  # or the ioctl would make a device, if it may
         except OSError:
             raise InputError(f"there is no network device {name}; {remedy}") from None
-        try:
+        with on_os_error("cannot open /dev/net/tun"):
             self._descriptor = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
-        except OSError as error:
-            raise InputError(f"cannot open /dev/net/tun: {error.strerror}") from None
         try:
             request = struct.pack("16sH22x", os.fsencode(name), _IFF_TAP | _IFF_NO_PI)
             fcntl.ioctl(self._descriptor, _TUNSETIFF, request)

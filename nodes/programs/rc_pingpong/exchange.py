@@ -15,7 +15,7 @@ import trio
 
 from nodes import api
 from nodes.api import Node
-from nodes.base.errors import InputError
+from nodes.base.errors import InputError, on_os_error
 from nodes.programs._common import DataMismatch
 from wire.codec.inet import gid_of
 
@@ -77,10 +77,8 @@ async def answer(
             await connection.accept(bytes(own))
             await connection.wait_disconnected()
         return
-    try:
+    with on_os_error(f"cannot listen on TCP port {port}"):
         (door,) = await trio.open_tcp_listeners(port, host=node.address)
-    except OSError as error:
-        raise InputError(f"cannot listen on TCP port {port}: {error.strerror}") from None
     async with door:
         node.print(f"listening on TCP port {port}")
         stream = await door.accept()
