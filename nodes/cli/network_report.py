@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from nodes.base.units import format_duration, format_rate
-from nodes.link.network.report import (
+from wire.network_report import (
     CollisionReport,
     FlowReport,
     NetworkReport,

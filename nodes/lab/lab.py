@@ -46,7 +46,7 @@ from nodes.lab.scenario.network import check_settings
 from nodes.lab.scenario.schema import Options
 from nodes.link.directory import Directory, Host
 from nodes.link.faults.hook import Hook
-from nodes.link.network.report import NetworkReport
+from wire.network_report import NetworkReport
 
 if TYPE_CHECKING:
     from nodes.lab.results.trace import Trace

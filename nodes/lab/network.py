@@ -37,13 +37,13 @@ from nodes.link.framing import Framing
 from nodes.link.media import Medium, MemoryMedium
 from nodes.link.media.udp import UdpMedium, require_linux
 from nodes.link.network.link_layer import link_layer
-from nodes.link.network.report import NetworkReport
 from nodes.link.network.timed import Capture, TimedNetwork
 from nodes.link.network.topology import Topology
 from nodes.link.port import Port
 from nodes.verbs.device import Device
 from wire.codec.compiler import CODECS
 from wire.codec.inet import ROCE_PORT
+from wire.network_report import NetworkReport
 
 if TYPE_CHECKING:
     from nodes.kernel.tracer.tracer import Tracer

@@ -17,12 +17,12 @@ from nodes.lab.faults.rules import Verb
 from nodes.lab.results.model import NodeReport, ProblemKind, Result
 from nodes.lab.scenario.loader import bundled_programs
 from nodes.lab.scenario.schema import Document, NodeTable, Options
-from nodes.link.network import report
 from nodes.link.network.spec import NetworkSpec
 from nodes.verbs.strict import Rule
 from tests.public.surface import settings
 from tests.support.manual import code_in, names, rows
 from tests.support.tools import ROOT
+from wire import network_report
 
 
 def keys(kind):
@@ -73,7 +73,7 @@ def test_every_fault_action_has_an_example():
 
 def test_a_network_has_the_listed_results():
     listed = {code_in(first)[0]: code_in(rest) for first, _, rest in rows("List")}
-    for field in fields(report.NetworkReport):
+    for field in fields(network_report.NetworkReport):
         (entry,) = get_args(field.type)
         assert sorted(listed.pop(field.name)) == sorted([] if entry is str else keys(entry))
     assert not listed

@@ -7,7 +7,8 @@ from itertools import permutations
 from wire.analysis import formatting as fmt
 from wire.analysis.congestion import LONG_PAUSE_NS, QUANTUM_BITS
 from wire.analysis.report import Finding, Report, Severity
-from wire.analysis.run_folder import FlowName, RunFolder
+from wire.analysis.run_folder import RunFolder
+from wire.network_report import FlowName, VictimReport
 
 _MAC = re.compile(r"\b(?:[0-9a-f]{2}:){5}[0-9a-f]{2}\b")
 _MOST = 100  # findings of each kind
@@ -44,9 +45,10 @@ def network_findings(run: RunFolder, report: Report) -> Iterator[Finding]:
     for victim in run.network.victims[:_MOST]:
         held_at, congested = (" to ".join(port) for port in (victim.held_at, victim.congested))
         text = (
-            f"The flow from {victim} was a victim of PFC. It does not cross the congested link "
-            f"from {congested}, which the flow from {victim.culprit} filled. But the pauses spread "
-            f"back, and held it for {fmt.duration(victim.paused_ns)} at the port from {held_at}. "
+            f"The flow from {_named(victim)} was a victim of PFC. It does not cross the congested "
+            f"link from {congested}, which the flow from {_named(victim.culprit)} filled. But the "
+            f"pauses spread back, and held it for {fmt.duration(victim.paused_ns)} at the port "
+            f"from {held_at}. "
         )
         own = [port for port in run.network.ports if port.device == victim.sender]
         if victim.held_at[0] != victim.sender and len(own) == 1 and own[0].paused_ns:
@@ -63,11 +65,16 @@ def network_findings(run: RunFolder, report: Report) -> Iterator[Finding]:
         text = (
             f"ECMP put {len(flows):,} flows on the link from {collision.device} to "
             f"{collision.peer}, which they shared for {fmt.duration(collision.shared_ns)}: "
-            f"{', '.join(map(str, flows[:_NAMED_FLOWS]))}{more}. Another flow label or UDP source "
-            "port can move one of them."
+            f"{', '.join(map(_named, flows[:_NAMED_FLOWS]))}{more}. Another flow label or UDP "
+            "source port can move one of them."
         )
         details = {"shared_ns": collision.shared_ns}
         yield _finding(run, report, "ecmp-collision", "info", flows[0], text, details)
+
+
+def _named(flow: FlowName | VictimReport) -> str:
+    on_qp = "" if flow.qp is None else f" (QP {flow.qp:#x})"
+    return f"{flow.sender} to {flow.receiver}{on_qp}"
 
 
 def _finding(
@@ -75,7 +82,7 @@ def _finding(
     report: Report,
     code: str,
     severity: Severity,
-    flow: FlowName,
+    flow: FlowName | VictimReport,
     text: str,
     details: dict[str, object],
 ) -> Finding:

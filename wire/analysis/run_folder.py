@@ -11,6 +11,7 @@ import msgspec
 
 from wire.capture.reader import CaptureError, Source
 from wire.codec.inet import ipv6_addresses
+from wire.network_report import NetworkReport
 
 _TRACE, _EVENTS, _RESULT = "trace.pcapng", "events.jsonl", "result.json"
 _TIMELINE = "timeline.json"
@@ -48,44 +49,6 @@ class NodeResult(msgspec.Struct):
     waits: list[str] = []
 
 
-class Port(msgspec.Struct):
-    device: str
-    peer: str
-    mac: str
-    rate_bps: int
-    paused_ns: int
-
-
-class FlowName(msgspec.Struct):
-    sender: str
-    receiver: str
-    qp: int | None
-
-    def __str__(self) -> str:
-        on_qp = "" if self.qp is None else f" (QP {self.qp:#x})"
-        return f"{self.sender} to {self.receiver}{on_qp}"
-
-
-class Victim(FlowName):
-    paused_ns: int
-    held_at: tuple[str, str]
-    congested: tuple[str, str]
-    culprit: FlowName
-
-
-class Collision(msgspec.Struct):
-    device: str
-    peer: str
-    flows: list[FlowName]
-    shared_ns: int
-
-
-class Network(msgspec.Struct):
-    ports: list[Port] = []
-    victims: list[Victim] = []
-    collisions: list[Collision] = []
-
-
 class _Result(msgspec.Struct):
     epoch_ns: int
     nodes: dict[str, NodeResult]
@@ -107,7 +70,7 @@ class RunFolder:
     title: str = ""
     duration_ns: int = 0
     problems: list[dict[str, Any]] = field(default_factory=list)  # each has a `text`
-    network: Network = field(default_factory=Network)
+    network: NetworkReport = field(default_factory=lambda: NetworkReport(flows=[], ports=[]))
     whole_network: dict[str, Any] | None = None  # as result.json has it
 
     @classmethod
@@ -118,7 +81,7 @@ class RunFolder:
         problems = result.problem_details or [{"text": text} for text in result.problems]
         run = cls(path, result.nodes, result.epoch_ns, title, result.duration_ns, problems)
         with suppress(msgspec.ValidationError):
-            run.network = msgspec.convert(result.network, Network)
+            run.network = msgspec.convert(result.network, NetworkReport)
             run.whole_network = result.network
         return run
 

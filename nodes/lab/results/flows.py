@@ -9,11 +9,11 @@ from nodes.iwarp.cm.connection import Connection
 from nodes.iwarp.rdmap.stream import IwarpTransport
 from nodes.link.network.event_queue import PS, wire_time
 from nodes.link.network.ports import Route
-from nodes.link.network.report import FlowName, FlowReport
 from nodes.link.network.timed import TimedNetwork
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import QpType, RecvWR, WcStatus, WorkCompletion
+from wire.network_report import FlowName, FlowReport
 
 
 @dataclass(slots=True)

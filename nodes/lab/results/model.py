@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from nodes.base.stacks import Refusal, Stack
 from nodes.lab.faults.counts import FaultCounts
-from nodes.link.network.report import NetworkReport
+from wire.network_report import NetworkReport
 
 FORMAT = 1
 

@@ -22,7 +22,7 @@ from nodes.lab.results.trace import Trace
 from nodes.lab.scenario.expectations import Expectation, count_in_reports, misnamed_field
 from nodes.lab.scenario.model import Scenario
 from nodes.lab.scenario.supervisor import Ending
-from nodes.link.network.report import NetworkReport, describe_deadlock
+from wire.network_report import NetworkReport, describe_deadlock
 
 _KIND_OF_OUTCOME: dict[Outcome, ProblemKind] = {
     "failed": ProblemKind.PROGRAM_FAILED,

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from nodes.base.config import choose, convert, fold, join, within
 from nodes.base.units import format_duration, format_rate, parse_duration, parse_rate, parse_size
-from nodes.link.network.report import NetworkReport
+from wire.network_report import NetworkReport
 
 
 class Measure(NamedTuple):

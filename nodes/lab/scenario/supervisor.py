@@ -17,7 +17,7 @@ from nodes.lab.loop.stalls import POLL, until_stalled
 from nodes.lab.node_handle import Notice, Reports, RestartState, Status
 from nodes.lab.results.model import FATAL, NodeReport, Problem, ProblemKind
 from nodes.lab.scenario.model import Scenario
-from nodes.link.network.report import NetworkReport
+from wire.network_report import NetworkReport
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import msgspec
 from nodes.base.config import join
 from nodes.lab.results.model import Result
 from nodes.lab.results.recording import encode_json
-from nodes.link.network.report import NetworkReport
+from wire.network_report import NetworkReport
 
 COUNTERS = "counters."
 Numbers = dict[str, float]

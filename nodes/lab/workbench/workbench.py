@@ -26,10 +26,10 @@ from nodes.lab.workbench.job import Job
 from nodes.lab.workbench.stepper import Stepper
 from nodes.link.faults.hook import Hook
 from nodes.link.faults.spec import parse_pattern
-from nodes.link.network.report import NetworkReport
 from nodes.verbs.queues.cq import CompletionQueue
 from wire.analysis import Packet, Report
 from wire.kinds import matches
+from wire.network_report import NetworkReport
 
 Time = str | float
 """With a unit, as in "5ms", or a number of seconds."""

@@ -18,10 +18,10 @@ from nodes.link.network.event_queue import PS, wire_time
 from nodes.link.network.line_rate import LineFlow, LineRateScheduler
 from nodes.link.network.link_layer import CNP_DSCP, DATA_DSCP, DEST_QP
 from nodes.link.network.ports import Cause, Frame, Lane, LinkPort, Route
-from nodes.link.network.report import OutageReport
 from nodes.link.network.routing import NO_FLOW, Router
 from wire.codec.inet import CE, ECT, PLAIN, Envelope
 from wire.kinds import Summary
+from wire.network_report import OutageReport
 
 _LONGEST_PROBE: Final = liveness.LONGEST
 _MOST_SPELLS: Final = 256

@@ -6,9 +6,9 @@ from nodes.base.env import Env, Event
 from nodes.link.network.event_queue import PS, EventQueue
 from nodes.link.network.host_port import HostPort
 from nodes.link.network.ports import LinkPort
-from nodes.link.network.report import OutageReport
 from nodes.link.network.routing import Router
 from nodes.link.network.topology import Hops, Place, Topology
+from wire.network_report import OutageReport
 
 
 class Outages:

@@ -6,8 +6,8 @@ from itertools import islice
 
 from nodes.link.network.event_queue import PS
 from nodes.link.network.ports import Lane, Route
-from nodes.link.network.report import FlowName, VictimReport
 from nodes.link.network.switch import SwitchPort
+from wire.network_report import FlowName, VictimReport
 
 _FRAMES_SEEN = 256  # at the head of a paused queue
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Final, NamedTuple, Protocol
 
 from nodes.link.network.event_queue import PS, EventQueue, wire_time
 from nodes.link.network.link_layer import LinkLayer
-from nodes.link.network.report import FlowName, Loss, OutageReport, PortReport
 from nodes.link.network.timeline import PauseSeries, QueueSeries, RateSeries
 from nodes.link.network.topology import Link
 from wire.codec.inet import Envelope
 from wire.kinds import Summary
 from wire.layers.pfc import LONGEST_PAUSE, QUANTUM_BYTES
+from wire.network_report import FlowName, Loss, OutageReport, PortReport
 
 if TYPE_CHECKING:
     from nodes.link.network.line_rate import LineFlow

@@ -10,10 +10,10 @@ from nodes.link.directory import Host
 from nodes.link.network.event_queue import PS
 from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.ports import CNP_LANE, LinkPort, Route
-from nodes.link.network.report import CollisionReport, FlowName
 from nodes.link.network.timeline import RateSeries
 from nodes.link.network.topology import Hops, Topology
 from wire.codec.inet import Envelope
+from wire.network_report import CollisionReport, FlowName
 
 NO_FLOW = -1
 """In place of a QP's number, for a packet that needs no turn, such as an ACK."""

@@ -19,7 +19,6 @@ from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.outages import Outages
 from nodes.link.network.pauses import Victims, find_cycle
 from nodes.link.network.ports import Frame, Lane, LinkPort
-from nodes.link.network.report import FlowReport, Loss, NetworkReport, Timeline, describe_deadlock
 from nodes.link.network.routing import Router
 from nodes.link.network.spec import NetworkSpec
 from nodes.link.network.switch import SwitchPort
@@ -29,6 +28,7 @@ from wire.capture.amendments import Amendment, amendment
 from wire.capture.writer import packet_block
 from wire.codec.inet import mac_address
 from wire.layers.pfc import pause_frame
+from wire.network_report import FlowReport, Loss, NetworkReport, Timeline, describe_deadlock
 
 _RECEIVE_BUFFER = 1 << 20  # of an adapter, beside its headroom
 _MOST_SERIES = 16  # of each kind, in a timeline

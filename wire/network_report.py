@@ -1,4 +1,4 @@
-"""What a timed network adds to result.json."""
+"""What a timed network adds to result.json, as a run writes it and `explain` reads it."""
 
 from typing import Literal
 
