@@ -6,21 +6,21 @@ from functools import cached_property
 from random import Random
 
 from nodes.base.env import Env
-from nodes.base.events import FATE_COUNTERS
+from nodes.base.events import FATE_COUNTERS, FateName
 from nodes.base.timers import Callback, Timer
 from nodes.link.directory import Directory
-from nodes.link.faults.fate import Action, Fate
+from nodes.link.faults.fate import Fate
 from nodes.link.faults.matcher import Rule
 from nodes.link.framing import Framing
 from nodes.link.recorder import Datagrams, Recorder
 from wire.kinds import Summary
 
-_ACTIONS = {
-    "drop": Action.DROPPED,
-    "corrupt": Action.CORRUPTED,
-    "duplicate": Action.DUPLICATED,
-    "delay": Action.DELAYED,
-    "reorder": Action.REORDERED,
+_ACTIONS: dict[str, FateName] = {
+    "drop": "dropped",
+    "corrupt": "corrupted",
+    "duplicate": "duplicated",
+    "delay": "delayed",
+    "reorder": "reordered",
 }
 
 
@@ -99,11 +99,11 @@ class Effects:
         if fate.lost and self._recorder:
             self._recorder.amend(packet.data, str(fate._replace(why=f"on arrival, {fate.why}")))
 
-    def _log(self, packet: Datagrams, summary: Summary, action: Action, comment: str) -> None:
-        self._env.counters[FATE_COUNTERS[action.value]] += 1
+    def _log(self, packet: Datagrams, summary: Summary, action: FateName, comment: str) -> None:
+        self._env.counters[FATE_COUNTERS[action]] += 1
         self._env.log(
             "fault",
-            action.value,
+            action,
             packet=summary.kinds[0],
             sender=self._directory.name(packet.source),
             receiver=self._directory.name(packet.destination),

@@ -1,21 +1,12 @@
 """What became of a packet, as the trace and the event log give it."""
 
-from enum import StrEnum
 from typing import NamedTuple
 
-
-class Action(StrEnum):
-    DROPPED = "dropped"
-    CORRUPTED = "corrupted"
-    DUPLICATED = "duplicated"
-    DELAYED = "delayed"
-    REORDERED = "reordered"
-    CHANGED = "changed"
-    INJECTED = "injected"
+from nodes.base.events import FateName
 
 
 class Fate(NamedTuple):
-    action: Action
+    action: FateName
     why: str
 
     def __str__(self) -> str:
@@ -23,13 +14,13 @@ class Fate(NamedTuple):
 
     @property
     def lost(self) -> bool:
-        return self.action is Action.DROPPED
+        return self.action == "dropped"
 
 
 def link_down(node: str) -> Fate:
-    return Fate(Action.DROPPED, f"the link of {node} is down")
+    return Fate("dropped", f"the link of {node} is down")
 
 
-DROPPED_BY_HOOK = Fate(Action.DROPPED, "by the hook")
-CHANGED_BY_HOOK = Fate(Action.CHANGED, "by the hook")
-INJECTED_BY_HOOK = Fate(Action.INJECTED, "by the hook")
+DROPPED_BY_HOOK = Fate("dropped", "by the hook")
+CHANGED_BY_HOOK = Fate("changed", "by the hook")
+INJECTED_BY_HOOK = Fate("injected", "by the hook")

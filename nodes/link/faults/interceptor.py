@@ -16,7 +16,6 @@ from nodes.link.faults.fate import (
     CHANGED_BY_HOOK,
     DROPPED_BY_HOOK,
     INJECTED_BY_HOOK,
-    Action,
     Fate,
     link_down,
 )
@@ -185,7 +184,7 @@ class Interceptor:
                 self._send_one(path, body, summary, INJECTED_BY_HOOK, [])
             else:
                 why = f"{INJECTED_BY_HOOK}, into its own node"
-                port.env.log("fault", Action.INJECTED.value, why=why)
+                port.env.log("fault", "injected", why=why)
                 port.hand_over(path, memoryview(body), len(body), len(body) or 1)
                 port.end_of_burst()
 

@@ -11,7 +11,7 @@ from nodes.base.env import Env
 from nodes.base.units import format_duration
 from nodes.link.congestion import ControlFactory
 from nodes.link.directory import Host
-from nodes.link.faults.fate import Action, Fate
+from nodes.link.faults.fate import Fate
 from nodes.link.network.buffer import SWITCH_SHARE, SharedBuffer, headroom
 from nodes.link.network.event_queue import PS, EventQueue
 from nodes.link.network.host_port import HostPort, NetworkMedium
@@ -158,7 +158,7 @@ class TimedNetwork:
     # Callbacks from the ports
 
     def dropped(self, port: LinkPort, frame: Frame, reason: Loss, why: str) -> None:
-        fate, route = str(Fate(Action.DROPPED, why)), frame.route
+        fate, route = str(Fate("dropped", why)), frame.route
         fields = {"sender": route.sender, "receiver": route.receiver, "why": fate}
         fields |= {"reason": reason, "device": port.device, "peer": port.peer.device}
         if reason == "hop_limit":
@@ -166,7 +166,7 @@ class TimedNetwork:
         if port.outage:
             port.outage.drops += 1
             fields["link"] = str(port.link)
-        self.env.log("network", Action.DROPPED.value, **fields)
+        self.env.log("network", "dropped", **fields)
         self.altered(frame, fate)
 
     def altered(self, frame: Frame, fate: str = "") -> None:
