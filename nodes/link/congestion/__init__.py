@@ -1,15 +1,17 @@
 """Congestion control: what an algorithm is told about its QP, and what it decides."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 USUAL_ACK_INTERVAL = 16
 
 
-class CongestionControl(Protocol):
-    """Governs one QP. Times are nanoseconds, and rates are bits a second on the wire."""
+class CongestionControl:
+    """Governs one QP. Times are nanoseconds, and rates are bits a second on the wire.
 
-    ack_interval: int
+    An algorithm overrides only the events that it acts on.
+    """
+
+    ack_interval = USUAL_ACK_INTERVAL
     """RC asks for an ACK after this many packets, and at the end of a message."""
 
     def on_send(self, now: int, size: int) -> float | None:
@@ -23,6 +25,7 @@ class CongestionControl(Protocol):
 
     def on_mark(self, now: int) -> bool:
         """A marked packet has come. Returns whether to answer with a CNP."""
+        return False
 
     def on_cnp(self, now: int) -> None: ...
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from nodes.base.timers import NEVER, US
 from nodes.base.units import Duration, Probability, Rate
-from nodes.link.congestion import USUAL_ACK_INTERVAL
+from nodes.link.congestion import CongestionControl
 
 _Interval = Annotated[Duration, Meta(ge=1)]
 
@@ -23,23 +23,16 @@ class DcqcnSettings(Struct, frozen=True, kw_only=True):
     hyper_increase: Rate | None = None  # 1/500 of it
 
 
-class Dcqcn:
-    """As a receiver, it answers its QP's marks with a CNP at intervals."""
+class Dcqcn(CongestionControl):
+    """Only CNPs and time move its rate. As a receiver, it answers marks with a CNP at intervals."""
 
     def __init__(self, settings: DcqcnSettings, line_rate: int) -> None:
         self._settings, self._line_rate = settings, line_rate
-        self.ack_interval = USUAL_ACK_INTERVAL
         self._quiet_until = 0
         self._reaction: ReactionPoint | None = None
 
     def on_send(self, now: int, size: int) -> float | None:
         return self._reaction.rate(now) if self._reaction else None
-
-    def on_ack(self, now: int, rtt: int) -> None:
-        """Only CNPs and time move its rate."""
-
-    def on_loss(self, now: int) -> None:
-        """Only CNPs and time move its rate."""
 
     def on_mark(self, now: int) -> bool:
         if now < self._quiet_until:

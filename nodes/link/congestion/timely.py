@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from nodes.base.errors import InputError
 from nodes.base.timers import US
 from nodes.base.units import Duration, Probability, Rate, format_duration
+from nodes.link.congestion import CongestionControl
 
 _ADDITIVE_STEPS = 5  # in a row, after which the increase is hyperactive
 
@@ -28,7 +29,9 @@ class TimelySettings(Struct, frozen=True, kw_only=True):
             raise InputError(f"t_low ({low}) is above t_high ({high})")
 
 
-class Timely:
+class Timely(CongestionControl):
+    """Only delay moves its rate."""
+
     def __init__(self, settings: TimelySettings, line_rate: int) -> None:
         self._settings, self._line = settings, line_rate
         self.ack_interval = 1  # or a slow flow would update less often than a fast one
@@ -64,12 +67,3 @@ class Timely:
             return
         self._rate = max(self._rate * (1 - settings.beta * excess), min(settings.min_rate, line))
         self._increases = 0
-
-    def on_mark(self, now: int) -> bool:
-        return False
-
-    def on_cnp(self, now: int) -> None:
-        """Only delay moves its rate."""
-
-    def on_loss(self, now: int) -> None:
-        """Only delay moves its rate."""

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from nodes.base.errors import InputError, unknown
-from nodes.link.congestion import USUAL_ACK_INTERVAL
+from nodes.link.congestion import USUAL_ACK_INTERVAL, CongestionControl
 
 _METHODS = {
     "on_send": ("now", "size"),
@@ -43,7 +43,7 @@ def _misfit(function: Callable[..., object], /, *args: object, **keywords: objec
     return ""
 
 
-class UsersControl:
+class UsersControl(CongestionControl):
     """Errors go to `fail`, since the verb or the packet that led here is not to blame."""
 
     def __init__(
@@ -59,7 +59,7 @@ class UsersControl:
             self._control = kind(line_rate, **args)
         except (Exception, SystemExit) as error:
             self._raised("__init__", error)
-        self.ack_interval: int = getattr(self._control, "ack_interval", USUAL_ACK_INTERVAL)
+        self.ack_interval = getattr(self._control, "ack_interval", USUAL_ACK_INTERVAL)
         if not (isinstance(self.ack_interval, int) and self.ack_interval > 0):
             self._stop("", f"ack_interval is {self.ack_interval!r}, and not a count of packets")
             self.ack_interval = USUAL_ACK_INTERVAL
