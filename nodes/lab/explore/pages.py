@@ -1,11 +1,12 @@
 """An exploration as HTML: one page that lists its failures, and one for the run of each."""
 
+from importlib.resources import files
 from pathlib import Path
 
 from nodes.base.stacks import with_stacks
 from nodes.lab.explore.report import Exploration, Failure
 from wire.analysis import formatting as fmt
-from wire.analysis.render.document import assets, document
+from wire.analysis.render.document import document
 from wire.analysis.render.page import write_page
 from wire.analysis.run_folder import RunFolder
 
@@ -30,10 +31,7 @@ def write_index(found: Exploration, out: Path) -> None:
         "stopped": fmt.plain(found.stopped),
         "failures": [_failure(failure) for failure in found.failures],
     }
-    body, style, script = (
-        assets(__package__, "assets", f"index.{kind}") for kind in ("html", "css", "js")
-    )
-    page = document(f"{title} - rdmalab explore", body, style, script, data, charts=False)
+    page = document(f"{title} - rdmalab explore", files(__package__) / "assets", data, charts=False)
     (out / INDEX).write_text(page, encoding="utf-8")
 
 
@@ -42,7 +40,7 @@ def _failure(failure: Failure) -> dict[str, object]:
         return "\n".join(map(fmt.plain, text.splitlines()))
 
     saved = [Path(failure.scenario)] if failure.scenario else []
-    files = (path.with_suffix(suffix) for path in saved for suffix in (".html", ".toml"))
+    beside = (path.with_suffix(suffix) for path in saved for suffix in (".html", ".toml"))
     return {
         "kind": failure.kind,
         "runs": failure.runs,
@@ -51,5 +49,5 @@ def _failure(failure: Failure) -> dict[str, object]:
         "faults": list(map(fmt.plain, failure.faults)),
         "replay": fmt.plain(failure.replay or ""),
         "repeats": failure.repeats,
-        "files": [path.name for path in files if path.exists()],
+        "files": [path.name for path in beside if path.exists()],
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib.resources import files
 from typing import Any
 
 from nodes.base.errors import InputError
@@ -10,7 +11,7 @@ from nodes.lab.sweep import tables
 from nodes.lab.sweep.grid import describe
 from nodes.lab.sweep.model import Row, Sweep
 from wire.analysis import formatting as fmt
-from wire.analysis.render.document import assets, document
+from wire.analysis.render.document import document
 
 _PARSERS: tuple[Callable[[str], float], ...] = (
     float, parse_probability, parse_size, parse_duration, parse_rate,
@@ -41,10 +42,8 @@ def render_page(found: Sweep, columns: Sequence[str]) -> str:
             list(map(fmt.plain, failure)) for row in found.rows for failure in tables.failures(row)
         ],
     }
-    body, style, script = (
-        assets(__package__, "assets", f"page.{kind}") for kind in ("html", "css", "js")
-    )
-    return document(f"{found.scenario} - rdmalab sweep", body, style, script, data, bool(columns))
+    own = files(__package__) / "assets"
+    return document(f"{found.scenario} - rdmalab sweep", own, data, charts=bool(columns))
 
 
 def amounts(key: str, values: Sequence[str]) -> list[float] | None:

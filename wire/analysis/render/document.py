@@ -6,12 +6,14 @@ import html
 import json
 from functools import cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from string import Template
 
 from zlib_ng import zlib_ng
 
 from wire.analysis import formatting as fmt
 
+_COMMON = files(__package__) / "assets" / "common"
 _COMMON_SCRIPTS = ("dom.js", "table.js", "view.js", "figure.js")
 
 
@@ -20,22 +22,21 @@ def packed(octets: bytes | bytearray) -> str:
     return base64.b64encode(zlib_ng.compress(octets)).decode()
 
 
-def assets(package: str, folder: str, *names: str) -> str:
-    return "".join((files(package) / folder / name).read_text(encoding="utf-8") for name in names)
+def _read(folder: Traversable, *names: str) -> str:
+    return "".join((folder / name).read_text(encoding="utf-8") for name in names)
 
 
-def document(title: str, body: str, style: str, script: str, data: object, charts: bool) -> str:
-    """The script gets `data` from `openPage` in dom.js. Only a page with `charts` holds plotly."""
+def document(title: str, own: Traversable, data: object, *scripts: str, charts: bool) -> str:
+    """The folder `own` holds page.html, page.css, page.js and any `scripts` that go before that.
 
-    def common(*names: str) -> str:
-        return assets(__package__, "assets/common", *names)
-
-    script = common(*_COMMON_SCRIPTS) + script
+    page.js gets `data` from `openPage` in dom.js. Only a page with `charts` holds plotly.
+    """
+    script = _read(_COMMON, *_COMMON_SCRIPTS) + _read(own, *scripts, "page.js")
     plotly, plotly_digest = _plotly() if charts else ("", "")
-    return Template(common("document.html")).substitute(
+    return Template(_read(_COMMON, "document.html")).substitute(
         title=html.escape(fmt.plain(title)),
-        style=common("base.css") + style,
-        body=body,
+        style=_read(_COMMON, "base.css") + _read(own, "page.css"),
+        body=_read(own, "page.html"),
         script=script,
         digests=f"{_digest(script.encode())} {plotly_digest}",
         plotly=plotly,
@@ -49,5 +50,5 @@ def _digest(script: bytes) -> str:
 
 @cache
 def _plotly() -> tuple[str, str]:
-    script = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    script = _read(files("plotly") / "package_data", "plotly.min.js")
     return packed(script.encode()), _digest(script.encode())

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from wire.analysis.analyser import Analyser
 from wire.analysis.explanation import Selection, add_events, analyse
 from wire.analysis.packets.packet import Packet
 from wire.analysis.render import text
-from wire.analysis.render.document import assets, document
+from wire.analysis.render.document import document
 from wire.analysis.render.packet_table import PacketTable
 from wire.analysis.render.page_events import Event, Owners, event_row, sample_events
 from wire.analysis.render.plot import network_data
@@ -29,7 +30,7 @@ _MAX_NAMED = 8  # connections whose hosts' addresses are spelled out
 _HINDSIGHT = 256  # the analysis may change its note on a packet when it sees the next ones
 _SCRIPTS = (
     "capture.js", "fields.js", "search.js", "ladder.js", "plot.js", "charts.js", "topology.js",
-    "network.js", "cards.js", "page.js",
+    "network.js", "cards.js",
 )  # fmt: skip
 _ADDRESS = re.compile(r"(?<![\w.:])(?:\d+(?:\.\d+){3}|lid:\d+|[\da-f]*:[\da-f:]*:[\da-f]+)")
 
@@ -100,14 +101,8 @@ def render_page(
         "first_ns": report.start_ns - origin_ns,
         "packets": table.data(names),
     }
-
-    def own(*files: str) -> str:
-        return assets(__package__, "assets/capture", *files)
-
-    return document(
-        f"{title} - rdmalab", own("page.html"), own("page.css"), own(*_SCRIPTS), data,
-        charts=bool(table.count or network),
-    )  # fmt: skip
+    own, charts = files(__package__) / "assets" / "capture", bool(table.count or network)
+    return document(f"{title} - rdmalab", own, data, *_SCRIPTS, charts=charts)
 
 
 def _title(report: Report, run: RunFolder | None) -> str:
