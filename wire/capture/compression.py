@@ -1,75 +1,39 @@
 """Unpacks a compressed capture as it is read. Each library is loaded only for its own format."""
 
 import sys
-from collections.abc import Callable
-from io import BufferedIOBase, BufferedReader
-from typing import Any
+from functools import partial
+from io import BufferedIOBase, BufferedReader, RawIOBase
+from pkgutil import resolve_name
 
 from wire.capture.frame import CutOffError, DamagedCaptureError, Read
 
-_Unpack = Callable[["BufferedReader[Any]"], Read]
-
-
-def _reader(file: BufferedIOBase, *damage: type[Exception]) -> Read:
-    """Reads from `file`, whose library reports bad data with the exceptions `damage`."""
-
-    def read(count: int) -> bytes:
-        try:
-            return file.read1(count)
-        except EOFError:
-            raise CutOffError from None
-        except damage as error:
-            if isinstance(error, OSError) and error.errno:
-                raise  # the disk's fault, not the data's
-            raise DamagedCaptureError(str(error)) from None
-
-    return read
-
-
-def _gzip(stream: "BufferedReader[Any]") -> Read:
-    import gzip
-    import zlib
-
-    return _reader(gzip.GzipFile(fileobj=stream), zlib.error, gzip.BadGzipFile)
-
-
-def _zstd(stream: "BufferedReader[Any]") -> Read:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
-    return _reader(zstd.ZstdFile(stream), zstd.ZstdError)
-
-
-def _lz4(stream: "BufferedReader[Any]") -> Read:
-    from lz4.frame import LZ4FrameFile
-
-    return _reader(LZ4FrameFile(stream), RuntimeError)
-
-
-def _xz(stream: "BufferedReader[Any]") -> Read:
-    import lzma
-
-    return _reader(lzma.LZMAFile(stream), lzma.LZMAError)
-
-
-def _bzip2(stream: "BufferedReader[Any]") -> Read:
-    import bz2
-
-    return _reader(bz2.BZ2File(stream), OSError)
-
-
-_MAGICS: dict[bytes, _Unpack] = {
-    b"\x1f\x8b": _gzip,
-    b"\x28\xb5\x2f\xfd": _zstd,
-    b"\x50\x2a\x4d\x18": _zstd,  # pzstd starts with a skippable frame
-    b"\x04\x22\x4d\x18": _lz4,
-    b"\xfd7zXZ": _xz,
-    b"BZh": _bzip2,
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+# By magic number: what opens the format, and the exceptions with which that reports bad data.
+_FORMATS = {
+    b"\x1f\x8b": ("gzip:open", "gzip:BadGzipFile", "zlib:error"),
+    b"\x28\xb5\x2f\xfd": (f"{_ZSTD}:open", f"{_ZSTD}:ZstdError"),
+    b"\x50\x2a\x4d\x18": (f"{_ZSTD}:open", f"{_ZSTD}:ZstdError"),  # pzstd's skippable first frame
+    b"\x04\x22\x4d\x18": ("lz4.frame:open", "builtins:RuntimeError"),
+    b"\xfd7zXZ": ("lzma:open", "lzma:LZMAError"),
+    b"BZh": ("bz2:open", "builtins:OSError"),
 }
 
 
-def decompressor(head: bytes) -> _Unpack | None:
-    """What unpacks a stream that starts with these bytes, if it is compressed."""
-    return next((unpack for magic, unpack in _MAGICS.items() if head.startswith(magic)), None)
+def unpacked(head: bytes, stream: RawIOBase) -> Read | None:
+    """Reads a raw stream that starts with these bytes, if it is compressed."""
+    for magic, names in _FORMATS.items():
+        if head.startswith(magic):
+            open_format, *damage = map(resolve_name, names)
+            return partial(_read, open_format(BufferedReader(stream)), tuple(damage))
+    return None
+
+
+def _read(file: BufferedIOBase, damage: tuple[type[Exception], ...], count: int) -> bytes:
+    try:
+        return file.read1(count)
+    except EOFError:
+        raise CutOffError from None
+    except damage as error:
+        if isinstance(error, OSError) and error.errno:
+            raise  # the disk's fault, not the data's
+        raise DamagedCaptureError(str(error)) from None

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import IO, Any
 
 from wire.capture import erf, pcap, pcapng, sniffer
-from wire.capture.compression import decompressor
+from wire.capture.compression import unpacked
 from wire.capture.frame import CaptureError, CutOffError, DamagedCaptureError, Frame, Read
 
 __all__ = ["CaptureError", "DamagedCaptureError", "Frame", "read_frames", "source_name"]
@@ -87,8 +87,8 @@ def read_frames(
 def _frames(stream: _Stream, name: str, progress: Progress | None) -> Iterator[Frame]:
     # read1 returns what a live pipe has now, where read would wait for a full buffer.
     raw = _Rewound(getattr(stream, "read1", stream.read), progress)
-    if unpack := decompressor(raw.head):
-        raw = _Rewound(unpack(io.BufferedReader(raw)))
+    if read_unpacked := unpacked(raw.head, raw):
+        raw = _Rewound(read_unpacked)
     head, read = raw.head, io.BufferedReader(raw, 1 << 16).read
     if head[:4] in pcap.MAGICS:
         return pcap.read_pcap(read)
