@@ -56,7 +56,7 @@ def exec_command(
 
     from nodes.base.errors import InputError
     from nodes.cli.execute import Presentation, execute, flag_options, loss_rules
-    from nodes.cli.lone_node import command_scenario, lone_directory
+    from nodes.cli.lone_node import Wishes, command_scenario, lone_directory
     from nodes.lab.scenario.run import plan_hosts
     from nodes.link.directory import Directory
 
@@ -65,10 +65,8 @@ def exec_command(
         raise InputError("standard output is the command's, so --live needs a FIFO")
     flags = flag_options(seed, fabric, None, no_batch, no_capture, capture, snaplen)
     flags |= {"virtual": True} if virtual else {}
-    rules = [*(faults or ()), *loss_rules(loss)]
-    scenario = command_scenario(
-        command, hook, sets or [], rules, flags, expects or [], among_peers, nodes
-    )
+    wishes = Wishes(hook, sets or (), [*(faults or ()), *loss_rules(loss)], flags, expects or ())
+    scenario = command_scenario(command, wishes, among_peers, nodes)
     with ExitStack() as stack:
         directory = None
         if among_peers:

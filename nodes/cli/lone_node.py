@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
 
@@ -25,14 +25,17 @@ from nodes.link.media.devices import parse_frames
 NAME = "node"
 
 
-def lone_scenario(
-    command: list[str],
-    hook: str | None,
-    sets: list[str],
-    faults: list[str],
-    flags: dict[str, Any],
-    expects: Sequence[str] = (),
-) -> Scenario:
+class Wishes(NamedTuple):
+    """What the flags ask of the scenario."""
+
+    hook: str | None
+    sets: Sequence[str]
+    faults: Sequence[str]
+    flags: dict[str, Any]
+    expects: Sequence[str]
+
+
+def lone_scenario(command: list[str], wishes: Wishes) -> Scenario:
     with staying_in_place():
         program = load_program(command[0], Path.cwd())
     if {"--help", "-h"} & set(command[1:]):
@@ -46,18 +49,11 @@ def lone_scenario(
         _address("--connect", peer)
     name = Path(program.name.partition(":")[0]).stem
     table = {"program": command[0], "args": args}
-    return _one_node(name, table, hook, sets, faults, flags, expects, among_peers=True)
+    return _one_node(name, table, wishes, among_peers=True)
 
 
 def command_scenario(
-    words: list[str],
-    hook: str | None,
-    sets: list[str],
-    faults: list[str],
-    flags: dict[str, Any],
-    expects: Sequence[str],
-    among_peers: bool,
-    hosts: int | None = None,
+    words: list[str], wishes: Wishes, among_peers: bool, hosts: int | None
 ) -> Scenario:
     """For `rdmalab exec`, whose command has the terminal and runs on the first of its `hosts`."""
     if hosts and among_peers:
@@ -66,7 +62,7 @@ def command_scenario(
     table = {"command": [literally(word) for word in words]}
     parse_command(table["command"], {}, None, None).executable()
     name = Path(words[0]).name.lstrip(".") or "command"
-    scenario = _one_node(name, table, hook, sets, faults, flags, expects, among_peers, names)
+    scenario = _one_node(name, table, wishes, among_peers, names)
     if any(expectation.output for expectation in scenario.expectations):
         raise InputError("--expect output: the output goes to the terminal, so pipe it to grep")
     nodes = scenario.nodes | {names[0]: replace(scenario.nodes[names[0]], terminal=True)}
@@ -76,15 +72,12 @@ def command_scenario(
 def _one_node(
     name: str,
     table: dict[str, Any],
-    hook: str | None,
-    sets: list[str],
-    faults: list[str],
-    flags: dict[str, Any],
-    expects: Sequence[str],
+    wishes: Wishes,
     among_peers: bool,
     names: Sequence[str] = (NAME,),
 ) -> Scenario:
     """The other `names` are hosts with no program."""
+    hook, sets, faults, flags, expects = wishes
     common = {"hook": hook} if hook else {}
     document: dict[str, Any] = {"nodes": {name: dict(common) for name in names}}
     document["nodes"][names[0]] |= table

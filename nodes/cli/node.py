@@ -49,12 +49,12 @@ def node(
     rdmalab node --address 127.0.0.3 rping --connect 127.0.0.2 --count 3
     """
     from nodes.cli.execute import Presentation, execute, flag_options, loss_rules
-    from nodes.cli.lone_node import lone_directory, lone_scenario
+    from nodes.cli.lone_node import Wishes, lone_directory, lone_scenario
 
     settings = [*(sets or ()), *([] if peer_ip_id is None else [f"peer_ip_id={peer_ip_id}"])]
     rules = [*(faults or ()), *loss_rules(loss)]
     flags = flag_options(seed, fabric, codec, no_batch, no_capture, capture, snaplen)
     with prints_aside(as_json):
-        scenario = lone_scenario(program, hook, settings, rules, flags, expects or [])
+        scenario = lone_scenario(program, Wishes(hook, settings, rules, flags, expects or ()))
     directory = lone_directory(scenario, address, underlay, peers or [], frames, mac)
     execute(scenario, Presentation(out, as_json, html, live, wireshark), directory)

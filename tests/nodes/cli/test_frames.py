@@ -9,7 +9,7 @@ import pytest
 
 from nodes.base.env import Env
 from nodes.base.errors import InputError
-from nodes.cli.lone_node import lone_directory, lone_scenario
+from nodes.cli.lone_node import Wishes, lone_directory, lone_scenario
 from nodes.link.media.devices import parse_frames
 from tests.support.commands import stock
 from tests.support.runs import rdmalab, started
@@ -61,7 +61,7 @@ def test_stock_rping_under_exec_reaches_a_node_over_unix_sockets(tmp_path, fabri
 
 
 def scenario(*expects, fabric="roce"):
-    return lone_scenario(["rping", "--listen"], None, [], [], {"fabric": fabric}, expects)
+    return lone_scenario(["rping", "--listen"], Wishes(None, [], [], {"fabric": fabric}, expects))
 
 
 @pytest.mark.parametrize(
