@@ -46,12 +46,6 @@ class Descendants:
         """Takes in a child that has started nothing yet, or by default the calling process."""
         _set_mark(pid, self._limit, self._mark)
 
-    def includes(self, pid: int) -> bool:
-        """Also takes the ID of a thread."""
-        with suppress(OSError):
-            return b" %d " % self._mark in _read(str(pid), "limits")
-        return False
-
     def close(self) -> None:
         """Kills them all, and returns once they are dead. Their parents still reap them."""
         close_all([self])

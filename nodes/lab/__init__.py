@@ -4,35 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nodes.base.errors import InputError
-    from nodes.lab.commands import Process
-    from nodes.lab.lab import Lab, open_lab
-    from nodes.lab.loop.stalls import StallError
-    from nodes.lab.loop.watch import run_virtually
-    from nodes.lab.results.model import Result
-    from nodes.lab.results.trace import Trace
-    from nodes.lab.scenario.model import load_scenario
-    from nodes.lab.scenario.run import run_scenario
-    from nodes.lab.workbench.frame_port import FramePort, SentFrame
-    from nodes.lab.workbench.job import Job
-    from nodes.lab.workbench.workbench import Workbench
-
-__all__ = [
-    "FramePort",
-    "InputError",
-    "Job",
-    "Lab",
-    "Process",
-    "Result",
-    "SentFrame",
-    "StallError",
-    "Trace",
-    "Workbench",
-    "load_scenario",
-    "open_lab",
-    "run_scenario",
-    "run_virtually",
-]
+    from nodes.base.errors import InputError as InputError
+    from nodes.lab.commands import Process as Process
+    from nodes.lab.lab import Lab as Lab
+    from nodes.lab.lab import open_lab as open_lab
+    from nodes.lab.loop.stalls import StallError as StallError
+    from nodes.lab.loop.watch import run_virtually as run_virtually
+    from nodes.lab.results.model import Result as Result
+    from nodes.lab.results.trace import Trace as Trace
+    from nodes.lab.scenario.model import load_scenario as load_scenario
+    from nodes.lab.scenario.run import run_scenario as run_scenario
+    from nodes.lab.workbench.frame_port import FramePort as FramePort
+    from nodes.lab.workbench.frame_port import SentFrame as SentFrame
+    from nodes.lab.workbench.job import Job as Job
+    from nodes.lab.workbench.workbench import Workbench as Workbench
 
 _HOMES = {
     "FramePort": "nodes.lab.workbench.frame_port",
@@ -50,6 +35,8 @@ _HOMES = {
     "run_scenario": "nodes.lab.scenario.run",
     "run_virtually": "nodes.lab.loop.watch",
 }
+if not TYPE_CHECKING:  # type checkers go by the imports above
+    __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

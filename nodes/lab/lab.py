@@ -218,12 +218,6 @@ class Lab:
         self.handles[name], self.programs[name] = handle, []
         handle.power_on(state)
 
-    def observe(self, observer: Observer) -> None:
-        """Gives it the nodes that there are, and all that come."""
-        self.observers.append(observer)
-        for handle in self._local_nodes():
-            observer(handle.node)
-
     async def stop(self, name: str) -> Reports:
         """Reports on all the node's lives. Stopping one life twice counts once."""
         handle = self.handles[name]

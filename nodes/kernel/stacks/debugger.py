@@ -35,7 +35,6 @@ class Debugger:
     """A part of a node, which does nothing until it is aimed."""
 
     def __init__(self, node: Node) -> None:
-        self._node = node
         self._target: Stack | None = None
         self._gdb: Sequence[str] = ()
         self._schedulers: list[Scheduler] = []

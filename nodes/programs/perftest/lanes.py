@@ -1,7 +1,6 @@
 """The QPs that carry a test's messages. They share one PD and two CQs."""
 
 from contextlib import ExitStack
-from typing import Self
 
 from nodes.api import Connection, Node, Opcode, QueuePair, SendFlags, SendWR
 from nodes.programs.perftest.plan import NUMBER, Plan
@@ -15,9 +14,6 @@ class Lanes(ExitStack):
         self.send_cq = self.enter_context(node.create_cq(4 * plan.depth))
         self.recv_cq = self.enter_context(node.create_cq(4 * plan.depth))
         self.pd = self.enter_context(node.alloc_pd())
-
-    def __enter__(self) -> Self:
-        return self
 
     def add(self, connection: Connection) -> None:
         self.callback(connection.close)

@@ -20,7 +20,7 @@ from nodes.verbs.memory import MemoryFault
 _WAIT, _WAKE, _REQUEUE, _CMP_REQUEUE, _WAKE_OP, _LOCK_PI, _UNLOCK_PI = 0, 1, 3, 4, 5, 6, 7
 _TRYLOCK_PI, _WAIT_BITSET, _WAKE_BITSET, _LOCK_PI2 = 8, 9, 10, 13
 _PRIVATE, _ON_REALTIME, _COMMAND = 0x80, 0x100, 0x7F
-_ALL, _WAITERS, _OWNER_DIED, _OWNER = 0xFFFFFFFF, 1 << 31, 1 << 30, (1 << 30) - 1
+_ALL, _WAITERS, _OWNER = 0xFFFFFFFF, 1 << 31, (1 << 30) - 1
 _WORD = struct.Struct("I")
 _OPERATIONS = (lambda old, n: n, operator.add, operator.or_, lambda old, n: old & ~n, operator.xor)
 _COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
