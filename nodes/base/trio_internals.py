@@ -7,8 +7,9 @@ loop by hand, or to leave a run whose tasks will not end.
 import random
 import signal
 import sys
+import types
 import warnings
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -19,17 +20,35 @@ import trio
 from trio._core import _run
 from trio._core._generated_run import wait_all_tasks_blocked as wait_all_tasks_blocked
 from trio._core._mock_clock import MockClock as MockClock
+from trio._core._traps import WaitTaskRescheduled
 from trio._signals import SignalReceiver
-from trio.lowlevel import Task
+from trio.lowlevel import Abort, Task
 
 AWAITING_A_SIGNAL = SignalReceiver.__anext__.__code__
+_NOTHING: Any = None  # in place of an outcome
 _globals: Any = _run  # which a seeded run replaces while it has the thread
 
 
-def wake_all(tasks: Iterable[Task]) -> None:
+@types.coroutine
+def park(tasks: list[Task], why: object) -> Generator[object, Any, None]:
+    """Waits in `tasks` for `wake_all`, at a third of the cost of wait_task_rescheduled."""
+    task = _run.GLOBAL_RUN_CONTEXT.task
+    task.custom_sleep_data = why
+    tasks.append(task)
+
+    def abort(_: object) -> Abort:
+        tasks.remove(task)
+        return Abort.SUCCEEDED
+
+    if cancellation := (yield WaitTaskRescheduled(abort)):
+        cancellation.unwrap()
+
+
+def wake_all(tasks: list[Task]) -> None:
     """Unlike trio.lowlevel.reschedule, this works between a workbench's calls too."""
     for task in tasks:
-        task._runner.reschedule(task)
+        task._runner.reschedule(task, _NOTHING)
+    tasks.clear()
 
 
 def can_run(task: Task) -> bool:
@@ -46,6 +65,23 @@ def manual_clock() -> MockClock:
     clock = MockClock()
     clock.current_time = partial(getattr, clock, "_virtual_base")  # type: ignore[method-assign]
     return clock
+
+
+class _Order(random.Random):
+    def shuffle(self, tasks: Any) -> None:
+        if len(tasks) > 1:  # which few rounds have
+            super().shuffle(tasks)
+
+
+class _NoInstruments(dict[str, Any]):
+    """trio asks for a hook six times in a round, and its own table answers in Python."""
+
+    def __init__(self, runner: _run.Runner) -> None:
+        self._runner, self._table = runner, runner.instruments
+
+    def __getattr__(self, name: str) -> Any:
+        self._runner.instruments = self._table  # since a program is adding one
+        return getattr(self._table, name)
 
 
 class _ThreadState:
@@ -85,20 +121,24 @@ class Rounds:
         guest: bool,
     ) -> None:
         self.finished = self._entered = False
-        self._seeded, self._guest = seed is not None, guest
+        self._seeded = seed is not None
+        # A signal would wake one of trio's own tasks, and so change the order of the others.
+        self._woken_by_signals = not (guest or self._seeded)
         self._inside = inside = _ThreadState(self._seeded)
         inside.library = "trio"
         if guest:  # any other run is refused inside a run
             inside.context = {}
         if self._seeded:
-            inside.scheduling = True, random.Random(seed)
+            inside.scheduling = True, _Order(seed)
         self._seed = seed
         self._drawn: tuple[Any, ...] | None = None  # the state of `random`, once programs have run
         with self.entered(programs=False):
             self._runner = runner = _run.setup_runner(clock, instruments, False, True)
             if guest:
                 runner.ki_manager.close()
-            self._rounds = _run.unrolled_run(runner, main, (), guest)
+            if not instruments:
+                runner.instruments = _NoInstruments(runner)  # type: ignore[assignment]
+            self._rounds = _run.unrolled_run(runner, main, (), not self._woken_by_signals)
             self.timeout = next(self._rounds)
             """For how long trio itself would now wait for a descriptor."""
         self.runnable: Sized = runner.runq
@@ -106,6 +146,8 @@ class Rounds:
         self.next_deadline = runner.deadlines.next_deadline
         self.deadlines: Callable[[], list[Any]] = partial(getattr, runner.deadlines, "_heap")
         """A cheap look at trio's heap: no deadline is earlier than `deadlines()[0][0]`."""
+        self._descriptors: Sized = getattr(runner.io_manager, "_registered", range(2))
+        self._jobs = runner.entry_queue.queue, runner.entry_queue.idempotent_queue
         self._no_events = type(runner.io_manager.get_events(0))()  # its type depends on the system
 
     @contextmanager
@@ -132,7 +174,7 @@ class Rounds:
             self._inside = _ThreadState(self._seeded)
             outside.install()
             if callers:
-                self._drawn = random.getstate()
+                self._drawn = None if self.finished else random.getstate()
                 random.setstate(callers)
 
     @property
@@ -141,6 +183,8 @@ class Rounds:
 
     def poll(self, timeout: float) -> None:
         """Wakes the tasks whose descriptors are ready, and waits `timeout` seconds for one."""
+        if not timeout and len(self._descriptors) == 1 and not any(self._jobs):
+            return  # trio's own, which only tells of those jobs
         manager = self._runner.io_manager
         if events := manager.get_events(timeout):
             with nullcontext() if self._entered else self.entered():
@@ -157,7 +201,7 @@ class Rounds:
 
     def _release_signals(self) -> None:
         """trio closes this descriptor before it takes it back, and a signal may come in between."""
-        if not self._guest:
+        if self._woken_by_signals:
             with suppress(ValueError):  # other threads have none to take back
                 signal.set_wakeup_fd(-1)
 

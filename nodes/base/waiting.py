@@ -1,13 +1,13 @@
 """Where tasks wait, and declare what for, so that the lab can tell a stall."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Generic, TypeVar
 
 import trio
 
-from nodes.base.trio_internals import wake_all
+from nodes.base.trio_internals import park, wake_all
 
 T = TypeVar("T")
 
@@ -47,21 +47,12 @@ class Waiters:
         self.what = what
         self.tasks: list[trio.lowlevel.Task] = []
 
-    async def wait(self) -> None:
-        task = trio.lowlevel.current_task()
-        task.custom_sleep_data = self
-        self.tasks.append(task)
-
-        def abort(_: object) -> trio.lowlevel.Abort:
-            self.tasks.remove(task)
-            return trio.lowlevel.Abort.SUCCEEDED
-
-        await trio.lowlevel.wait_task_rescheduled(abort)
+    def wait(self) -> Awaitable[None]:
+        return park(self.tasks, self)
 
     def wake(self) -> None:
-        if tasks := self.tasks:
-            self.tasks = []
-            wake_all(tasks)
+        if self.tasks:
+            wake_all(self.tasks)
 
 
 class Mailbox(Generic[T]):

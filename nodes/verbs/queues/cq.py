@@ -36,7 +36,7 @@ class Pollers(Protocol):
 
     def wake(self) -> None: ...
 
-    async def wait(self) -> None:
+    def wait(self) -> Awaitable[None]:
         """Returns after the next `wake`."""
 
     async def give_way(self) -> None:

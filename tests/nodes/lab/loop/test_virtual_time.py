@@ -1,3 +1,4 @@
+import signal
 import socket
 import time
 from functools import partial
@@ -184,3 +185,35 @@ def test_an_error_in_a_timer_of_the_lab_itself_ends_the_run():
     with pytest.raises(ExceptionGroup) as caught:
         on_a_clock(test)
     assert caught.group_contains(ZeroDivisionError)
+
+
+def test_a_signal_does_not_change_the_order_of_tasks():
+    async def main(signalled):
+        order = []
+
+        async def take_turns(number):
+            for _ in range(20):
+                order.append(number)
+                if signalled:
+                    signal.raise_signal(signal.SIGUSR1)  # as the watchdog's tick is
+                await trio.lowlevel.checkpoint()
+
+        async with trio.open_nursery() as nursery:
+            for number in range(3):
+                nursery.start_soon(take_turns, number)
+        return order
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    try:
+        assert run_virtually(partial(main, True)) == run_virtually(partial(main, False))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_program_can_add_an_instrument():
+    async def main():
+        trio.lowlevel.add_instrument(rounds := Rounds())
+        await trio.lowlevel.checkpoint()
+        return rounds.count
+
+    assert run_virtually(main) == 1
