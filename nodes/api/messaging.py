@@ -1,17 +1,16 @@
 """One awaited call per operation, for programs that do not need to post work themselves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import trio
 from msgspec.structs import replace
 
 from nodes.base.waiting import Waiters
-from nodes.verbs.memory import MemoryRegion
+from nodes.verbs.memory import BufferMemory, MemoryRegion
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.types import (
     MAX_MESSAGE,
     READ_SINK,
@@ -21,6 +20,7 @@ from nodes.verbs.types import (
     RecvWR,
     SendFlags,
     SendWR,
+    Sge,
     VerbsError,
     WcStatus,
     WorkCompletion,
@@ -30,7 +30,7 @@ from nodes.verbs.types import (
 )
 from wire.buffer import Buffer
 
-_SIGNALED = SendFlags.SIGNALED.value
+_SIGNALED, _READ_SINK = SendFlags.SIGNALED.value, READ_SINK.value
 
 
 class Messaging(ABC):
@@ -43,9 +43,9 @@ class Messaging(ABC):
         self._polling = False
         self._polled = Waiters("a completion")
         self._wr_ids = count(1)
-        self._regions: dict[MemoryRegion, None] = {}
+        self._regions: list[MemoryRegion] = []
         self._lent: dict[int, MemoryRegion] = {}  # by wr_id, until the request completes
-        self._receives: list[MemoryRegion] = []
+        self._receives: list[tuple[memoryview, RecvWR]] = []
 
     @property
     @abstractmethod
@@ -55,37 +55,35 @@ class Messaging(ABC):
     def _check_open(self) -> None:
         """Raises trio.ClosedResourceError."""
 
-    async def _completion(self, cq: CompletionQueue) -> WorkCompletion:
-        try:
-            return await cq.wait()
-        except VerbsError:
-            self._check_open()  # another task may have closed it
-            raise
-
     def register(
         self, buffer: Any, access: int = Access.LOCAL_WRITE, **options: Any
     ) -> MemoryRegion:
         """Registers a buffer, or that many new bytes, for as long as the connection lasts."""
         region = self.qp.pd.reg_mr(buffer, access, **options)
-        self._regions[region] = None
+        self._regions.append(region)
         return region
 
     def post_receives(self, number: int = 8, size: int = 4096) -> None:
         """Posts the buffers that `recv` empties and posts again."""
         for _ in range(number):
-            self._receives.append(self.register(size))
-            self._post_receive(len(self._receives) - 1)
-
-    def _post_receive(self, index: int) -> None:
-        self.qp.post_recv(RecvWR(index, [self._receives[index].sge()]))
+            region = self.register(size)
+            cast(BufferMemory, region.memory).watchable = False  # the program only gets copies
+            wr = RecvWR(len(self._receives), (region.sge(),))
+            self._receives.append((region.view, wr))
+            self.qp.post_recv(wr)
 
     async def recv(self) -> bytes:
         """The next message. After a disconnect it raises CompletionError with WR_FLUSH_ERR."""
         if not self._receives:
             raise invalid("no receive is posted; call post_receives before connect or accept")
-        wc = await self._completion(self.qp.recv_cq)
-        message = bytes(self._receives[wc.wr_id].view[: wc.byte_len])
-        self._post_receive(wc.wr_id)  # in the error state it flushes again, for the next call
+        try:
+            wc = await self.qp.recv_cq.wait()
+        except VerbsError:
+            self._check_open()  # another task may have closed it
+            raise
+        view, wr = self._receives[wc.wr_id]
+        message = bytes(view[: wc.byte_len])
+        self.qp.post_recv(wr)  # in the error state it flushes again, for the next call
         wc.check()
         return message
 
@@ -106,64 +104,66 @@ class Messaging(ABC):
 
     async def _execute(self, wr: SendWR, buffer: bytes | bytearray | None) -> WorkCompletion:
         await trio.lowlevel.checkpoint_if_cancelled()
-        if self._turn.locked() or not self._has_room():
+        if self._turn.locked() or not self._has_room(qp := self.qp):
             async with self._turn:
-                await self._poll_until(self._has_room)
-                wr_id = self._post(wr, buffer)
+                while not self._has_room(qp := self.qp):
+                    await self._poll()
+                wr_id = self._post(qp, wr, buffer)
         else:  # taking the lock would cost a round of the scheduler
-            wr_id = self._post(wr, buffer)
+            wr_id = self._post(qp, wr, buffer)
         self._awaited[wr_id] = None
         try:
-            await self._poll_until(lambda: self._awaited[wr_id] is not None)
+            while (wc := self._awaited[wr_id]) is None:
+                await self._poll()
         finally:
-            wc = self._awaited.pop(wr_id)
-        assert wc is not None
+            del self._awaited[wr_id]
         return wc.check()
 
-    def _has_room(self) -> bool:
-        qp = self.qp
+    def _has_room(self, qp: QueuePair) -> bool:
         if not (qp.sends or len(qp.send_cq)):  # a reset discards requests without completions
             return True
         return len(self._unpolled) < min(qp.caps.max_send_wr, qp.send_cq.cqe)
 
-    def _post(self, wr: SendWR, buffer: bytes | bytearray | None) -> int:
+    def _post(self, qp: QueuePair, wr: SendWR, buffer: bytes | bytearray | None) -> int:
         wr_id = next(self._wr_ids)
         wr = replace(wr, wr_id=wr_id, flags=int(wr.flags) | _SIGNALED)
         if buffer is not None:
-            access = Access.NONE if isinstance(buffer, bytes) else READ_SINK
-            region = self._lent[wr_id] = self.register(buffer, access)
-            wr.sg_list = [region.sge()]
+            memory = BufferMemory(memoryview(buffer), watchable=False)  # ours alone, or immutable
+            access = 0 if isinstance(buffer, bytes) else _READ_SINK
+            region = self._lent[wr_id] = qp.pd.reg_mr(memory, access)
+            wr.sg_list = (Sge(region.addr, region.length, region.lkey),)
         try:
-            self.qp.post_send(wr)
+            qp.post_send(wr)
         except VerbsError:
             self._take_back(wr_id)
             raise
         self._unpolled.add(wr_id)
         return wr_id
 
-    async def _poll_until(self, done: Callable[[], bool]) -> None:
+    async def _poll(self) -> None:
         """One task at a time polls the send CQ, for all of them."""
-        while not done():
-            if self._polling:
-                await self._polled.wait()
-                continue
-            self._polling = True
-            try:
-                wc = await self._completion(self.qp.send_cq)
-            finally:
-                self._polling = False
-                self._polled.wake()
-            self._unpolled.discard(wc.wr_id)
-            self._take_back(wc.wr_id)
-            if wc.wr_id in self._awaited:
-                self._awaited[wc.wr_id] = wc
-            else:
-                wc.check()  # its call was cancelled, so this one reports the failure
+        if self._polling:
+            await self._polled.wait()
+            return
+        self._polling = True
+        try:
+            wc = await self.qp.send_cq.wait()
+        except VerbsError:
+            self._check_open()  # another task may have closed it
+            raise
+        finally:
+            self._polling = False
+            self._polled.wake()
+        self._unpolled.discard(wc.wr_id)
+        self._take_back(wc.wr_id)
+        if wc.wr_id in self._awaited:
+            self._awaited[wc.wr_id] = wc
+        else:
+            wc.check()  # its call was cancelled, so this one reports the failure
 
     def _take_back(self, wr_id: int) -> None:
         if lent := self._lent.pop(wr_id, None):
             lent.destroy()
-            del self._regions[lent]
 
     async def send(self, data: Buffer) -> None:
         await self._execute(SendWR(0, Opcode.SEND), copy_of("data", data))
@@ -179,7 +179,7 @@ class Messaging(ABC):
         return bytes(buffer)
 
     def _deregister(self) -> None:
-        for region in self._regions:
+        for region in (*self._regions, *self._lent.values()):
             region.destroy()
         self._regions.clear()
         self._lent.clear()

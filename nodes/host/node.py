@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
+from random import Random
 from typing import Any, TypeVar
 
 from nodes.base.errors import InputError
@@ -38,7 +40,6 @@ class Node:
         self.virtual = clock.virtual
         self.env = port.env
         self.clock = clock
-        self.rng = self.env.stream("program")
         first = Adapter(fabric, port, clock, settings)
         self.adapters = [self]
         self.port, self.device, self.driver = first.port, first.device, first.driver
@@ -53,6 +54,10 @@ class Node:
 
     def __repr__(self) -> str:
         return f"node {self.name}"
+
+    @cached_property
+    def rng(self) -> Random:
+        return self.env.stream("program")
 
     @property
     def peers(self) -> list[str]:

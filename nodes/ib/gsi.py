@@ -10,12 +10,11 @@ from wire.ib.opcodes import DEFAULT_PKEY, GSI_QKEY, GSI_QPN, PSN_MASK, UD, Op
 from wire.layers.mad import CLASS_CM, MAD, MAD_SIZE
 
 Agent = Callable[[Path, MAD], None]
-_parse_shared = lru_cache(maxsize=64)(MAD)
 
 
 def _parse(data: bytes) -> MAD:
-    """Runs that share a seed get the same CM messages, and the CM only reads them."""
-    return _parse_shared(data) if data[1] == CLASS_CM else MAD(data)
+    """The CM only reads its messages."""
+    return MAD.parsed(data) if data[1] == CLASS_CM else MAD(data)
 
 
 @lru_cache(maxsize=256)

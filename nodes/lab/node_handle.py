@@ -1,8 +1,8 @@
 """A node from its power-on to its end, as its lab sees it. A restart makes a new handle."""
 
-import math
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -228,7 +228,8 @@ class LocalNode:
 
     async def start(self) -> None:
         self.spawn(self._run, f"program of {self._spec.name}")
-        with trio.move_on_after(math.inf if self._network.clock.virtual else self._patience()):
+        virtual = self._network.clock.virtual
+        with nullcontext() if virtual else trio.move_on_after(self._patience()):
             await wait_all_tasks_blocked()
 
     def _patience(self) -> float:

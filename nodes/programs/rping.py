@@ -5,10 +5,9 @@ into which the server WRITEs the text back. The server answers each advertisemen
 A server with a count disconnects 5 s after the last ping, if the client has not.
 """
 
-import math
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import count as count_from
 from typing import Annotated, Any
 
@@ -151,9 +150,10 @@ async def _echo(connection: Connection, count: int | None) -> int:
     try:
         while True:
             # rdma-core's client sends one DREQ and leaves, so do not wait for ever for that one.
-            with trio.move_on_after(_PATIENCE if count and pings == count else math.inf) as idle:
+            served = count and pings == count
+            with trio.move_on_after(_PATIENCE) if served else nullcontext() as idle:
                 address, rkey, size = await _next_buffer(connection)
-            if idle.cancelled_caught:
+            if idle and idle.cancelled_caught:
                 break
             between_pings = False
             text = await connection.read(size, address, rkey)

@@ -144,12 +144,12 @@ def step_of(qp: QueuePair, old: QpState, new: QpState) -> Step:
 
 def check_change(qp: QueuePair, old: QpState, new: QpState, changes: dict[str, Any]) -> None:
     limits = qp.device.adapter
-    step = f"{old.name} to {new.name}"
+    step = f"{old._name_} to {new._name_}"
     required, optional = step_of(qp, old, new)
     for name, value in changes.items():
         if name not in QpAttr.__dataclass_fields__:
             raise invalid(str(unknown("QP attribute", name, QpAttr.__dataclass_fields__)))
-        if name not in required | optional:
+        if name not in required and name not in optional:
             raise invalid(f"{name} cannot be set as {qp} goes from {step}")
         if qp.device.strict and name not in ATTRIBUTES_OF[qp.qp_type]:
             why = f"{qp} is {qp.qp_type.name}, which has no {name}"

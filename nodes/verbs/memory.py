@@ -52,7 +52,7 @@ class Memory(ABC):
     __slots__ = ()
     length: int
     watchable = False
-    """Whether the device's BufferWatch hears of each write before it happens."""
+    """Whether its program can change it, and BufferWatch hears of each write before it happens."""
     stale = False
     """Whether its program has unmapped or moved some of it, so that `reading` must be called."""
 
@@ -92,11 +92,10 @@ WriteListener = Callable[[Memory, int, int, bool], None]
 class BufferMemory(Memory):
     """A buffer of this process."""
 
-    __slots__ = ("_address", "_listener", "length", "view")
-    watchable = True
+    __slots__ = ("_address", "_listener", "length", "view", "watchable")
 
-    def __init__(self, view: memoryview) -> None:
-        self.view = view
+    def __init__(self, view: memoryview, watchable: bool = True) -> None:
+        self.view, self.watchable = view, watchable
         self.length = len(view)
         self._address = 0
         self._listener: WriteListener | None = None
@@ -162,10 +161,10 @@ class Grant:
 
 def check_rights(memory: Memory | None, access: int) -> None:
     check_access(access)
-    if int(access) & _LOCAL_WRITE:
+    if (access := int(access)) & _LOCAL_WRITE:
         if isinstance(memory, BufferMemory) and memory.view.readonly:
             raise VerbsError(errno.EFAULT, "the buffer is read-only; give a bytearray")
-    elif int(access) & _WRITING:
+    elif access & _WRITING:
         raise invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE as well")
 
 

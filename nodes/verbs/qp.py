@@ -266,7 +266,7 @@ class QueuePair(Resource):
         old, self.state = self.state, state
         if state == old:
             return
-        self.log("qp-state", why, old=old.name, new=state.name)
+        self.log("qp-state", why, old=old._name_, new=state._name_)
         for observer in self.device.state_observers:
             observer(self)
         self.attr.sq_draining = state is _SQD

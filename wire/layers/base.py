@@ -1,7 +1,7 @@
 """What all our layers share."""
 
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, Self
 
 from scapy.fields import BitField, Field, StrFixedLenField
 from scapy.packet import Packet
@@ -23,6 +23,16 @@ class Layer(Packet):
     def packed(cls, **fields: Any) -> bytes:
         """Runs that share a seed, as those of a search do, build the same messages."""
         return bytes(cls(**fields))
+
+    @classmethod
+    @lru_cache(maxsize=256)
+    def parsed(cls, data: bytes) -> Self:
+        """Only for reading, since those runs share it too."""
+        packet = cls(data)
+        for layer in packet.iterpayloads():
+            if isinstance(layer, Layer):  # scapy takes three calls to look a field up
+                vars(layer).update(layer.fields)
+        return packet
 
     def do_build(self) -> bytes:
         # scapy first clones a packet to expand ranges and random values, which doubles the cost.

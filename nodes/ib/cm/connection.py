@@ -27,6 +27,7 @@ _STEPS = {
     ),
     QpState.RTS: (("sq_psn",), ("timeout", "retry_cnt", "rnr_retry", "max_rd_atomic")),
 }
+_NO_FETCHES = Access.LOCAL_WRITE | Access.REMOTE_WRITE
 _ENDING = State.IDLE, State.DREQ_SENT, State.DREQ_RCVD, State.TIMEWAIT
 _UNANSWERED_REQ = State.REQ_SENT, State.MRA_REQ_RCVD
 
@@ -69,15 +70,15 @@ class Connection(Exchange):
 
     def qp_attributes(self) -> dict[str, object]:
         settings = self._settings
-        fetches = Access.REMOTE_READ | Access.REMOTE_ATOMIC
         known = self._attributes | {
             "ah": self.path,
             "dest_qp_num": self.remote_qpn,
-            "access": Access.ALL & ~(0 if self._attributes["max_dest_rd_atomic"] else fetches),
+            "access": Access.ALL if self._attributes["max_dest_rd_atomic"] else _NO_FETCHES,
             "min_rnr_timer": settings.min_rnr_timer,
             "timeout": self._qp_timeout,
         }
-        return {name: known[name] for name in known if name in ATTRIBUTES_OF[self.consumer.qp_type]}
+        wanted = ATTRIBUTES_OF[self.consumer.qp_type]
+        return {name: known[name] for name in known if name in wanted}
 
     def modify_attributes(self, state: QpState) -> dict[str, object]:
         if self.state in _ENDING or (state != QpState.INIT and self.state in _UNANSWERED_REQ):

@@ -73,7 +73,7 @@ class Exchange:
         self.state, action = self._manager.table[old, cause]
         self._cause = cause
         if self.state != old:
-            self._log("cm-state", cause.value, old=old.name, new=self.state.name)
+            self._log("cm-state", cause._value_, old=old._name_, new=self.state._name_)
             self._timer.stop()
             if self.state in (State.IDLE, State.TIMEWAIT):
                 self._closed()

@@ -1,6 +1,5 @@
 """Finds the connection or the listener that each CM message is for."""
 
-from functools import lru_cache
 from ipaddress import ip_address
 from typing import Any
 
@@ -47,9 +46,6 @@ from wire.layers.mad import CLASS_CM, CM_CLASS_VERSION, MAD, METHOD_SEND
 
 _PLAIN_INPUTS = {REP: Input.REP, RTU: Input.RTU, DREQ: Input.DREQ, DREP: Input.DREP}
 _MRA_INPUTS = {Answers.REQ: Input.MRA_REQ, Answers.REP: Input.MRA_REP}
-
-
-_parse_ip_header = lru_cache(maxsize=64)(IpCmHeader)
 
 
 class IbConnectionManager:
@@ -284,7 +280,7 @@ class IbConnectionManager:
 
     def _requester(self, request: REQ | SIDR_REQ) -> Endpoint | None:
         """Who is asking, if the IP header is sound and names our address."""
-        header = _parse_ip_header(request.private_data[:IP_HEADER_SIZE])
+        header = IpCmHeader.parsed(request.private_data[:IP_HEADER_SIZE])
         if header.version != 0 or header.ip_version not in (4, 6):
             return None
         start = 12 if header.ip_version == 4 else 0

@@ -4,6 +4,8 @@ from enum import Enum, auto
 
 
 class State(Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
     IDLE = auto()
     REQ_SENT = auto()
     MRA_REQ_RCVD = auto()
@@ -23,6 +25,8 @@ class State(Enum):
 
 class Input(Enum):
     """The value says in the event log what caused a transition."""
+
+    __hash__ = object.__hash__
 
     REQ = "a REQ arrived"
     REQ_AGAIN = "the REQ arrived again"

@@ -105,23 +105,27 @@ def attempt(
     out: Path | None = None,
 ) -> Outcome:
     """`budget` bounds the meter's ticks. With `frames`, it lists where more faults could strike."""
+    with alone():
+        # Nearly all that a run makes lives until its end, and none of it longer.
+        thresholds = gc.get_threshold()
+        gc.set_threshold(_OBJECTS_BEFORE_GC)
+        try:
+            return _attempt(scenario, plan, budget, frames, FaultSites(passages, watch=watch), out)
+        finally:
+            gc.set_threshold(*thresholds)
+
+
+def _attempt(
+    scenario: Scenario, plan: Plan, budget: int, frames: bool, sites: FaultSites, out: Path | None
+) -> Outcome:
     capture = bool(out) or any(expectation.packet for expectation in scenario.expectations)
     options = msgspec.structs.replace(
         scenario.options, seed=plan.seed, virtual=True, capture=capture
     )
     faults = [*scenario.faults, *map(_fault, plan.rules)]
-    meter, checks, sites = (
-        _Meter(budget, options.time_limit),
-        Checks(),
-        FaultSites(passages, watch=watch),
-    )
+    meter, checks = _Meter(budget, options.time_limit), Checks()
     observers = [meter.attach, checks.attach, *([sites.attach] if frames else [])]
-
-    folder = own_folder(scenario, for_programs=True)
-    with alone(), folder as (moved, as_users), ExitStack() as stack:
-        # Nearly all that a run makes lives until its end, so collections on the way find little.
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(_OBJECTS_BEFORE_GC)
+    with own_folder(scenario, for_programs=True) as (moved, as_users), ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.enter_context(watchdog(lambda: meter.ticks, options.hang_limit / SECOND))
         try:
