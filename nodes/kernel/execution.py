@@ -177,7 +177,8 @@ class Execution:
             environment["RDMALAB_HOSTFILE"] = HOSTFILE
             environment["PATH"] = path_with_ssh(environment.get("PATH", os.defpath))
         streams = output.theirs if output else self._login.descriptors[:3] if self._login else None
-        how = executable, command.argv, environment, kernel.seccomp_filter, command.cwd, streams
+        program = kernel.scheduler.table.seccomp_filter
+        how = executable, command.argv, environment, program, command.cwd, streams
         try:
             return kernel.scheduler.start(launch.Launch(*how))
         finally:

@@ -8,14 +8,13 @@ from functools import partial
 
 from nodes.base.timers import Callback
 from nodes.host.node import Node
-from nodes.kernel.call import Call
+from nodes.kernel.call import Call, Rows
 from nodes.kernel.descriptors import Descriptors, DeviceFile
 from nodes.kernel.hosts.identity import SSH_DEVICE, Identity
 from nodes.kernel.hosts.netlink import RouteSocket
 from nodes.kernel.hosts.ssh import RemoteShell
-from nodes.kernel.linux.seccomp import compile_filter
 from nodes.kernel.linux.stand_ins import StandIns
-from nodes.kernel.linux.syscalls import architecture, signed
+from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.output import Output
 from nodes.kernel.scheduler import Scheduler
 from nodes.kernel.services import Services
@@ -63,11 +62,7 @@ class Kernel:
             self.identity.tree, self.descriptors, devices, scheduler.real_path, services.begin
         )
         self.sockets = Sockets(node, scheduler, on_listen)
-        rows, numbers = list(table(self)), architecture().numbers
-        for row in rows:
-            if not row.trap.action:
-                scheduler.rows.setdefault(numbers[row.trap.name], []).append(row)
-        self.seccomp_filter = compile_filter(tuple(row.trap for row in rows), scheduler.action)
+        scheduler.table = Rows(list(table(self)), scheduler.action)
 
     def describe_threads(self) -> list[str]:
         """One line for each, as in "thread 2 of rping waits for an rdma_cm event"."""

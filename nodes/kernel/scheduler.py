@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nodes.base.env import Env
 from nodes.base.stacks import Stack
 from nodes.base.timers import Callback, Timer
-from nodes.kernel.call import Call, Row
+from nodes.kernel.call import Call, Rows
 from nodes.kernel.deaths import Deaths
 from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.linux.memory import Copier
@@ -77,7 +77,7 @@ class Scheduler(ABC):
         self.endings, self.history = Endings(self), History(env, self.origins)
         self.deaths = Deaths(env, self.processes, self.origins, self.endings)
         self.debugger: Callable[[Thread, Stack], None] | None = None
-        self.rows: dict[int, list[Row]] = {}  # by the number of the call
+        self.table = Rows()
         self.closed = False
         self.status: int | None = None
         """The first process's, as waitpid gives it, once that has ended."""

@@ -137,7 +137,7 @@ class RemoteShell:
     def execve(self, call: Call) -> None:
         """A launcher may put /usr/bin at the front of PATH, or name /usr/bin/ssh."""
         with suppress(MemoryFault):
-            path = call.copier.string(call.tid, call.args[0])
+            path = call.path(0)
             if is_machines_ssh(os.fsdecode(path)):
                 call.substitute(0, os.fsencode(SSH) + b"\0")
                 return

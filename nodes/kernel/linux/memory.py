@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator
@@ -24,7 +25,8 @@ class Copier:
 
     def __init__(self, on_forbidden: Callable[[int], None] = lambda pid: None) -> None:
         self._on_forbidden = on_forbidden
-        self._buffer = ctypes.create_string_buffer(_CHUNK)
+        memory = mmap.mmap(-1, _CHUNK, mmap.MAP_PRIVATE)  # whose pages cost nothing until used
+        self._buffer = (ctypes.c_char * _CHUNK).from_buffer(memory)
         self.view = memoryview(self._buffer).cast("B")
         self._vectors = (ctypes.c_size_t * 4)(ctypes.addressof(self._buffer))
         self._fields = memoryview(self._vectors).cast("B").cast("Q")

@@ -6,9 +6,8 @@ import gc
 import os
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import NamedTuple
 
 from nodes.kernel.linux.syscalls import architecture, as_argument, last_error, libc
@@ -58,8 +57,7 @@ class Trap(NamedTuple):
         return True
 
 
-@cache
-def compile_filter(traps: tuple[Trap, ...], usual: int) -> bytes:
+def compile_filter(traps: Iterable[Trap], usual: int) -> bytes:
     machine = architecture()
     program = [
         _instruction(_LOAD, 0, 0, _ARCHITECTURE_AT),

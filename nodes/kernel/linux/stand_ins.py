@@ -92,12 +92,13 @@ class StandIns:
         changes, places = CALLS[name]
         flags = call.args[places[0] + 1] if name in ("open", "openat") else 0
         for place in places:
-            at = signed(call.args[place - 1]) if place and name not in _WITHOUT_DESCRIPTOR else None
-            folder = "cwd" if at in (None, _AT_FDCWD) else f"fd/{at}"
             try:
-                path = os.fsdecode(call.copier.string(call.tid, call.args[place]))
-                if not os.path.isabs(path):
-                    path = os.path.join(os.readlink(f"/proc/{call.tid}/{folder}"), path)
+                path = os.fsdecode(call.path(place))
+                if path and path[0] != "/":
+                    has_folder = place and name not in _WITHOUT_DESCRIPTOR
+                    at = signed(call.args[place - 1]) if has_folder else _AT_FDCWD
+                    folder = "cwd" if at == _AT_FDCWD else f"fd/{at}"
+                    path = f"{os.readlink(f'/proc/{call.tid}/{folder}')}/{path}"
             except (MemoryFault, OSError):  # Linux will refuse it too
                 continue
             if path.startswith(self._root):

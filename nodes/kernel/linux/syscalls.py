@@ -104,4 +104,4 @@ def syscall(name: str, *arguments: Any) -> int:
 
 def signed(value: int) -> int:
     """The C int in a register."""
-    return ctypes.c_int(value).value
+    return (value + 0x80000000 & 0xFFFFFFFF) - 0x80000000

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import takewhile
 
 from nodes.kernel.call import Call
@@ -18,16 +18,15 @@ _MAP_FIXED, _MAP_DENYWRITE, _MAP_FIXED_NOREPLACE = 0x10, 0x800, 0x100000
 _MREMAP_FIXED = 2
 _DONTNEED, _FREE, _REMOVE, _DONTNEED_LOCKED = 4, 8, 9, 24
 _EVERYTHING = 1 << 63
-
-
-def traps() -> Iterator[Trap]:
-    # Only the dynamic loader passes MAP_DENYWRITE, and only for room that it has just reserved.
-    fixed = Within(3, _MAP_FIXED, _MAP_FIXED, _MAP_FIXED | _MAP_DENYWRITE | _MAP_FIXED_NOREPLACE)
-    yield Trap("mmap", (fixed,))
-    for advice in (_DONTNEED, _FREE, _REMOVE, _DONTNEED_LOCKED):
-        yield Trap("madvise", (Within(2, advice, advice),))
-    yield Trap("brk", (Within(0, 1),))
-    yield from map(Trap, ("munmap", "mremap", "shmdt", "execve", "execveat"))
+# Only the dynamic loader passes MAP_DENYWRITE, and only for room that it has just reserved.
+_FIXED = Within(3, _MAP_FIXED, _MAP_FIXED, _MAP_FIXED | _MAP_DENYWRITE | _MAP_FIXED_NOREPLACE)
+_DISCARDS = _DONTNEED, _FREE, _REMOVE, _DONTNEED_LOCKED
+TRAPS = (
+    Trap("mmap", (_FIXED,)),
+    *(Trap("madvise", (Within(2, advice, advice),)) for advice in _DISCARDS),
+    Trap("brk", (Within(0, 1),)),
+    *map(Trap, ("munmap", "mremap", "shmdt", "execve", "execveat")),
+)
 
 
 def watch(scheduler: Scheduler, call: Call) -> None:
@@ -126,5 +125,5 @@ class _Change:
 
 
 _HANDLERS: dict[str, Callable[[_Change], None]] = {
-    trap.name: getattr(_Change, trap.name.removesuffix("at")) for trap in traps()
+    trap.name: getattr(_Change, trap.name.removesuffix("at")) for trap in TRAPS
 }

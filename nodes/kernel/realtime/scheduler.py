@@ -101,8 +101,7 @@ class LinuxScheduler(Scheduler):
         if not (fields := seccomp.receive(self.listener)):
             return None
         call = self._latest[fields[1]] = NotifiedCall(self, fields)
-        rows = self.rows.get(call.number, ())
-        call.name, call.rows = rows[0].trap.name if rows else "", iter(rows)
+        call.begin(self.table)
         return call
 
     def dispatch(self, call: NotifiedCall) -> None:
@@ -121,7 +120,7 @@ class LinuxScheduler(Scheduler):
     def _is_false_interrupt(self, tid: int, regs: ptrace.Registers) -> bool:
         """In the monitor's thread."""
         args = [getattr(regs, name) for name in ptrace.ARGUMENTS]
-        if not any(row.trap.holds(args) for row in self.rows.get(regs.orig_rax, ())):
+        if not any(trap.holds(args) for trap, _ in self.table.steps.get(regs.orig_rax, ())):
             return False
         call = self._latest.get(tid)
         if not call or (call.number, call.args) != (regs.orig_rax, args):

@@ -232,9 +232,10 @@ class Files:
 
 def _path_at(call: Call, place: int) -> bytes | None:
     """None if it is out of reach, perhaps only for us, as in a process that is not dumpable."""
-    with suppress(MemoryFault):
-        return call.copier.string(call.tid, call.args[place]) if call.args[place] else b""
-    return None
+    try:
+        return call.path(place)
+    except MemoryFault:
+        return None
 
 
 def absolute(tid: int, folder: int, path: bytes) -> bytes:

@@ -10,7 +10,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from nodes.host.races import Races
@@ -51,16 +51,20 @@ def _is(argument: int, value: int, mask: int = 0xFFFFFFFF) -> Within:
     return Within(argument, value, value, mask)
 
 
-def _rows(
+@cache
+def _traps(names: str, when: tuple[Within, ...], action: int) -> tuple[Trap, ...]:
+    known = (name for name in names.split() if name in architecture().numbers)
+    return tuple(Trap(name, when or tuple(_ONLY_IF.get(name, ())), action) for name in known)
+
+
+def _row(
     names: str | Iterable[str], handler: Callable[[Any], object], *when: Within, action: int = 0
-) -> Iterator[Row]:
-    for name in names.split() if isinstance(names, str) else names:
-        if name in architecture().numbers:
-            yield Row(Trap(name, when or tuple(_ONLY_IF.get(name, ())), action), handler)
+) -> Row:
+    return Row(_traps(names if isinstance(names, str) else " ".join(names), when, action), handler)
 
 
-def _refused(names: str, error: int, *when: Within) -> Iterator[Row]:
-    return _rows(names, Call.proceed, *when, action=ERRNO | error)
+def _refused(names: str, error: int, *when: Within) -> Row:
+    return _row(names, Call.proceed, *when, action=ERRNO | error)
 
 
 def table(kernel: Kernel) -> Iterator[Row]:
@@ -76,54 +80,53 @@ def table(kernel: Kernel) -> Iterator[Row]:
 
 def _both_clocks(kernel: Kernel) -> Iterator[Row]:
     # This makes libibverbs fall back to the write commands.
-    yield from _refused("ioctl", errno.ENOTTY, _is(1, 0x1B00, 0xFF00))
+    yield _refused("ioctl", errno.ENOTTY, _is(1, 0x1B00, 0xFF00))
     # libibverbs would ask netlink first, and so find the machine's real adapters.
     rdma = _is(0, socket.AF_NETLINK), _is(2, _NETLINK_RDMA)
-    yield from _refused("socket", errno.EPROTONOSUPPORT, *rdma)
-    yield from _rows("openat", kernel.scheduler.origins.opening, _is(2, 0, os.O_CREAT))
+    yield _refused("socket", errno.EPROTONOSUPPORT, *rdma)
     # In virtual time always, so that a replay meets the same stops as the search did.
     if kernel.stand_ins.active or kernel.scheduler.virtual:
-        yield from _rows(stand_ins.CALLS, kernel.stand_ins.prepare)
+        yield _row(stand_ins.CALLS, kernel.stand_ins.prepare)
     for name, handler in kernel.files.handlers.items():
         # Only in /dev/shm are files created, and a shell's redirections are better left alone.
         flags = {"open": [_is(1, 0, os.O_CREAT)], "openat": [_is(2, 0, os.O_CREAT)]}
         when = () if kernel.identity.in_cluster else flags.get(name, ())
-        yield from _rows(name, handler, *when)
+        yield _row(name, handler, *when)
+    yield _row("openat", kernel.scheduler.origins.opening, _is(2, 0, os.O_CREAT))
     for numbers in kernel.descriptors.ranges:
-        yield from _rows("write", kernel.write, Within(0, numbers.start, numbers.stop - 1))
+        yield _row("write", kernel.write, Within(0, numbers.start, numbers.stop - 1))
     for others in (_is(0, 0), Within(0, 3)):  # printing stays at full speed
-        yield from _rows("write", kernel.write, others, *_COMMAND_SIZED)
-    yield from _rows("write", kernel.scheduler.deaths.wrote_error, _is(0, 2), Within(2, 16))
+        yield _row("write", kernel.write, others, *_COMMAND_SIZED)
+    yield _row("write", kernel.scheduler.deaths.wrote_error, _is(0, 2), Within(2, 16))
     with_parent = _is(0, _PR_SET_PDEATHSIG), _is(1, signal.SIGKILL)
-    yield from _rows("prctl", kernel.scheduler.deaths.kill_with_parent, *with_parent)
-    yield from _rows("listen", kernel.sockets.listen)
+    yield _row("prctl", kernel.scheduler.deaths.kill_with_parent, *with_parent)
+    yield _row("listen", kernel.sockets.listen)
     if kernel.scheduler.virtual or kernel.node.part(Races).on_write:
         faults = SocketFaults(kernel.node, kernel.scheduler, kernel.sockets)
         kernel.cleanups.callback(faults.close)
-        yield from _rows("write writev sendto sendmsg shutdown", faults.write)
-    for trap in pinning.traps():
-        yield Row(trap, partial(pinning.watch, kernel.scheduler), free=True)
+        yield _row("write writev sendto sendmsg shutdown", faults.write)
+    yield Row(pinning.TRAPS, partial(pinning.watch, kernel.scheduler), free=True)
 
 
 def _host(kernel: Kernel) -> Iterator[Row]:
-    yield from _rows("execve", kernel.shell.execve)
-    yield from _rows("uname", kernel.identity.uname)
+    yield _row("execve", kernel.shell.execve)
+    yield _row("uname", kernel.identity.uname)
     asks = Within(1, interfaces.FIRST_IOCTL, interfaces.LAST_IOCTL)
-    yield from _rows("ioctl", partial(interfaces.ioctl, kernel.node), asks)
+    yield _row("ioctl", partial(interfaces.ioctl, kernel.node), asks)
     routing = _is(0, socket.AF_NETLINK), _is(2, socket.NETLINK_ROUTE)
-    yield from _rows("socket", kernel.open_netlink, *routing)
+    yield _row("socket", kernel.open_netlink, *routing)
+    handler = partial(netlink.dispatch, kernel.descriptors)
     # Not the last range, whose low numbers a program's busy sockets may have.
     for numbers in kernel.descriptors.ranges[:-1]:
         reserved = Within(0, numbers.start, numbers.stop - 1)
         for name in netlink.CALLS.split():
-            handler = partial(netlink.dispatch, kernel.descriptors)
-            yield from _rows(name, handler, reserved, *_ONLY_IF.get(name, ()))
+            yield _row(name, handler, reserved, *_ONLY_IF.get(name, ()))
     to_device = _is(1, socket.SOL_SOCKET), _is(2, socket.SO_BINDTODEVICE)
-    yield from _rows("setsockopt", _ignore, *to_device)
+    yield _row("setsockopt", _ignore, *to_device)
     if kernel.identity.in_cluster:
-        yield from _rows(CHANGES, kernel.files.change)
+        yield _row(CHANGES, kernel.files.change)
         if not kernel.scheduler.virtual:  # or the first ranks of all hosts would share one core
-            yield from _rows("sched_setaffinity", _ignore)
+            yield _row("sched_setaffinity", _ignore)
 
 
 def _ignore(call: Call) -> None:
@@ -133,16 +136,16 @@ def _ignore(call: Call) -> None:
 def _real_time(kernel: Kernel, scheduler: LinuxScheduler) -> Iterator[Row]:
     sockets = kernel.sockets
     if kernel.node.in_lab:  # among real peers, the machine's addresses are the right ones
-        yield from _rows("bind", sockets.bind)
-        yield from _rows("connect", sockets.connect)
-        yield from _rows("sendto", sockets.sendto, Within(5, 1))
-        yield from _rows("sendmsg", sockets.sendmsg)
-        yield from _rows("sendmmsg", sockets.sendmmsg)
-    yield from _rows("getppid", scheduler.spins, RETURNED)
+        yield _row("bind", sockets.bind)
+        yield _row("connect", sockets.connect)
+        yield _row("sendto", sockets.sendto, Within(5, 1))
+        yield _row("sendmsg", sockets.sendmsg)
+        yield _row("sendmmsg", sockets.sendmmsg)
+    yield _row("getppid", scheduler.spins, RETURNED)
     for request in (ptrace.TRACEME, ptrace.ATTACH, ptrace.SEIZE):
-        yield from _rows("ptrace", scheduler.make_way, _is(0, request))
-    yield from _rows("kill tkill pidfd_send_signal", scheduler.deaths.kill, _is(1, signal.SIGKILL))
-    yield from _rows("tgkill", scheduler.deaths.kill, _is(2, signal.SIGKILL))
+        yield _row("ptrace", scheduler.make_way, _is(0, request))
+    yield _row("kill tkill pidfd_send_signal", scheduler.deaths.kill, _is(1, signal.SIGKILL))
+    yield _row("tgkill", scheduler.deaths.kill, _is(2, signal.SIGKILL))
 
 
 def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
@@ -153,72 +156,72 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     kernel.cleanups.callback(timers.close)
 
     # With rseq a thread could see its core. The others would wait where we cannot see it.
-    yield from _refused("rseq io_uring_setup futex_waitv", errno.ENOSYS)
-    yield from _rows("getppid", Call.proceed, RECEIVING, action=NOTIFY)
-    yield from _rows("getppid", partial(verbs.returned, kernel.services), RETURNED)
-    yield from _rows("prctl", _ignore, _is(0, _PR_SET_DUMPABLE))
+    yield _refused("rseq io_uring_setup futex_waitv", errno.ENOSYS)
+    yield _row("getppid", Call.proceed, RECEIVING, action=NOTIFY)
+    yield _row("getppid", partial(verbs.returned, kernel.services), RETURNED)
+    yield _row("prctl", _ignore, _is(0, _PR_SET_DUMPABLE))
 
     # With log_path a sanitizer reports to a file. Only here does a look at every write cost little.
-    yield from _rows("write", scheduler.deaths.wrote_error, Within(0, 3), Within(2, 48, 4096))
-    yield from _rows("exit_group", scheduler.endings.exit, Within(0, 1, 0xFF, 0xFF))
-    yield from _rows("getpid gettid", ids.own)
-    yield from _rows(identity.TAKES_ID, ids.in_arguments)
-    yield from _rows(identity.GIVES_ID, ids.in_result)
-    yield from _rows(identity.SIGINFO_AT, ids.in_siginfo)
-    yield from _rows("timer_create", ids.in_sigevent)
-    yield from _rows("read", ids.in_signalfd, _is(2, 0, identity.SIGNALFD_SIZE - 1))
+    yield _row("write", scheduler.deaths.wrote_error, Within(0, 3), Within(2, 48, 4096))
+    yield _row("exit_group", scheduler.endings.exit, Within(0, 1, 0xFF, 0xFF))
+    yield _row("getpid gettid", ids.own)
+    yield _row(identity.TAKES_ID, ids.in_arguments)
+    yield _row(identity.GIVES_ID, ids.in_result)
+    yield _row(identity.SIGINFO_AT, ids.in_siginfo)
+    yield _row("timer_create", ids.in_sigevent)
+    yield _row("read", ids.in_signalfd, _is(2, 0, identity.SIGNALFD_SIZE - 1))
     peer = _is(1, socket.SOL_SOCKET), _is(2, socket.SO_PEERCRED)
-    yield from _rows("getsockopt", ids.in_credentials, *peer)
-    yield from _rows("clock_getres", ids.in_clock, _is(0, 1 << 31, 1 << 31))
-    yield from _rows("getdents getdents64", ids.in_listing)
-    yield from _rows("sched_getaffinity sched_setaffinity", ids.affinity)
-    yield from _rows("getcpu", identity.getcpu)
-    yield from _rows("getrandom", identity.getrandom)
+    yield _row("getsockopt", ids.in_credentials, *peer)
+    yield _row("clock_getres", ids.in_clock, _is(0, 1 << 31, 1 << 31))
+    yield _row("getdents getdents64", ids.in_listing)
+    yield _row("sched_getaffinity sched_setaffinity", ids.affinity)
+    yield _row("getcpu", identity.getcpu)
+    yield _row("getrandom", identity.getrandom)
 
-    yield from _rows("clone", debuggers.clone, _is(0, UNTRACED, UNTRACED))
-    yield from _rows("ptrace", debuggers.ptrace)
-    yield from _rows("wait4", debuggers.wait)
+    yield _row("clone", debuggers.clone, _is(0, UNTRACED, UNTRACED))
+    yield _row("ptrace", debuggers.ptrace)
+    yield _row("wait4", debuggers.wait)
 
-    yield from _rows("clock_gettime", clocks.clock_gettime)
-    yield from _rows("gettimeofday", clocks.gettimeofday)
-    yield from _rows("time", clocks.time)
-    yield from _rows("times", clocks.times)
-    yield from _rows("getrusage", clocks.getrusage)
-    yield from _rows("sysinfo", clocks.sysinfo)
-    yield from _rows("nanosleep clock_nanosleep", clocks.sleep)
-    yield from _rows("sched_yield", clocks.sched_yield)
-    yield from _rows("alarm", timers.alarm)
+    yield _row("clock_gettime", clocks.clock_gettime)
+    yield _row("gettimeofday", clocks.gettimeofday)
+    yield _row("time", clocks.time)
+    yield _row("times", clocks.times)
+    yield _row("getrusage", clocks.getrusage)
+    yield _row("sysinfo", clocks.sysinfo)
+    yield _row("nanosleep clock_nanosleep", clocks.sleep)
+    yield _row("sched_yield", clocks.sched_yield)
+    yield _row("alarm", timers.alarm)
     for name in ("setitimer", "getitimer"):
-        yield from _rows(name, timers.itimer, _is(0, signal.ITIMER_REAL))
-    yield from _rows("timer_settime timer_gettime timer_getoverrun timer_delete", timers.posix)
-    yield from _rows("timerfd_create", timers.timerfd_create)
-    yield from _rows("timerfd_settime timerfd_gettime", timers.timerfd)
+        yield _row(name, timers.itimer, _is(0, signal.ITIMER_REAL))
+    yield _row("timer_settime timer_gettime timer_getoverrun timer_delete", timers.posix)
+    yield _row("timerfd_create", timers.timerfd_create)
+    yield _row("timerfd_settime timerfd_gettime", timers.timerfd)
 
     temporaries = Temporaries(ids, kernel.stand_ins.cwd)
-    yield from _rows(PLACES, temporaries.in_paths)
-    yield from _rows("bind connect", temporaries.in_address)
-    yield from _rows("bind", addresses.bind)
-    yield from _rows("connect", addresses.connect)
-    yield from _rows("sendto sendmsg sendmmsg", addresses.send)
-    yield from _rows("getsockname getpeername accept accept4", addresses.show)
-    yield from _rows("recvfrom recvmsg recvmmsg", addresses.show)
+    yield _row(PLACES, temporaries.in_paths)
+    yield _row("bind connect", temporaries.in_address)
+    yield _row("bind", addresses.bind)
+    yield _row("connect", addresses.connect)
+    yield _row("sendto sendmsg sendmmsg", addresses.send)
+    yield _row("getsockname getpeername accept accept4", addresses.show)
+    yield _row("recvfrom recvmsg recvmmsg", addresses.show)
 
-    yield from _rows("futex", tracer.futexes.futex)
+    yield _row("futex", tracer.futexes.futex)
     signalling = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal"
-    yield from _rows(signalling, tracer.signals.send)
-    yield from _rows("prctl", tracer.signals.ask_for_orphan_signal, _is(0, _PR_SET_PDEATHSIG))
-    yield from _rows("prctl", tracer.lifecycle.adopt, _is(0, _PR_SET_CHILD_SUBREAPER))
-    yield from _rows("read readv recvfrom recvmsg recvmmsg accept accept4", blocking.read)
-    yield from _rows("write writev sendto sendmsg sendmmsg connect", blocking.write)
-    yield from _rows("sendfile", blocking.sendfile)
+    yield _row(signalling, tracer.signals.send)
+    yield _row("prctl", tracer.signals.ask_for_orphan_signal, _is(0, _PR_SET_PDEATHSIG))
+    yield _row("prctl", tracer.lifecycle.adopt, _is(0, _PR_SET_CHILD_SUBREAPER))
+    yield _row("read readv recvfrom recvmsg recvmmsg accept accept4", blocking.read)
+    yield _row("write writev sendto sendmsg sendmmsg connect", blocking.write)
+    yield _row("sendfile", blocking.sendfile)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         timeout = _is(1, socket.SOL_SOCKET), _is(2, option)
-        yield from _rows("setsockopt", blocking.set_timeout, *timeout)
-    yield from _rows("poll ppoll", blocking.poll)
-    yield from _rows("select pselect6", blocking.select)
-    yield from _rows("epoll_wait epoll_pwait epoll_pwait2", blocking.epoll)
-    yield from _rows("pause rt_sigsuspend", blocking.pause)
-    yield from _rows("wait4 waitid", blocking.wait)
-    yield from _rows("rt_sigtimedwait semtimedop mq_timedsend mq_timedreceive", blocking.timed)
+        yield _row("setsockopt", blocking.set_timeout, *timeout)
+    yield _row("poll ppoll", blocking.poll)
+    yield _row("select pselect6", blocking.select)
+    yield _row("epoll_wait epoll_pwait epoll_pwait2", blocking.epoll)
+    yield _row("pause rt_sigsuspend", blocking.pause)
+    yield _row("wait4 waitid", blocking.wait)
+    yield _row("rt_sigtimedwait semtimedop mq_timedsend mq_timedreceive", blocking.timed)
     # The first is the first call of each new thread, so a preemption there delays its start.
-    yield from _rows(["set_robust_list", *sorted(scheduler.races.named_calls)], Call.proceed)
+    yield _row(["set_robust_list", *sorted(scheduler.races.named_calls)], Call.proceed)

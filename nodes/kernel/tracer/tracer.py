@@ -170,13 +170,12 @@ class Tracer:
 
     def _called(self, thread: Tracee) -> None:
         call = thread.call = TracedCall(thread, ptrace.registers(thread.tid))
-        rows = thread.scheduler.rows.get(call.number)
+        row = call.begin(thread.scheduler.table)
         # The first is for the program's own filter, which has asked for a tracer.
-        if not rows or call.regs.cs == ptrace.COMPAT_CODE:
+        if not row or call.regs.cs == ptrace.COMPAT_CODE:
             self.ready(thread, 0)
             return
-        call.name, call.rows = rows[0].trap.name, iter(rows)
-        thread.free_calls = thread.free_calls + 1 if rows[0].free else 0
+        thread.free_calls = thread.free_calls + 1 if row.free else 0
         if 0 < thread.free_calls < _MOST_FREE:
             unpaid = thread.unpaid
             call.attempt(call.proceed)

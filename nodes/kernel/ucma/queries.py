@@ -1,6 +1,7 @@
 """What the library asks about an id: its addresses, its path, and the attributes for its QP."""
 
 import socket
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import Any
 
@@ -60,11 +61,16 @@ def _packed(family: int, endpoint: Endpoint | None, wildcard: bool) -> bytes:
     return (address if wildcard else address.at(endpoint.address)).pack()
 
 
+@lru_cache(maxsize=64)
+def _path_record(**fields: Any) -> bytes:
+    return bytes(PathRecord(**fields))
+
+
 def _path(adapter: SysfsDevice, asked: Id) -> bytes:
     route = asked.engine.query_route()
     if adapter.is_iwarp or route.path is None:
         return bytes(8)
-    record = PathRecord(
+    record = _path_record(
         dgid=route.gid.ljust(16, b"\0"),
         sgid=route.local_gid,
         dlid=route.path.lid if adapter.is_infiniband else 0,
@@ -78,7 +84,7 @@ def _path(adapter: SysfsDevice, asked: Id) -> bytes:
         mtu=mtu_code(route.mtu),
         packet_lifetime=route.packet_lifetime,
     )
-    return bytes(abi.QueryPathResp(num_paths=1, flags=_PRIMARY_BOTH_WAYS, path_rec=bytes(record)))
+    return bytes(abi.QueryPathResp(num_paths=1, flags=_PRIMARY_BOTH_WAYS, path_rec=record))
 
 
 def qp_attributes(adapter: SysfsDevice, asked: Id, state: int) -> Any:
@@ -87,7 +93,7 @@ def qp_attributes(adapter: SysfsDevice, asked: Id, state: int) -> Any:
         raise invalid(f"{engine} is bound to any address, and so to no device")
     attributes = engine.init_qp_attr(member(QpState, state))
     response = QpAttr(qp_state=state, port_num=PORT)
-    mask = Mask.STATE if attributes else Mask(0)
+    mask = Mask.STATE if attributes else 0
     if adapter.is_iwarp:
         mask |= Mask.PORT
     for name, value in attributes.items():
@@ -98,5 +104,5 @@ def qp_attributes(adapter: SysfsDevice, asked: Id, state: int) -> Any:
         else:
             field = "qp_access_flags" if name == "access" else name
             setattr(response, field, mtu_code(value) if name == "path_mtu" else value)
-    response.qp_attr_mask = int(mask) | mask_of(engine.qp_type, set(attributes))
+    response.qp_attr_mask = mask | mask_of(engine.qp_type, set(attributes))
     return response

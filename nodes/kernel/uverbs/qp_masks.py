@@ -1,14 +1,14 @@
 """Translates between the mask of ibv_modify_qp and the names of a QP's attributes."""
 
-from enum import IntFlag
+from enum import IntEnum
 
 from nodes.verbs.attributes import ATTRIBUTES_OF, step_of
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import QpState, QpType, invalid
 
 
-class Mask(IntFlag):
-    """ibv_qp_attr_mask."""
+class Mask(IntEnum):
+    """ibv_qp_attr_mask. With an IntFlag, each test of a bit would cost several calls."""
 
     STATE = 1 << 0
     CUR_STATE = 1 << 1
@@ -74,8 +74,8 @@ def check_mask(qp: QueuePair, old: QpState, new: QpState, mask: int) -> None:
     required, optional = (mask_of(qp.qp_type, names) for names in step_of(qp, old, new))
     change = f"a {qp.qp_type.name} QP that goes from {old.name} to {new.name}"
     if old == new == QpState.SQD and qp.qp_type != QpType.RC:
-        optional &= ~int(Mask.PORT | Mask.AV)  # Linux adds PORT to a mask that has AV
+        optional &= ~(Mask.PORT | Mask.AV)  # Linux adds PORT to a mask that has AV
     if missing := required & ~mask:
         raise invalid(f"{change} needs {_names(missing)} in its mask")
-    if extra := mask & ~(required | optional | int(Mask.STATE)):
+    if extra := mask & ~(required | optional | Mask.STATE):
         raise invalid(f"{change} cannot have {_names(extra) or hex(extra)} in its mask")

@@ -7,7 +7,6 @@ from the files of a run beside this one, and from those that an earlier run has 
 import os
 import re
 import socket
-from contextlib import suppress
 from pathlib import Path
 
 from nodes.kernel import sockaddr
@@ -44,8 +43,6 @@ class Temporaries:
 
     def _real(self, tid: int, folder: int, path: bytes) -> bytes:
         """What the command writes in its working folder is the user's, and keeps its name."""
-        if not _ID.search(path):
-            return path
         whole = absolute(tid, folder, path)
         is_shared = whole.startswith(_SHARED) and not whole.startswith(self._own)
         return self._tagged(path) if is_shared and not os.path.lexists(whole) else path
@@ -53,8 +50,11 @@ class Temporaries:
     def in_paths(self, call: TracedCall) -> None:
         changed = {}
         for place in PLACES[call.name]:
-            with suppress(MemoryFault):
-                path = call.copier.string(call.tid, call.args[place])
+            try:
+                path = call.path(place)
+            except MemoryFault:
+                continue
+            if _ID.search(path):
                 has_folder = place and call.name.endswith(("at", "at2", "statx"))
                 folder = signed(call.args[place - 1]) if has_folder else AT_FDCWD
                 if (real := self._real(call.tid, folder, path)) != path:
