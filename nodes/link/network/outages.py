@@ -11,6 +11,17 @@ from nodes.link.network.topology import Hops, Place, Topology
 from wire.network_report import OutageReport
 
 
+def _outage(place: Place, rule: str, start_ns: int, rate: int | None = None) -> OutageReport:
+    return OutageReport(
+        name="-".join(place),
+        state="slow" if rate else "down",
+        ends=list(place),
+        rule=rule,
+        start_ns=start_ns,
+        rate_bps=rate,
+    )
+
+
 class Outages:
     def __init__(
         self,
@@ -30,14 +41,7 @@ class Outages:
 
     def begin(self, place: Place, rule: str, lasts: int | None, rate: int | None = None) -> None:
         """With a `rate` it is slow, and otherwise down. `lasts` is only for the log."""
-        outage = OutageReport(
-            name="-".join(place),
-            state="slow" if rate else "down",
-            ends=list(place),
-            rule=rule,
-            start_ns=self._env.now(),
-            rate_bps=rate,
-        )
+        outage = _outage(place, rule, self._env.now(), rate)
         self.all.append(outage)
         self.active.append(outage)
         fields = {"place": outage.name, "for_ns": lasts, "why": rule}
@@ -57,14 +61,7 @@ class Outages:
         """Lists `link-down NODE` too, which the nodes carry out themselves and log as faults."""
         node, name = event["node"], event["event"]
         if name == "link-down" and node in self._topology.homes:
-            ends = [node, self._topology.homes[node]]
-            outage = OutageReport(
-                name="-".join(ends),
-                state="down",
-                ends=ends,
-                rule=event["why"],
-                start_ns=event["time_ns"],
-            )
+            outage = _outage((node, self._topology.homes[node]), event["why"], event["time_ns"])
             if self._unplugged.setdefault(node, outage) is outage:  # a restarted node says it again
                 self.all.append(outage)
         elif name == "link-up" and node in self._unplugged:

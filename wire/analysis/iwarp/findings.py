@@ -5,12 +5,12 @@ from typing import Any
 
 from wire.analysis import formatting as fmt
 from wire.analysis.congestion import signs_text
-from wire.analysis.evidence import Scope, between
+from wire.analysis.evidence import Scope, Tally, between
 from wire.analysis.iwarp.conversations import Conversation, Conversations
 from wire.analysis.iwarp.startup_findings import STUCK_AFTER, StartupWriter
 from wire.analysis.iwarp.tcp import Direction
 from wire.analysis.iwarp.work_findings import details_of, lost_work
-from wire.analysis.report import Connection, Finding
+from wire.analysis.report import Connection, Finding, Severity
 from wire.analysis.stalls import Stalls
 from wire.capture.encapsulation import Carrier
 from wire.iwarp.rdmap import Terminate
@@ -158,6 +158,10 @@ class _Writer:
             yield finding
 
     def _transport(self, direction: Direction) -> Iterator[Finding]:
+        def finding(code: str, severity: Severity, tally: Tally, text: str, **more: Any) -> Finding:
+            details = details_of(direction, tally, **more)
+            return self._finding(code, severity, tally, text, details=details)
+
         sender, receiver = direction.end, direction.peer.end
         if (resends := direction.resends).count:
             text = (
@@ -192,17 +196,13 @@ class _Writer:
                 f"{fmt.count(tally.count, 'segment')} from {sender} had a bad TCP checksum and "
                 "had to be resent. Check the ports' error counters."
             )
-            yield self._finding(
-                "tcp-bad-checksum", "warning", tally, text, details=details_of(direction, tally)
-            )
+            yield finding("tcp-bad-checksum", "warning", tally, text)
         if (tally := direction.closed_windows).count:
             text = (
                 f"{receiver} closed its TCP window {fmt.times(tally.count)}, which held {sender} "
                 f"for {fmt.duration(tally.stalled_ns)}: it did not keep up."
             )
-            yield self._finding(
-                "tcp-zero-window", "info", tally, text, details=details_of(direction, tally)
-            )
+            yield finding("tcp-zero-window", "info", tally, text)
         closed = direction.fin.count or direction.peer.fin.count
         is_up = (
             not self._reply.reject
@@ -220,13 +220,7 @@ class _Writer:
                 f"The capture lacks {fmt.size(tally.count)} from {sender} that {receiver} "
                 "acknowledged. The mirror or the sniffer dropped them, not the network."
             )
-            yield self._finding(
-                "capture-gap",
-                "info",
-                tally,
-                text,
-                details=details_of(direction, tally, seq=tally.first & SEQ_MASK),
-            )
+            yield finding("capture-gap", "info", tally, text, seq=tally.first & SEQ_MASK)
 
 
 def _advice(terminate: Terminate | None) -> str:
