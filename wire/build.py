@@ -32,7 +32,7 @@ COMPILED = """
     wire.analysis.iwarp.bulk_shortcut wire.analysis.iwarp.mpa wire.analysis.iwarp.tcp
     wire.analysis.iwarp.work wire.analysis.traffic
     wire.capture.frame wire.capture.pcap wire.capture.pcapng wire.capture.rotation
-    wire.ib.opcodes wire.iwarp.classify wire.iwarp.fpdu
+    wire.ib.opcodes wire.iwarp.classify wire.iwarp.fpdu wire.iwarp.reassembly
 """.split()  # noqa: SIM905
 # Compiled code also holds the types and constants of what it imports.
 _FOLDERS = "wire", "nodes/base", "nodes/ib", "nodes/link", "nodes/verbs"

@@ -1,7 +1,7 @@
 """Reads pcapng files."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Final
 
 from wire.capture.frame import MAX_FRAME, CutOffError, DamagedCaptureError, Frame, Read, exactly
@@ -9,7 +9,8 @@ from wire.capture.frame import MAX_FRAME, CutOffError, DamagedCaptureError, Fram
 MAGIC: Final = b"\x0a\x0d\x0d\x0a"
 _SECTION: Final = int.from_bytes(MAGIC)  # the same in either byte order
 _ORDERS: Final = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
-_INTERFACE, _OLD_PACKET, _SIMPLE_PACKET, _PACKET = 1, 2, 3, 6
+_INTERFACE, _OLD_PACKET, _SIMPLE_PACKET = 1, 2, 3
+_PACKET: Final = 6
 # Journal entries, system calls and custom blocks hold no packet, yet Wireshark numbers them.
 _NUMBERED: Final = frozenset({9, 0x204, 0x216, 0x221, 0xBAD, 0x40000BAD})
 _COMMENT, _RESOLUTION, _TIME_OFFSET = 1, 9, 14
@@ -26,8 +27,10 @@ class _Section:
 
     def __init__(self, order: str) -> None:
         self.order = order
-        self.pair = struct.Struct(order + "II").unpack_from
-        self.packet_head = struct.Struct(order + "IIIII").unpack_from
+        self.pair: Callable[[bytes], tuple[int, int]] = struct.Struct(order + "II").unpack_from
+        self.packet_head: Callable[[bytes], tuple[int, int, int, int, int]] = struct.Struct(
+            order + "IIIII"
+        ).unpack_from
         self._old_packet = struct.Struct(order + "H2xIIII").unpack_from
         self._interfaces: list[_Interface] = []
         self.plain_link: int | None = None  # interface 0's, if `tick_ns` gives its times

@@ -7,16 +7,16 @@ numbers that add up, and are reduced only at the end.
 from wire.buffer import Buffer
 
 _FOLDING_PAYS_FROM, _NUMPY_PAYS_FROM = 1024, 2048
-_HALF_BITS, _QUARTER_BITS = 6000, 3120  # of a full Ethernet frame, in whole words
-_HALF, _QUARTER = (1 << _HALF_BITS) - 1, (1 << _QUARTER_BITS) - 1
+# About a half, a quarter and an eighth of a full Ethernet frame, in whole words.
+_FOLDS = [(bits, (1 << bits) - 1) for bits in (6000, 3120, 1600)]
 
 
 def word_sum(data: Buffer) -> int:
     """The sum of big-endian words. Read backwards, an odd last byte needs no padding."""
     number = int.from_bytes(data, "little")
     if len(data) > _FOLDING_PAYS_FROM:  # adding a number's halves is cheaper than dividing it
-        number = (number >> _HALF_BITS) + (number & _HALF)
-        number = (number >> _QUARTER_BITS) + (number & _QUARTER)
+        for bits, lower in _FOLDS:
+            number = (number >> bits) + (number & lower)
     return number % 0xFFFF << 8
 
 

@@ -22,6 +22,9 @@ from wire.layers.overlay import ACK, PSH
 _MAX_ROUTES: Final = 1 << 14
 # IPv4: version and size, TOS, length, fragment, protocol. Addresses and ports. The rest of TCP.
 _HEADERS: Final = struct.Struct("!BBH2xHxB2x12sIIBBH4x")
+_Fields = tuple[int, int, int, int, int, bytes, int, int, int, int, int]
+_HEADERS_SIZE: Final = IPV4_SIZE + TCP_SIZE
+_PLAIN_FLAGS: Final = ACK, ACK | PSH
 _PLAIN_IPV4: Final = 0x45
 _FRAGMENT_BITS: Final = 0x3FFF
 _MARKED: Final = 3
@@ -48,21 +51,20 @@ class BulkShortcut:
         routes, saw, read = self._routes, self._mirror.saw, _HEADERS.unpack_from
         for frame in frames:
             data, ip = frame.data, self._ip
-            if not routes or len(data) < ip + IPV4_SIZE + TCP_SIZE:
+            if not routes or len(data) < ip + _HEADERS_SIZE:
                 yield frame
                 continue
-            first, tos, size, fragment, protocol, key, seq, ack, words, flags, window = read(
-                data, ip
-            )
+            fields: _Fields = read(data, ip)
+            first, tos, size, fragment, protocol, key, seq, ack, words, flags, window = fields
             start, end = ip + IPV4_SIZE + (words >> 4 << 2), ip + size
             if (
                 (route := routes.get(key))
-                and flags | PSH == ACK | PSH
+                and flags in _PLAIN_FLAGS
                 and first == _PLAIN_IPV4
                 and protocol == PROTOCOL_TCP
                 and not fragment & _FRAGMENT_BITS
                 and tos & _MARKED != _MARKED
-                and ip + IPV4_SIZE + TCP_SIZE <= start <= end
+                and ip + _HEADERS_SIZE <= start <= end
             ):
                 direction, cut = route.direction, end > len(data)
                 sound = (

@@ -5,7 +5,8 @@ from typing import Final, NamedTuple
 
 from wire.layers.iwarp import RdmapOpcode
 
-_READ_REQUEST, _READ_RESPONSE = int(RdmapOpcode.READ_REQUEST), int(RdmapOpcode.READ_RESPONSE)
+_READ_REQUEST: Final = int(RdmapOpcode.READ_REQUEST)
+_READ_RESPONSE: Final = int(RdmapOpcode.READ_RESPONSE)
 _MAX_READS: Final = 1024
 
 
