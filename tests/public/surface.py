@@ -43,7 +43,7 @@ INSTANCE_ATTRIBUTES = {
     "CompletionQueue": "cqe handler",
     "Connection": "id param",
     "Crossing": "kinds outgoing peer time_ns",
-    "Node": "address fabric name rng",
+    "Node": "address fabric name",
     "QueuePair": "attr event_handler pd qp_num qp_type recv_cq send_cq srq state",
     "VerbsError": "errno",
     "Cr": "private_data remote",
