@@ -4,13 +4,17 @@ trio has no public way to seed its scheduler, to ask cheaply whether a task can 
 loop by hand, or to leave a run whose tasks will not end.
 """
 
+import atexit
+import os
 import random
 import signal
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext, suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -20,7 +24,11 @@ import trio
 from trio._core import _run
 from trio._core._generated_run import wait_all_tasks_blocked as wait_all_tasks_blocked
 from trio._core._mock_clock import MockClock as MockClock
-from trio._core._traps import WaitTaskRescheduled
+from trio._core._traps import (
+    CancelShieldedCheckpoint,
+    PermanentlyDetachCoroutineObject,
+    WaitTaskRescheduled,
+)
 from trio._signals import SignalReceiver
 from trio.lowlevel import Abort, Task
 
@@ -67,12 +75,6 @@ def manual_clock() -> MockClock:
     return clock
 
 
-class _Order(random.Random):
-    def shuffle(self, tasks: Any) -> None:
-        if len(tasks) > 1:  # which few rounds have
-            super().shuffle(tasks)
-
-
 class _NoInstruments(dict[str, Any]):
     """trio asks for a hook six times in a round, and its own table answers in Python."""
 
@@ -104,6 +106,64 @@ class _ThreadState:
             _globals._ALLOW_DETERMINISTIC_SCHEDULING, _globals._r = self.scheduling
 
 
+def _run_alone(runner: Any, task: Any) -> None:
+    """What trio's round comes to for one task, with nothing else due. Most are of that kind."""
+    context = _run.GLOBAL_RUN_CONTEXT
+    context.task = task
+    resume, value = task._next_send_fn, task._next_send
+    task._next_send_fn = task._next_send = None
+    try:
+        message = task.context.run(resume, value)
+    except StopIteration as stop:
+        message = PermanentlyDetachCoroutineObject(_globals.Value(stop.value))
+    except BaseException as error:
+        inner = error.__traceback__ and error.__traceback__.tb_next
+        message = PermanentlyDetachCoroutineObject(_globals.Error(error.with_traceback(inner)))
+    task._schedule_points += 1
+    if type(message) is WaitTaskRescheduled:
+        task._cancel_points += 1
+        task._abort_func = message.abort_func
+        if runner.ki_pending and task is runner.main_task:
+            task._attempt_delivery_of_pending_ki()
+        if task._cancel_status.effectively_cancelled:
+            task._attempt_delivery_of_any_pending_cancel()
+    elif message is CancelShieldedCheckpoint:
+        runner.reschedule(task)
+    elif type(message) is PermanentlyDetachCoroutineObject:
+        runner.task_exited(task, message.final_outcome)
+    else:
+        why = f"trio cannot wait for {message!r}; is that from a library for asyncio?"
+        runner.reschedule(task, TypeError(why))
+        task._next_send_fn = task.coro.throw
+    del context.task
+
+
+def _keep_for_ever(tasks: object) -> None:
+    """If they were ever collected, their `finally` blocks would run outside trio."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(tasks))
+
+
+_spare: list[tuple[Any, ...]] = []
+"""The runner of the last seeded run, since making and ending one costs a tenth of a short run."""
+
+
+async def _stand_by() -> None:
+    """The main task of a runner that may outlast its run."""
+    await trio.lowlevel.wait_task_rescheduled(lambda _: Abort.FAILED)
+
+
+@atexit.register
+def _give_up_spare() -> None:
+    if _spare:
+        _keep_for_ever(_spare.pop())
+
+
+if hasattr(os, "register_at_fork"):  # whose child would share its descriptors
+    os.register_at_fork(after_in_child=_give_up_spare)
+
+
 class Rounds:
     """A run of trio that its caller turns round by round, and that stands still in between.
 
@@ -129,26 +189,74 @@ class Rounds:
         if guest:  # any other run is refused inside a run
             inside.context = {}
         if self._seeded:
-            inside.scheduling = True, _Order(seed)
+            inside.scheduling = True, random.Random(seed)
         self._seed = seed
         self._drawn: tuple[Any, ...] | None = None  # the state of `random`, once programs have run
+        self._outcome: Any = None
+        self._lasting = self._seeded and not (guest or instruments or inside.context)
+        self.timeout = 0.0
+        """For how long trio itself would now wait for a descriptor."""
         with self.entered(programs=False):
-            self._runner = runner = _run.setup_runner(clock, instruments, False, True)
-            if guest:
-                runner.ki_manager.close()
-            if not instruments:
-                runner.instruments = _NoInstruments(runner)  # type: ignore[assignment]
-            self._rounds = _run.unrolled_run(runner, main, (), not self._woken_by_signals)
-            self.timeout = next(self._rounds)
-            """For how long trio itself would now wait for a descriptor."""
+            if self._lasting and _spare and threading.current_thread() is threading.main_thread():
+                self._take_over(clock)
+            else:
+                self._set_up(_stand_by if self._lasting else main, clock, instruments, guest)
+            runner = self._runner
+            if self._lasting:
+                self._stand_in = runner.main_task
+                runner.main_task = runner.spawn_impl(main, (), runner.system_nursery, None)
         self.runnable: Sized = runner.runq
         self.awaiting_idle: Sized = runner.waiting_for_idle
         self.next_deadline = runner.deadlines.next_deadline
         self.deadlines: Callable[[], list[Any]] = partial(getattr, runner.deadlines, "_heap")
         """A cheap look at trio's heap: no deadline is earlier than `deadlines()[0][0]`."""
         self._descriptors: Sized = getattr(runner.io_manager, "_registered", range(2))
-        self._jobs = runner.entry_queue.queue, runner.entry_queue.idempotent_queue
+        self._jobs = runner.entry_queue.queue
+        self._idempotent_jobs = runner.entry_queue.idempotent_queue
+
+    def _set_up(
+        self,
+        main: Callable[[], Awaitable[object]],
+        clock: trio.abc.Clock | None,
+        instruments: Sequence[trio.abc.Instrument],
+        guest: bool,
+    ) -> None:
+        runner: Any = _run.setup_runner(clock, instruments, False, True)
+        self._runner: Any = runner
+        if guest:
+            runner.ki_manager.close()
+        if not instruments:
+            runner.instruments = _NoInstruments(runner)
         self._no_events = type(runner.io_manager.get_events(0))()  # its type depends on the system
+        self._rounds = _run.unrolled_run(runner, main, (), not self._woken_by_signals)
+        next(self._rounds)
+        while self._lasting and runner.runq:
+            self._rounds.send(self._no_events)
+
+    def _take_over(self, clock: trio.abc.Clock | None) -> None:
+        runner, self._rounds, self._no_events = _spare.pop()
+        self._runner = _run.GLOBAL_RUN_CONTEXT.runner = runner
+        runner.clock, runner.system_context = clock, copy_context()
+        runner.asyncgens.install_hooks(runner)
+        runner.ki_manager.install(runner.deliver_ki, False)
+        _run._r.shuffle([0, 0])  # as the start of a new runner's two tasks does
+
+    def _end(self) -> None:
+        """Leaves the runner to the next run, unless something of this one could reach that."""
+        runner, self._lasting = self._runner, False
+        traces = runner.runq, runner.asyncgens.alive, runner.trio_token, runner.ki_pending
+        alone = len(runner.tasks) == 3 and len(self._descriptors) == 1
+        plain = type(runner.instruments) is _NoInstruments
+        on_main = threading.current_thread() is threading.main_thread()
+        if _spare or any((*traces, runner.entry_queue.size())) or not (alone and plain and on_main):
+            runner.reschedule(self._stand_in)
+            return
+        runner.ki_manager.close()
+        runner._locals.clear()
+        runner.deadlines._heap.clear()
+        self.finished, self._outcome = True, runner.main_task_outcome
+        runner.main_task, runner.main_task_outcome = self._stand_in, None
+        _spare.append((runner, self._rounds, self._no_events))
 
     @contextmanager
     def entered(self, programs: bool = True) -> Iterator[None]:
@@ -179,11 +287,15 @@ class Rounds:
 
     @property
     def main_task(self) -> Task | None:
-        return None if self._runner.main_task_outcome else self._runner.main_task
+        return None if self._outcome or self._runner.main_task_outcome else self._runner.main_task
 
     def poll(self, timeout: float) -> None:
         """Wakes the tasks whose descriptors are ready, and waits `timeout` seconds for one."""
-        if not timeout and len(self._descriptors) == 1 and not any(self._jobs):
+        if (
+            not timeout
+            and len(self._descriptors) == 1
+            and not (self._jobs or self._idempotent_jobs)
+        ):
             return  # trio's own, which only tells of those jobs
         manager = self._runner.io_manager
         if events := manager.get_events(timeout):
@@ -192,12 +304,26 @@ class Rounds:
 
     def step(self) -> None:
         """Runs each task that can run, until it next waits."""
-        if self._runner.main_task_outcome:
-            self._release_signals()
-        try:
-            self.timeout = self._rounds.send(self._no_events)
-        except StopIteration:
-            self.finished = True
+        runner = self._runner
+        deadlines = runner.deadlines._heap
+        if (
+            self._lasting
+            and len(runner.runq) == 1
+            and not (runner.waiting_for_idle or runner.ki_pending)
+            and not (deadlines and deadlines[0][0] <= runner.clock.current_time())
+            and type(runner.instruments) is _NoInstruments
+        ):
+            self.timeout = 0
+            _run_alone(runner, runner.runq.pop())
+        else:
+            if runner.main_task_outcome:
+                self._release_signals()
+            try:
+                self.timeout = self._rounds.send(self._no_events)
+            except StopIteration:
+                self.finished, self._outcome = True, runner.main_task_outcome
+        if self._lasting and runner.main_task_outcome:
+            self._end()
 
     def _release_signals(self) -> None:
         """trio closes this descriptor before it takes it back, and a signal may come in between."""
@@ -208,7 +334,7 @@ class Rounds:
     def result(self) -> Any:
         """Returns or raises as the main task did."""
         __tracebackhide__ = True
-        outcome: Any = self._runner.main_task_outcome
+        outcome = self._outcome or self._runner.main_task_outcome
         if error := getattr(outcome, "error", None):
             raise error
         return outcome.value
@@ -217,11 +343,8 @@ class Rounds:
         """Ends the run as a killed process would, whatever tasks are left."""
         if self.finished:
             return
-        import ctypes
-
         self.finished, runner = True, self._runner
-        # If the tasks were ever collected, their `finally` blocks would run outside trio.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(runner.init_task))
+        _keep_for_ever(runner.init_task)
         runner.entry_queue.done = True  # for threads that end later
         self._release_signals()
         with warnings.catch_warnings(action="ignore"):

@@ -212,8 +212,7 @@ def virtual_clock(nursery: trio.Nursery) -> VirtualClock | None:
 
     async def keep_time() -> None:
         try:
-            with clock.scope:
-                await clock.run()
+            await clock.run()
         finally:
             if driver:
                 driver.clock = driver.own_clock

@@ -24,9 +24,9 @@ class VirtualClock(Clock):
         self.move_to, self.lab_time = time.move_to, time.lab_time
         self.timers = Timers(self.now, self.heap)
         """For what belongs to no node, and so is never paused or killed."""
-        self.scope = trio.CancelScope()
+        self._sleep: trio.CancelScope | None = None
         self._rounds = rounds
-        self._errors: Mailbox[BaseException] = Mailbox("an error in the lab's own timers")
+        self._errors: Mailbox[BaseException | None] = Mailbox("an error in the lab's own timers")
 
     @property
     def firing(self) -> bool:
@@ -39,7 +39,9 @@ class VirtualClock(Clock):
         return self.heap.next_deadline() == NEVER and super().idle()
 
     def stop(self) -> None:
-        self.scope.cancel()
+        self._errors.put(None)
+        if self._sleep:
+            self._sleep.cancel()
 
     def pass_time(self, delay: int) -> None:
         self.time.pass_time(delay)
@@ -62,9 +64,11 @@ class VirtualClock(Clock):
         while not (self._rounds or self._errors.items):
             heap.on_earlier = wake_by
             with trio.CancelScope(deadline=self.trio_time(heap.next_deadline())) as sleep:
+                self._sleep = sleep
                 await trio.sleep_forever()
             due = heap.next_deadline()
-            if self.trio_time(due) <= trio.current_time():
+            if not self._errors.items and self.trio_time(due) <= trio.current_time():
                 self.time.catch_up(due)  # after weeks, a float loses nanoseconds
                 self.fire_timers()
-        raise await self._errors.get()
+        if error := await self._errors.get():
+            raise error

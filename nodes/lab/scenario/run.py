@@ -21,7 +21,7 @@ from nodes.host.clock import Clock, real_clock
 from nodes.host.node import Node
 from nodes.lab.lab import HandleFactory, Lab, lab_clock
 from nodes.lab.loop.stalls import TICK, watchdog
-from nodes.lab.loop.step import Loop
+from nodes.lab.loop.step import Loop, current_loop
 from nodes.lab.network import MAX_REAL_NODES, loopback_block, plan_host
 from nodes.lab.node_handle import Observer
 from nodes.lab.processes.launcher import Launcher
@@ -152,7 +152,7 @@ def _perform(
         with _plain_errors(), ExitStack() as stack:
             if isinstance(recording, FileRecording):
                 stack.callback(recording.close)
-            loop = Loop(lambda: in_this_process(loop, beat, stack), options.virtual, options.seed)
+            loop = Loop(partial(in_this_process, beat, stack), options.virtual, options.seed)
             ending: Ending = loop.complete()
             return ending
 
@@ -171,10 +171,13 @@ def _perform(
         )
         lab.network.counted = counted_events(scenario.expectations)
         supervisor = Supervisor(scenario, lab)
-        interrupts.tell(supervisor.interrupt)
+        if hooks.signals:
+            interrupts.tell(supervisor.interrupt)
         return lab, supervisor
 
-    async def in_this_process(loop: Loop, beat: Beat, stack: ExitStack) -> Ending:
+    async def in_this_process(beat: Beat, stack: ExitStack) -> Ending:
+        loop = current_loop()
+        assert loop
         async with trio.open_nursery() as nursery:
             clock = lab_clock(options, nursery)
             lab, supervisor = supervise(nursery, clock)

@@ -1,3 +1,4 @@
+import asyncio
 import signal
 import socket
 import time
@@ -213,7 +214,59 @@ def test_a_signal_does_not_change_the_order_of_tasks():
 def test_a_program_can_add_an_instrument():
     async def main():
         trio.lowlevel.add_instrument(rounds := Rounds())
-        await trio.lowlevel.checkpoint()
+        for _ in range(5):
+            await trio.lowlevel.checkpoint()
         return rounds.count
 
-    assert run_virtually(main) == 1
+    assert run_virtually(main) >= 4
+
+
+def test_a_run_finds_nothing_of_the_one_before():
+    mark = trio.lowlevel.RunVar("mark", "fresh")
+
+    async def main():
+        found = mark.get(), trio.current_time(), trio.lowlevel.current_statistics().tasks_living
+        mark.set("used")
+        with trio.move_on_after(9):
+            await trio.sleep(1)
+        return found, trio.lowlevel.current_root_task()
+
+    (first, root), (second, same_root) = run_virtually(main), run_virtually(main)
+    assert first == second and first[:2] == ("fresh", 0) and root is same_root
+
+
+def test_a_run_ends_its_system_tasks_and_generators_and_spoils_its_token():
+    ended, kept = [], []
+
+    async def system_task():
+        try:
+            await trio.sleep_forever()
+        finally:
+            ended.append("task")
+
+    async def generator():
+        try:
+            yield
+        finally:
+            ended.append("generator")
+
+    async def leave_a_task():
+        trio.lowlevel.spawn_system_task(system_task)
+
+    async def leave_a_generator():
+        kept.append(generator())
+        await anext(kept[0])
+
+    async def give_the_token():
+        return trio.lowlevel.current_trio_token()
+
+    run_virtually(leave_a_task)
+    run_virtually(leave_a_generator)
+    assert ended == ["task", "generator"]
+    with pytest.raises(trio.RunFinishedError):
+        run_virtually(give_the_token).run_sync_soon(print)
+
+
+def test_waiting_for_asyncio_is_named():
+    with pytest.raises(TypeError, match="asyncio"):
+        run_virtually(partial(asyncio.sleep, 0))
