@@ -35,6 +35,7 @@ def monkeypatch(monkeypatch, request):
 
     def checked(target, *rest, **options):
         home = getattr(target, "__module__", None) or getattr(target, "__name__", None)
+        home = target.rpartition(".")[0] if isinstance(target, str) else home
         assert home not in COMPILED or request.node.get_closest_marker("pure"), "mark it `pure`"
         patch(target, *rest, **options)
 

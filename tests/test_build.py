@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import traceback
+import weakref
 from importlib import import_module
 
 import msgspec
@@ -66,7 +67,7 @@ def test_an_edit_to_a_compiled_module_or_to_what_it_imports_takes_effect(built, 
         return subprocess.check_output(command, cwd=tmp_path, env=COMPILING, text=True).strip()
 
     for package in ("nodes", "wire"):
-        ignored = shutil.ignore_patterns("__pycache__", "draft", "lab", "kernel")
+        ignored = shutil.ignore_patterns("__pycache__", "draft", "kernel")
         shutil.copytree(ROOT / package, tmp_path / package, ignore=ignored)
     assert loaded_from().endswith(".so")
     with (tmp_path / edited).open("a") as file:
@@ -103,3 +104,12 @@ def test_a_listed_module_holds_nothing_that_mypyc_would_change(name):
     assert "async def" not in (ROOT / f"{name.replace('.', '/')}.py").read_text()
     for _, kind in inspect.getmembers(module, inspect.isclass):
         assert not (kind.__module__ == name and issubclass(kind, msgspec.Struct))
+
+
+def test_a_program_may_keep_its_own_attributes_on_a_verbs_object():
+    with Workbench() as bench:
+        (node,) = bench.add_nodes("a")
+        pd, cq = node.alloc_pd(), node.create_cq()
+        for one in (pd, cq, pd.create_qp(cq)):
+            one.context = "ours"
+            assert weakref.ref(one)().context == "ours"

@@ -27,20 +27,21 @@ COMPILED = """
     nodes.link.network.buffer nodes.link.network.event_queue nodes.link.network.host_port
     nodes.link.network.line_rate nodes.link.network.ports nodes.link.network.switch
     nodes.link.network.link_layer nodes.link.network.timeline
-    nodes.verbs.scatter
+    nodes.verbs.device nodes.verbs.pd nodes.verbs.qp nodes.verbs.queues.send nodes.verbs.scatter
+    nodes.verbs.misuse.buffers nodes.lab.checks.completions nodes.lab.checks.memory
     wire.analysis.ib.bulk_shortcut wire.analysis.ib.rc.flow wire.analysis.ib.rc.requests
     wire.analysis.iwarp.bulk_shortcut wire.analysis.iwarp.mpa wire.analysis.iwarp.tcp
     wire.analysis.iwarp.work wire.analysis.traffic
     wire.capture.frame wire.capture.pcap wire.capture.pcapng wire.capture.rotation
     wire.ib.opcodes wire.iwarp.classify wire.iwarp.fpdu wire.iwarp.reassembly
 """.split()  # noqa: SIM905
-# Compiled code also holds the types and constants of what it imports.
-_FOLDERS = "wire", "nodes/base", "nodes/ib", "nodes/link", "nodes/verbs"
+# Compiled code also holds the types and constants of what it imports from these.
+_FOLDERS = "wire", "nodes/base", "nodes/ib", "nodes/link", "nodes/verbs", "nodes/lab/checks"
 
 
 def sources(root: str) -> list[str]:
-    """All that the compiled modules may import, relative to `root`."""
-    found = ["nodes/__init__.py"]
+    """All that the compiler reads, relative to `root`."""
+    found = ["nodes/__init__.py", "nodes/lab/__init__.py"]
     for top in _FOLDERS:
         for folder, inner, files in os.walk(os.path.join(root, top)):
             inner[:] = [name for name in inner if not name.startswith(("_", "."))]

@@ -199,7 +199,7 @@ class CmId(Resource):
     ) -> None:
         if self.state not in _ENDED:
             self.route = route or self.route
-            self.state = before if status else IdState[success.name]
+            self.state = before if status else IdState[success._name_]
             self.report(failure if status else success, status)
 
     # Connections
@@ -405,7 +405,7 @@ class CmId(Resource):
             fields["group"] = membership.address
         elif param:
             fields["private_bytes"] = len(param.private_data)
-        self.node.env.record("rdma_cm", event.name, fields)
+        self.node.env.record("rdma_cm", event._name_, fields)
         self._events.put(CmEvent(event, self, status, param or NO_PARAM, listen_id, membership))
 
     def has_room(self) -> bool:

@@ -33,6 +33,7 @@ _FAILURES = (
     CmEventType.REJECTED,
     CmEventType.DEVICE_REMOVAL,
 )
+_ENDINGS = frozenset({*_FAILURES, CmEventType.DISCONNECTED})
 
 
 def describe_status(event: str, status: int) -> str:
@@ -202,7 +203,7 @@ class Connection(Messaging):
 
     def _ending(self) -> bool:
         self.id.deliver()
-        return any(event in self._events for event in (*_FAILURES, CmEventType.DISCONNECTED))
+        return not _ENDINGS.isdisjoint(self._events)
 
     def _check_open(self) -> None:
         if self.id.state == IdState.DESTROYED:
@@ -226,7 +227,7 @@ class Connection(Messaging):
         await trio.lowlevel.checkpoint_if_cancelled()
         while not (event := self._seen(wanted)):
             self._check_open()
-            self._changed.what = f"{wanted[0].name} on {self.id}"
+            self._changed.what = f"{wanted[0]._name_} on {self.id}"
             await self._changed.wait()
         return event
 

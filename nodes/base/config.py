@@ -7,7 +7,7 @@ indifference to letter case and to - against _, and suggestions.
 import inspect
 from collections.abc import Callable, Mapping
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -26,7 +26,12 @@ class Parameter(NamedTuple):
 
 
 def fold(name: object) -> str:
-    return normalize("NFKC", str(name)).strip().lower().replace("-", "_")
+    return _folded(str(name))
+
+
+@lru_cache(maxsize=1024)
+def _folded(name: str) -> str:
+    return normalize("NFKC", name).strip().lower().replace("-", "_")
 
 
 def join(key: str, name: object) -> str:

@@ -60,7 +60,11 @@ class Env:
 
     def record(self, layer: str, name: str, fields: dict[str, Any]) -> None:
         """Logs an event whose name comes from an API's enum or from a program."""
-        event = {"time_ns": self.now(), "node": self.name, "layer": layer, "event": name, **fields}
+        self.emit(
+            {"time_ns": self.now(), "node": self.name, "layer": layer, "event": name, **fields}
+        )
+
+    def emit(self, event: Event) -> None:
         for observer in self.observers:
             observer(event)
 

@@ -213,5 +213,7 @@ COUNTERS: tuple[CounterName, ...] = (
 
 
 class Counters(Counter[CounterName]):
-    # Counter defines this method in Python, which slows every assignment too.
+    # Counter defines these in Python, and the last then slows every assignment too.
+    __init__ = dict.__init__
+    __missing__ = ().count  # type: ignore[assignment]
     __delitem__ = dict.__delitem__  # type: ignore[assignment]

@@ -334,11 +334,11 @@ class LocalNode:
         node, report = self.node, self._report
         self._sealed = True
         self._network.shells.hosts.pop(node.name, None)
-        counters = +node.env.counters
+        counters = {name: count for name, count in node.env.counters.items() if count > 0}
         counters["kernel_drops"] = node.port.medium.kernel_drops()
         report.counters = {name: counters[name] for name in sorted(counters)}
         counts = node.device.completions
-        report.completions = {status.name: counts[status] for status in WcStatus if counts[status]}
+        report.completions = {WcStatus(status).name: n for status, n in enumerate(counts) if n}
         report.qps = node.device.qp_reports()
         report.qp_counters = dict(sorted(node.device.qp_totals().items()))
         report.refusals = [*(self._process.refusals() if self._process else ()), *self._refusals]

@@ -51,7 +51,7 @@ class QpAttr:
     timeout: int = 14
     retry_cnt: int = 7
     rnr_retry: int = 7
-    en_sqd_async_notify: bool = False
+    en_sqd_async_notify: int = False
     sq_draining: bool = False  # in SQD, until the requests posted before it have completed
     # These are kept for a query, and change nothing: there is one port, and no path migration.
     port_num: int = 1
@@ -156,17 +156,16 @@ def check_change(qp: QueuePair, old: QpState, new: QpState, changes: dict[str, A
             raise invalid(qp.device.strict.punish(Rule.QP_ATTRIBUTES, why, qp=qp.qp_num))
         if name in _HIGHEST:
             check_range(name, value, 0, _HIGHEST[name])
-    if "access" in changes:
-        check_access(changes["access"])
-    check_range(
-        "max_dest_rd_atomic", changes.get("max_dest_rd_atomic", 0), 0, limits.max_qp_rd_atom
-    )
-    check_range("max_rd_atomic", changes.get("max_rd_atomic", 0), 0, limits.max_qp_init_rd_atom)
-    if new == QpState.SQD and not isinstance(changes.get("ah", Path("")), Path):
-        raise invalid("ah must come from node.create_ah")
-    mtu = changes.get("path_mtu", MTUS[0])
-    if not isinstance(mtu, int) or mtu not in MTUS:
-        raise invalid(f"path_mtu must be one of {MTUS}, not {mtu!r}")
+        elif name == "access":
+            check_access(value)
+        elif name == "max_dest_rd_atomic":
+            check_range(name, value, 0, limits.max_qp_rd_atom)
+        elif name == "max_rd_atomic":
+            check_range(name, value, 0, limits.max_qp_init_rd_atom)
+        elif name == "ah" and new == QpState.SQD and not isinstance(value, Path):
+            raise invalid("ah must come from node.create_ah")
+        elif name == "path_mtu" and not (isinstance(value, int) and value in MTUS):
+            raise invalid(f"path_mtu must be one of {MTUS}, not {value!r}")
     connecting = new == QpState.RTR and qp.has_peer
     if connecting and not (isinstance(changes.get("ah"), Path) and "dest_qp_num" in changes):
         raise invalid(f"{qp} needs ah (from node.create_ah) and dest_qp_num to go from {step}")

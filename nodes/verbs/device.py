@@ -1,11 +1,11 @@
 """The adapter as verbs see it: its tables of QPs and keys, and its asynchronous events."""
 
 import errno
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sized
 from functools import partial
 from itertools import count
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from msgspec.structs import asdict
 
@@ -26,6 +26,7 @@ from nodes.verbs.strict import Rule, Slots, Strictness
 from nodes.verbs.types import (
     AsyncEvent,
     AsyncEventType,
+    Number,
     RecvWR,
     Resource,
     VerbsError,
@@ -43,8 +44,10 @@ LOGGED_SUCCESSES = 1000
 """Later successful completions are only counted, since a log line costs as much as a message."""
 
 _FIRST_QP_NUM = 0x11  # as on rxe
+_FIRST_KEY: Final = 0x100
 _FIRST_ADDRESS = 0x7F00_0000_0000
-_PAGE = 4096
+_PAGE: Final = 4096
+_STATUSES: Final = len(WcStatus)
 _REPORTED_QPS = 1024
 
 Count = Literal["max_pd", "max_mr", "max_mw", "max_cq", "max_qp", "max_srq"]
@@ -83,11 +86,11 @@ class Device:
         self.preemptor: Preemptor | None = None
         self.buffers = BufferWatch(self)
         self.placement: AnyOrder | None = None
-        self._locked: Counter[int] = Counter()  # bytes, by address space
+        self._locked: dict[int, int] = defaultdict(int)  # bytes, by address space
         self.removed = False
         self.observers: list[Observer] = []
         self.state_observers: list[Callable[[QueuePair], None]] = []  # told of each new state
-        self.completions = [0] * len(WcStatus)
+        self.completions = [0] * _STATUSES
         self._pollers = pollers
         self._retired: list[dict[str, Any]] = []
         self._retired_totals: dict[str, int] = {}
@@ -104,7 +107,7 @@ class Device:
         self.resources[pd] = None
         return pd
 
-    def create_cq(self, cqe: int | None = None) -> CompletionQueue:
+    def create_cq(self, cqe: Number | None = None) -> CompletionQueue:
         self.begin("create_cq")
         cqe = size_within("cqe", cqe, 256, self.adapter.max_cqe, least=1)
         self.check_room("max_cq", len(self.cqs))
@@ -161,7 +164,7 @@ class Device:
         for cq in sorted(self.cqs, key=lambda cq: cq.number):
             cq.wake()
 
-    def new_qp_num(self, chosen: int | None) -> int:
+    def new_qp_num(self, chosen: Number | None) -> int:
         if chosen is not None:
             check_range("qp_num", chosen, 2, PSN_MASK - 1)
             if chosen in self.qps:
@@ -173,15 +176,16 @@ class Device:
             if number not in self.qps:
                 return number
 
-    def new_key(self, chosen: int | None) -> int:
+    def new_key(self, chosen: Number | None) -> int:
         if chosen is not None:
             check_range("rkey", chosen, 0, 0xFFFFFFFF)
             if self._is_taken(chosen):
                 raise VerbsError(errno.EEXIST, f"the key {chosen:#x} exists already")
             return chosen
-        while self._is_taken(key := self._rng.randrange(0x100, 1 << 32)):
-            pass
-        return key
+        while True:
+            key = self._rng.getrandbits(32) + _FIRST_KEY
+            if key <= 0xFFFFFFFF and not self._is_taken(key):
+                return key
 
     def _is_taken(self, key: int) -> bool:
         return key in self.regions or key >> TAG_BITS in self.windows
@@ -250,18 +254,17 @@ class Device:
                 observer(AsyncEvent(event, element))
 
     def count_completion(self, wc: WorkCompletion) -> None:
-        self.completions[wc.status] += 1
-        if wc.status or self.completions[0] <= self._logged_successes:
-            self.env.log(
-                "completion",
-                "completion",
-                status=int(wc.status),
-                name=wc.status._name_,
-                opcode=wc.opcode._name_,
-                qp=wc.qp_num,
-                wr_id=wc.wr_id if isinstance(wc.wr_id, int) else repr(wc.wr_id),
-                byte_len=wc.byte_len,
-            )
+        status = int(wc.status)
+        self.completions[status] += 1
+        if status or self.completions[0] <= self._logged_successes:
+            event = {
+                "time_ns": self.env.now(), "node": self.env.name,
+                "layer": "completion", "event": "completion",
+                "status": status, "name": wc.status._name_, "opcode": wc.opcode._name_,
+                "qp": wc.qp_num, "wr_id": wc.wr_id if isinstance(wc.wr_id, int) else repr(wc.wr_id),
+                "byte_len": wc.byte_len,
+            }  # fmt: skip
+            self.env.emit(event)
 
     def retire(self, qp: QueuePair) -> None:
         del self.qps[qp.qp_num]
@@ -296,4 +299,8 @@ def _add_counters(totals: dict[str, int], qp: QueuePair) -> None:
 
 
 def _qp_report(qp: QueuePair) -> dict[str, Any]:
-    return {"qp": qp.qp_num, "type": qp.qp_type.name, "counters": dict(sorted(qp.counters.items()))}
+    return {
+        "qp": qp.qp_num,
+        "type": qp.qp_type._name_,
+        "counters": dict(sorted(qp.counters.items())),
+    }

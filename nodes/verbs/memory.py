@@ -182,7 +182,7 @@ class MemoryRegion(Grant, Resource):
         access: int,
         invalidatable: bool,
     ) -> None:
-        super().__init__(pd, memory, addr, memory.length, key, access)
+        Grant.__init__(self, pd, memory, addr, memory.length, key, access)
         self.lkey = key
         self.invalidatable = invalidatable
         self.windows = 0  # how many are bound to it
@@ -231,8 +231,4 @@ class MemoryRegion(Grant, Resource):
     def destroy(self) -> None:
         self._check_unbound()
         self.valid = False
-        if self.pd.device.regions.get(self.rkey) is self:
-            del self.pd.device.regions[self.rkey]
-            del self.pd.children[self]
-            self.pd.device.unlock(self)
-            self.memory.release()
+        self.pd.deregister(self)

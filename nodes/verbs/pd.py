@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Sequence
 from operator import index
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from nodes.verbs.attributes import QpCaps
 from nodes.verbs.memory import (
@@ -24,6 +24,7 @@ from nodes.verbs.scatter import NO_MEMORY, Scatter
 from nodes.verbs.types import (
     Access,
     MwType,
+    Number,
     QpType,
     Resource,
     Sge,
@@ -38,9 +39,9 @@ from nodes.verbs.window import TAG_BITS, Binding, MemoryWindow
 if TYPE_CHECKING:
     from nodes.verbs.device import Device
 
-_LOCAL_WRITE = int(Access.LOCAL_WRITE)
-_WRITING = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
-_ZERO_BASED = int(Access.ZERO_BASED)
+_LOCAL_WRITE: Final = int(Access.LOCAL_WRITE)
+_WRITING: Final = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
+_ZERO_BASED: Final = int(Access.ZERO_BASED)
 
 
 def _buffer_memory(buffer: Any) -> BufferMemory:
@@ -72,33 +73,43 @@ class ProtectionDomain(Resource):
     def reg_mr(
         self,
         buffer: Any,
-        access: int = Access.LOCAL_WRITE,
+        access: Number = Access.LOCAL_WRITE,
         *,
-        addr: int | None = None,
-        rkey: int | None = None,
-        invalidatable: bool = False,
+        addr: Number | None = None,
+        rkey: Number | None = None,
+        invalidatable: object = False,
     ) -> MemoryRegion:
         """Registers a contiguous buffer, a Memory, or that many new zero bytes, with no copy."""
         self._begin("reg_mr")
-        memory = buffer if isinstance(buffer, Memory) else _buffer_memory(buffer)
+        is_memory = type(buffer) is BufferMemory or isinstance(buffer, Memory)  # the first is quick
+        memory: Memory = buffer if is_memory else _buffer_memory(buffer)
         check_rights(memory, access)
         device = self.device
         if memory.length > device.adapter.max_mr_size:
             raise invalid(f"{memory.length} bytes exceed adapter.max_mr_size")
         device.check_room("max_mr", len(self._regions))
-        if int(access) & _ZERO_BASED:
+        rights = int(access)
+        if rights & _ZERO_BASED:
             addr = 0
         elif addr is None:
             addr = device.new_address(memory.length)
-        check_range("addr", addr, 0, (1 << 64) - memory.length)
+        else:
+            check_range("addr", addr, 0, (1 << 64) - memory.length)
         key = self.device.new_key(rkey)
-        region = MemoryRegion(self, memory, addr, key, int(access), invalidatable)
+        region = MemoryRegion(self, memory, addr, key, rights, bool(invalidatable))
         device.lock(region)
         if device.buffers.active:
             memory.tell_of_writes(device.buffers.writing)
         self._regions[key] = region
         self.children[region] = None
         return region
+
+    def deregister(self, region: MemoryRegion) -> None:
+        """For `MemoryRegion.destroy`."""
+        if self._regions.get(key := region.rkey) is region:
+            del self._regions[key], self.children[region]
+            self.device.unlock(region)
+            region.memory.release()
 
     def alloc_mw(self, mw_type: MwType = MwType.TYPE_2) -> MemoryWindow:
         """A window, which grants nothing until a BIND_MW request binds it."""
@@ -116,14 +127,14 @@ class ProtectionDomain(Resource):
         recv_cq: CompletionQueue | None = None,
         qp_type: QpType = QpType.RC,
         *,
-        max_send_wr: int | None = None,
-        max_recv_wr: int | None = None,
-        max_send_sge: int | None = None,
-        max_recv_sge: int | None = None,
-        max_inline_data: int | None = None,
-        sq_sig_all: bool = False,
+        max_send_wr: Number | None = None,
+        max_recv_wr: Number | None = None,
+        max_send_sge: Number | None = None,
+        max_recv_sge: Number | None = None,
+        max_inline_data: Number | None = None,
+        sq_sig_all: object = False,
         srq: SharedReceiveQueue | None = None,
-        qp_num: int | None = None,
+        qp_num: Number | None = None,
     ) -> QueuePair:
         """A size that is not given is 128 requests, 4 entries or 64 inline bytes, if that fits."""
         self._begin("create_qp")
@@ -142,10 +153,10 @@ class ProtectionDomain(Resource):
             if used and (used.device is not self.device or used.destroyed):
                 raise invalid(f"{used} has been destroyed, or is another node's")
         self.device.check_room("max_qp", len(self.device.qps))
-        return QueuePair(self, member(QpType, qp_type), *cqs, caps, sq_sig_all, srq, qp_num)
+        return QueuePair(self, member(QpType, qp_type), *cqs, caps, bool(sq_sig_all), srq, qp_num)
 
     def create_srq(
-        self, max_wr: int | None = None, max_sge: int | None = None
+        self, max_wr: Number | None = None, max_sge: Number | None = None
     ) -> SharedReceiveQueue:
         self._begin("create_srq")
         adapter = self.device.adapter
@@ -204,7 +215,7 @@ class ProtectionDomain(Resource):
             return Scatter.joining(parts) if parts else NO_MEMORY
         sge = sg_list[0]
         if length := index(sge.length):  # or a float would fail only when it is sent
-            key = sge.lkey
+            key = index(sge.lkey)
             return self._check(self._regions.get(key), key, index(sge.addr), length, right)
         return NO_MEMORY
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from nodes.base.events import DROP_COUNTERS, Counters, DropReason, EventName
 from nodes.base.path import Path
@@ -13,13 +13,14 @@ from nodes.verbs.attributes import RTS_ONLY, QpCaps, check_change, default_attri
 from nodes.verbs.errors import ENDS_THE_RECEIVE, FAILS_THE_QP, REQUESTER_STATE, Failure
 from nodes.verbs.memory import AccessDenied
 from nodes.verbs.queues.cq import CompletionQueue
-from nodes.verbs.queues.send import WC_OPCODES, SendWqe, admit_send, new_wqe
+from nodes.verbs.queues.send import WC_OPCODES, SendWqe, admit_send
 from nodes.verbs.queues.srq import SharedReceiveQueue
 from nodes.verbs.scatter import Scatter
 from nodes.verbs.strict import Rule, Slots
 from nodes.verbs.types import (
     AsyncEventType,
     MwBind,
+    Number,
     Opcode,
     QpState,
     QpType,
@@ -37,13 +38,21 @@ from nodes.verbs.types import (
     member,
 )
 from nodes.verbs.window import BindError, MemoryWindow, bind_window
+from wire.buffer import Buffer
 
 if TYPE_CHECKING:
     from nodes.verbs.pd import ProtectionDomain
 
 # Plain names for the data path, where looking up an enum member costs as much as a call.
-_SIGNALED = SendFlags.SIGNALED.value
-_RTS, _SQD, _ERR, _SUCCESS = QpState.RTS, QpState.SQD, QpState.ERR, WcStatus.SUCCESS
+_SIGNALED: Final = SendFlags.SIGNALED.value
+_RESET: Final = QpState.RESET
+_INIT: Final = QpState.INIT
+_RTR: Final = QpState.RTR
+_RTS: Final = QpState.RTS
+_SQD: Final = QpState.SQD
+_SQE: Final = QpState.SQE
+_ERR: Final = QpState.ERR
+_SUCCESS: Final = WcStatus.SUCCESS
 
 
 class QueuePair(Resource):
@@ -56,7 +65,7 @@ class QueuePair(Resource):
         caps: QpCaps,
         sq_sig_all: bool,
         srq: SharedReceiveQueue | None,
-        qp_num: int | None,
+        qp_num: Number | None,
     ) -> None:
         self.pd = pd
         self.device = device = pd.device
@@ -65,7 +74,7 @@ class QueuePair(Resource):
         self.send_cq, self.recv_cq = send_cq, recv_cq
         self.caps = caps
         self.srq = srq
-        self.state = QpState.RESET
+        self.state: QpState = _RESET
         self.counters = Counters()
         self.destroyed = False
         self.event_handler: Callable[[AsyncEventType], object] | None = None
@@ -111,18 +120,18 @@ class QueuePair(Resource):
         self._check_alive()
         state = member(QpState, state)
         check_change(self, self.state, state, attributes)
-        if (self.state, state) == (QpState.RTR, _RTS) and not self.device.stack.names_peers:
+        if (self.state, state) == (_RTR, _RTS) and not self.device.stack.names_peers:
             raise invalid(f"only its connection takes {self} to RTS; connect with rdma_cm")
-        if self.attr.sq_draining and state not in (QpState.ERR, QpState.RESET):
+        if self.attr.sq_draining and state not in (_ERR, _RESET):
             raise invalid(f"{self} is still draining; wait for SQ_DRAINED")
         for name, value in attributes.items():
             setattr(self.attr, name, int(value) if name == "access" else value)
-        if state == self.state == QpState.SQD:
+        if state == self.state == _SQD:
             self.transport.reconfigure()
         self.enter(state, "modify_qp")
 
     def connect(
-        self, ah: Path | None = None, dest_qp_num: int | None = None, **attributes: Any
+        self, ah: Path | Any = None, dest_qp_num: Number | None = None, **attributes: Any
     ) -> None:
         """Takes the QP through INIT and RTR to RTS, with no connection manager."""
         self.device.stack.check_manual_setup()
@@ -130,13 +139,13 @@ class QueuePair(Resource):
         if self.qp_type != QpType.UD:
             attributes.update(ah=ah, dest_qp_num=dest_qp_num)
         # Before the first step, so that a mistake leaves the QP fit for another try.
-        check_change(self, QpState.INIT, QpState.RTR, attributes)
-        check_change(self, QpState.RTR, QpState.RTS, sending)
-        self.modify(QpState.INIT)
-        self.modify(QpState.RTR, **attributes)
-        self.modify(QpState.RTS, **sending)
+        check_change(self, _INIT, _RTR, attributes)
+        check_change(self, _RTR, _RTS, sending)
+        self.modify(_INIT)
+        self.modify(_RTR, **attributes)
+        self.modify(_RTS, **sending)
 
-    def post_send(self, wr: SendWR, *, payload: bytes | None = None) -> None:
+    def post_send(self, wr: SendWR, *, payload: Buffer | None = None) -> None:
         """`payload` is inline data that takes the place of `wr.sg_list`, and needs no lkey."""
         device = self.device
         if device.faults:
@@ -146,7 +155,7 @@ class QueuePair(Resource):
         if len(self.sends) + len(self._held) + self._send_slots.held >= self.caps.max_send_wr:
             raise self._full()
         try:
-            wqe = admit_send(self, wr, int(wr.flags) | self._signal_all, payload)
+            wqe = admit_send(self, wr, self._signal_all, payload)
         except (AttributeError, TypeError) as error:
             raise malformed(SendWR, error) from error
         if device.faults and (status := device.faults.forced_status("send", self)):
@@ -159,10 +168,10 @@ class QueuePair(Resource):
         self,
         window: MemoryWindow,
         sge: Sge,
-        access: int,
+        access: Number,
         *,
-        wr_id: int = 0,
-        flags: int = SendFlags.SIGNALED,
+        wr_id: Number = 0,
+        flags: Number = SendFlags.SIGNALED,
     ) -> int:
         """Posts a BIND_MW. Returns the new rkey, which a later request may tell the peer."""
         if not isinstance(window, MemoryWindow):
@@ -175,7 +184,7 @@ class QueuePair(Resource):
         """Queues a request that fails unsent in its turn, as a bad WQE in a ring does."""
         if self.state < _RTS:
             raise self._not_ready()
-        wqe = new_wqe(SendWR(wr.wr_id, wr.opcode if wr.opcode in WC_OPCODES else Opcode.SEND), 0)
+        wqe = SendWqe(SendWR(wr.wr_id, wr.opcode if wr.opcode in WC_OPCODES else Opcode.SEND), 0)
         wqe.spoil(status, why)
         self._enqueue(wqe)
 
@@ -221,13 +230,13 @@ class QueuePair(Resource):
         if self.device.preemptor:
             self.device.preemptor.verb_returned("post_recv", False)
 
-    def attach_mcast(self, gid: bytes, lid: int = 0) -> None:
+    def attach_mcast(self, gid: bytes | Any, lid: Number = 0) -> None:
         """Has this UD QP receive a group's datagrams. Attaching twice is harmless."""
         self.device.begin("attach_mcast")
         self._check_alive()
         self.device.groups.attach(self, gid, lid)
 
-    def detach_mcast(self, gid: bytes, lid: int = 0) -> None:
+    def detach_mcast(self, gid: bytes | Any, lid: Number = 0) -> None:
         self.device.groups.detach(self, gid, lid)
 
     @property
@@ -240,7 +249,7 @@ class QueuePair(Resource):
             return
         for group in self.groups:
             self.device.groups.remove(self, group)
-        self.enter(QpState.RESET, "destroy_qp")
+        self.enter(_RESET, "destroy_qp")
         self.destroyed = True
         for used in (self.send_cq, self.recv_cq, self.srq):
             if used is not None:
@@ -275,11 +284,11 @@ class QueuePair(Resource):
             return
         if (old, state) != (_SQD, _RTS):
             self.transport.on_state(old, state)
-        if state == QpState.RESET:
+        if state == _RESET:
             self._reset()
-        elif state in (QpState.SQE, QpState.ERR):
+        elif state in (_SQE, _ERR):
             self._flush_sends()
-            if state == QpState.ERR:
+            if state == _ERR:
                 self._flush_receives()
                 if self.refill:
                     self.refill()  # what it posts is flushed at once
@@ -311,10 +320,10 @@ class QueuePair(Resource):
 
     def fail(self, why: str, event: AsyncEventType | None = None) -> None:
         """Enters the error state, and flushes both queues."""
-        if self.state not in (QpState.RESET, QpState.ERR):
+        if self.state not in (_RESET, _ERR):
             if event is not None:
                 self.raise_event(event, why)
-            self.enter(QpState.ERR, why)
+            self.enter(_ERR, why)
 
     def fail_send(self, status: WcStatus, why: str) -> None:
         """Completes the oldest request in error. Only RC loses its receive queue with it."""

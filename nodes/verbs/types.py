@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum, IntFlag
 from ipaddress import IPv4Address, IPv6Address
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec import Struct
 
@@ -22,6 +22,8 @@ MAX_CQE, MAX_RD_ATOMIC = 1 << 22, 128  # the most that the adapter's settings al
 GRH_SIZE, GID_SIZE = 40, 16
 
 E = TypeVar("E", bound=IntEnum)
+Number = int | Any
+"""As a program gives it. Compiled code would refuse numpy's as an `int`, and before our checks."""
 
 
 class Resource(ABC):
@@ -167,9 +169,9 @@ class AsyncEvent(Struct, frozen=True):
 
 
 class Sge(Struct, frozen=True, gc=False):
-    addr: int
-    length: int
-    lkey: int
+    addr: Number
+    length: Number
+    lkey: Number
 
 
 class MwBind(Struct, frozen=True):
@@ -177,7 +179,7 @@ class MwBind(Struct, frozen=True):
 
     window: MemoryWindow | int  # or a key of it, with any tag
     range: Sge
-    access: int
+    access: Number
 
 
 class Flush(Struct, frozen=True):
@@ -189,7 +191,7 @@ class Flush(Struct, frozen=True):
 
 
 class SendWR(Struct):
-    wr_id: int
+    wr_id: Number
     opcode: Opcode
     sg_list: Sequence[Sge] = ()
     flags: int = SendFlags.SIGNALED
@@ -207,12 +209,12 @@ class SendWR(Struct):
 
 
 class RecvWR(Struct):
-    wr_id: int
+    wr_id: Number
     sg_list: Sequence[Sge] = ()
 
 
 class WorkCompletion(Struct, gc=False):
-    wr_id: int
+    wr_id: Number
     status: WcStatus
     opcode: WcOpcode
     qp_num: int
@@ -288,13 +290,15 @@ def copy_of(name: str, data: bytes | bytearray | memoryview) -> bytes:
 
 def member(kind: type[E], value: int) -> E:
     try:
-        return kind(value)
+        return value if type(value) is kind else kind(value)
     except ValueError:
         names = ", ".join(kind.__members__)
         raise invalid(f"{value!r} is not a member of {kind.__name__}: {names}") from None
 
 
 def check_access(access: int) -> None:
+    if type(access) is int and not access & ~KNOWN_ACCESS:
+        return
     check_range("access", access, 0, 0xFFFFFFFF)
     if int(access) & ~(KNOWN_ACCESS | _ON_DEMAND):
         raise invalid(f"access {access:#x} has flags that Access lacks")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import index
 from typing import TYPE_CHECKING
 
 from nodes.verbs.memory import Grant, MemoryRegion
@@ -25,7 +26,7 @@ class Binding(Grant):
     __slots__ = ("qp", "region")
 
     def __init__(self, region: MemoryRegion, bind: MwBind, rkey: int, qp: QueuePair | None) -> None:
-        start, length = bind.range.addr, bind.range.length
+        start, length = index(bind.range.addr), index(bind.range.length)
         addr = 0 if bind.access & Access.ZERO_BASED else start
         super().__init__(region.pd, region.memory, addr, length, rkey, int(bind.access))
         self.origin = addr - (start - region.addr)

@@ -25,7 +25,7 @@ class Layer(Packet):
         return bytes(cls(**fields))
 
     @classmethod
-    @lru_cache(maxsize=256)
+    @lru_cache(maxsize=32)
     def parsed(cls, data: bytes) -> Self:
         """Only for reading, since those runs share it too."""
         packet = cls(data)

@@ -1,7 +1,7 @@
 """RoCEv2's addressing: a GID is an IP address, and a path needs no lookup."""
 
 import errno
-from functools import partial
+from functools import lru_cache, partial
 from ipaddress import ip_address
 
 from msgspec.structs import replace
@@ -20,6 +20,11 @@ from wire.codec.inet import DONT_FRAGMENT, PROTOCOL_UDP, TTL, UDP_SIZE, Envelope
 from wire.layers.cm import PortSpace
 
 _PERMISSIVE_LID = 0xFFFF
+
+
+@lru_cache(maxsize=4096)
+def _is_group(address: str) -> bool:
+    return ip_address(address).is_multicast
 
 
 class RoceAddressing:
@@ -62,7 +67,7 @@ class RoceAddressing:
         def found(there: bool) -> None:
             done(*((0, route) if there else (-errno.ETIMEDOUT, None)))
 
-        if ip_address(address).is_multicast:
+        if _is_group(address):
             port.env.soon(partial(done, 0, route))
         elif not port.reaches(address):
             port.env.soon(partial(done, -errno.ENETUNREACH, None))
@@ -91,7 +96,7 @@ class RoceAddressing:
 
     def join(self, group: str, port_space: PortSpace, send_only: bool, done: Joined) -> Callback:
         """No one need be told, since every node of the lab is sent each group's packets."""
-        if not ip_address(group).is_multicast:
+        if not _is_group(group):
             raise invalid(f"{group} is not a multicast address, which is in 224.0.0.0/4")
         if ":" in group or ":" in self._port.host.address:
             raise VerbsError(errno.EOPNOTSUPP, "RoCEv2 has multicast on IPv4 only, as in Linux")

@@ -1,5 +1,6 @@
 """Finds the connection or the listener that each CM message is for."""
 
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import Any
 
@@ -279,14 +280,19 @@ class IbConnectionManager:
         return Endpoint(self.host.address, request.service_id & 0xFFFF)
 
     def _requester(self, request: REQ | SIDR_REQ) -> Endpoint | None:
-        """Who is asking, if the IP header is sound and names our address."""
-        header = IpCmHeader.parsed(request.private_data[:IP_HEADER_SIZE])
-        if header.version != 0 or header.ip_version not in (4, 6):
-            return None
-        start = 12 if header.ip_version == 4 else 0
-        if header.destination[start:] != packed(self.host.address):
-            return None
-        return Endpoint(str(ip_address(header.source[start:])), header.source_port)
+        return _requester(request.private_data[:IP_HEADER_SIZE], self.host.address)
+
+
+@lru_cache(maxsize=64)
+def _requester(ip_header: bytes, own_address: str) -> Endpoint | None:
+    """Who is asking, if the header is sound and names our address."""
+    header = IpCmHeader(ip_header)
+    if header.version != 0 or header.ip_version not in (4, 6):
+        return None
+    start = 12 if header.ip_version == 4 else 0
+    if header.destination[start:] != packed(own_address):
+        return None
+    return Endpoint(str(ip_address(header.source[start:])), header.source_port)
 
 
 def _remote_key(exchange: Exchange) -> tuple[int | str, int]:

@@ -1,8 +1,8 @@
 """Follows every work request of a run, and notes each promise of the verbs that is broken."""
 
-from collections import deque
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
 from functools import partial
+from typing import Final
 
 from zlib_ng.zlib_ng import crc32
 
@@ -11,16 +11,9 @@ from nodes.base.giving_up import GAVE_UP, GiveUp
 from nodes.host.node import Node
 from nodes.iwarp.cm.connection import Connection as IwarpConnection
 from nodes.lab.checks.memory import Access, MemoryWatch, digest
-from nodes.lab.checks.misuse import (
-    COMPLETION,
-    DATA,
-    NOWHERE,
-    Locator,
-    Misuse,
-    Origin,
-    python_origin,
-)
+from nodes.lab.checks.misuse import COMPLETION, DATA, Misuse
 from nodes.verbs.memory import MemoryFault
+from nodes.verbs.misuse.callers import Caller
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.types import (
@@ -35,52 +28,51 @@ from nodes.verbs.types import (
     WorkCompletion,
 )
 
-_SENDS = (Opcode.SEND, Opcode.SEND_WITH_IMM, Opcode.SEND_WITH_INV)
-_WITH_IMMEDIATE = (Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM)
-_CONNECTED = (QpState.RTR, QpState.RTS, QpState.SQD)
-_NAMES, _SIGNALED = {opcode: opcode.name for opcode in Opcode}, SendFlags.SIGNALED.value
+_SENDS: Final = {Opcode.SEND, Opcode.SEND_WITH_IMM, Opcode.SEND_WITH_INV}
+_WITH_IMMEDIATE: Final = {Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM}
+_CONNECTED: Final = {QpState.RTR, QpState.RTS, QpState.SQD}
+_SIGNALED: Final = SendFlags.SIGNALED.value
+_RTS: Final = QpState.RTS
+_RECV: Final = WcOpcode.RECV
 
 
-@dataclass(eq=False, slots=True)
 class _Work:
-    wqe: SendWqe
-    origin: Origin
-    digests: set[int]  # of its buffer while it was posted
-    access: Access | None = None
-    completed: bool = False
-    arrived: bool = False
-
-    @property
-    def takes_receive(self) -> bool:
-        return self.wqe.wr.opcode in _SENDS or self.wqe.wr.opcode in _WITH_IMMEDIATE
+    def __init__(self, wqe: SendWqe, origin: Caller | None) -> None:
+        self.wqe, self.origin = wqe, origin
+        self.is_send = wqe.wr.opcode in _SENDS
+        self.takes_receive = self.is_send or wqe.wr.opcode in _WITH_IMMEDIATE
+        self.digests = [digest(wqe.memory)] if self.is_send else []  # at its post and completion
+        self.access: Access | None = None
+        self.completed = self.arrived = False
 
     def fits(self, wc: WorkCompletion, received: int) -> bool:
         wr, memory = self.wqe.wr, self.wqe.memory
         immediate = wr.imm_data if wr.opcode in _WITH_IMMEDIATE else None
-        if wc.imm_data != immediate or (wc.opcode == WcOpcode.RECV) != (wr.opcode in _SENDS):
+        if wc.imm_data != immediate or (wc.opcode is _RECV) != self.is_send:
             return False
-        if wc.opcode != WcOpcode.RECV:
+        if not self.is_send:
             return wc.byte_len == memory.length
         return received in self.digests or (not self.completed and received == digest(memory))
 
 
-@dataclass(eq=False)
 class _Ledger:
     """One QP's send queue, from one reset to the next."""
 
-    qp: QueuePair
-    posted: deque[_Work] = field(default_factory=deque)
-    travelling: deque[_Work] = field(default_factory=deque)  # not yet known to be at the peer
-    ends: tuple[object, object] | None = None
-    target: MemoryWatch | None = None
-    failed: bool = False
+    def __init__(self, qp: QueuePair) -> None:
+        self.qp = qp
+        self.reliable, self.datagram = qp.qp_type == QpType.RC, qp.qp_type == QpType.UD
+        self.posted: deque[_Work] = deque()
+        self.travelling: deque[_Work] = deque()  # not yet known to be at the peer
+        self.ends: tuple[object, object] | None = None
+        self.target: MemoryWatch | None = None
+        self.failed = False
 
 
 class Checks:
     """For one run, whose observer is `attach`. `close` gives what it has found."""
 
-    def __init__(self, locate: Locator = python_origin) -> None:
-        self.locate = locate
+    def __init__(self, locates: bool = True) -> None:
+        self.locates = locates  # whether it notes where each request is posted
         self.found: list[Misuse] = []
         self.deserted: list[Event] = []  # each gave-up of a QP whose peer had gone
         self.lost_track = False  # of which message is which
@@ -97,11 +89,11 @@ class Checks:
             earlier.retire()
         self.watches[node.name] = MemoryWatch(node, partial(self.note, DATA))
 
-    def note(self, rule: str, node: str, text: str, origin: Origin = NOWHERE) -> None:
+    def note(self, kind: str, text: str, origin: Caller | None = None) -> None:
         # A hook may have rewritten packets, and then data need not arrive as it was sent.
         hooked = any(n.port.interceptor and n.port.interceptor.hooked for n in self._nodes)
-        if rule != DATA or not (hooked or self.lost_track):
-            self.found.append(Misuse(rule, node, *origin, text))
+        if kind != DATA or not (hooked or self.lost_track):
+            self.found.append(Misuse(kind, text, origin))
 
     def close(self) -> list[Misuse]:
         while self._books:
@@ -115,7 +107,7 @@ class _Books:
     def __init__(self, checks: Checks, node: Node) -> None:
         self._checks, self._node = checks, node
         self._ledgers: dict[QueuePair, _Ledger] = {}
-        self._receives: dict[object, deque[RecvWR]] = {}
+        self._receives: dict[object, deque[RecvWR]] = defaultdict(deque)
         self._due = 0  # completions that should have reached a CQ
         self._overran = False
         self._streams = node.fabric == "iwarp"  # where a send completes before it arrives
@@ -123,14 +115,16 @@ class _Books:
         node.device.observers.append(self)
         node.env.observers.append(self._on_event)
 
-    def _note(self, rule: str, qp: QueuePair, text: str, origin: Origin = NOWHERE) -> None:
-        name = qp.device.env.name
-        self._checks.note(rule, name, f"{name}, {qp}: {text}", origin)
+    def _note(self, kind: str, qp: QueuePair, text: str, origin: Caller | None = None) -> None:
+        self._checks.note(kind, f"{qp.device.env.name}, {qp}: {text}", origin)
+
+    def _blame(self, kind: str, qp: QueuePair, work: _Work, what: str) -> None:
+        self._note(kind, qp, f"{Opcode(work.wqe.wr.opcode).name} {what}", work.origin)
 
     def _ledger(self, qp: QueuePair) -> _Ledger:
-        if qp not in self._ledgers:
-            self._ledgers[qp] = _Ledger(qp)
-        return self._ledgers[qp]
+        if (ledger := self._ledgers.get(qp)) is None:
+            ledger = self._ledgers[qp] = _Ledger(qp)
+        return ledger
 
     def _peer(self, qp: QueuePair) -> _Ledger | None:
         ends = self._ledger(qp).ends
@@ -139,13 +133,13 @@ class _Books:
     def _on_event(self, event: Event) -> None:
         if event["layer"] == "program":
             return
-        if event["event"] == "CQ_ERR":
+        if (name := event["event"]) == "CQ_ERR":
             self._overran = True
-        elif event["event"] == GAVE_UP and event["cause"] == GiveUp.RC_RETRIES:
+        elif name == GAVE_UP and event["cause"] == GiveUp.RC_RETRIES:
             peer = self._peer(self._node.device.qps[event["qp"]])
             if not peer or peer.qp.state not in _CONNECTED:
                 self._checks.deserted.append(event)
-        elif event["event"] == "qp-state" and (qp := self._node.device.qps.get(event["qp"])):
+        elif name == "qp-state" and (qp := self._node.device.qps.get(event["qp"])):
             if event["old"] == "ERR":
                 self._check_flushed(qp)
             elif qp.state in _CONNECTED:
@@ -167,45 +161,41 @@ class _Books:
         self._checks.senders[ledger.ends] = ledger
 
     def posted_send(self, qp: QueuePair, wqe: SendWqe) -> None:
-        ledger, opcode = self._ledger(qp), wqe.wr.opcode
-        origin = self._checks.locate(self._node)
-        work = _Work(wqe, origin, {digest(wqe.memory)} if opcode in _SENDS else set())
+        ledger, work = self._ledger(qp), _Work(wqe, Caller(1) if self._checks.locates else None)
         ledger.posted.append(work)
-        if qp.state != QpState.RTS or not wqe.sends:
+        if qp.state is not _RTS or not wqe.sends:
             work.arrived = True
-        elif qp.qp_type == QpType.UD:
-            self._checks.datagrams |= work.digests
+        elif ledger.datagram:
+            self._checks.datagrams.update(work.digests)
         else:
-            if ledger.target and opcode not in _SENDS and not qp.device.placement:
-                work.access = ledger.target.begin(wqe, self._node.name, origin)
+            if ledger.target and not work.is_send and not qp.device.placement:
+                work.access = ledger.target.begin(wqe, work.origin)
             ledger.travelling.append(work)
 
     def posted_recv(self, owner: object, slot: RecvWR) -> None:
-        self._receives.setdefault(owner, deque()).append(slot)
+        self._receives[owner].append(slot)
 
     def completed_send(self, qp: QueuePair, wqe: SendWqe, status: WcStatus) -> None:
-        ledger, name = self._ledger(qp), _NAMES[wqe.wr.opcode]
+        ledger = self._ledger(qp)
         self._due += bool(status or wqe.flags & _SIGNALED)
         work = next((work for work in ledger.posted if work.wqe is wqe), None)
         if work is None:
-            self._note(COMPLETION, qp, f"{name} completed twice")
+            self._note(COMPLETION, qp, f"{Opcode(wqe.wr.opcode).name} completed twice")
             return
         if work is not ledger.posted[0]:
-            self._note(COMPLETION, qp, f"{name} completed before an earlier request", work.origin)
+            self._blame(COMPLETION, qp, work, "completed before an earlier request")
         ledger.posted.remove(work)
         work.completed = True
-        if work.digests:
-            work.digests.add(digest(wqe.memory))
+        if work.is_send:
+            work.digests.append(digest(wqe.memory))
         if status:
             self._failed(ledger, work)
             return
         if ledger.failed:
-            self._note(
-                COMPLETION, qp, f"{name} succeeded after an earlier request had failed", work.origin
-            )
+            self._blame(COMPLETION, qp, work, "succeeded after an earlier request had failed")
         if (access := work.access) and access.writes and digest(wqe.memory) != access.source:
             access.racy = True
-        acknowledged = qp.qp_type == QpType.RC and (wqe.fetches or not self._streams)
+        acknowledged = ledger.reliable and (wqe.fetches or not self._streams)
         if acknowledged and not work.arrived:
             self._confirm(ledger, work)
 
@@ -216,16 +206,13 @@ class _Books:
 
     def _confirm(self, ledger: _Ledger, last: _Work) -> None:
         """`last` has reached the peer, and so on RC has all that was posted before it."""
-        reliable = ledger.qp.qp_type == QpType.RC
+        reliable = ledger.reliable
         for work in list(ledger.travelling):
             if work.wqe.fetches and not work.completed:
                 continue  # its answer may still be on the way back
             ledger.travelling.remove(work)
             if reliable and work.takes_receive and not work.arrived and self._peer(ledger.qp):
-                name = Opcode(work.wqe.wr.opcode).name
-                self._note(
-                    DATA, ledger.qp, f"{name} counts as done, but never arrived", work.origin
-                )
+                self._blame(DATA, ledger.qp, work, "counts as done, but never arrived")
             if work.access and ledger.target:
                 work.access.racy |= not reliable and work is not last
                 ledger.target.confirm(work.access)
@@ -235,7 +222,7 @@ class _Books:
 
     def completed_recv(self, qp: QueuePair, slot: RecvWR, wc: WorkCompletion) -> None:
         self._due += 1
-        posted = self._receives.setdefault(qp.srq or qp, deque())
+        posted = self._receives[qp.srq or qp]
         # By its memory, since a receive ring makes its own slots.
         index = next((i for i, wr in enumerate(posted) if wr.sg_list == slot.sg_list), None)
         if index is None:
@@ -252,28 +239,26 @@ class _Books:
                 work.arrived = work.arrived or work.takes_receive
 
     def _check_message(self, qp: QueuePair, slot: RecvWR, wc: WorkCompletion) -> None:
-        start, received = GRH_SIZE if qp.qp_type == QpType.UD else 0, 0
-        if wc.opcode == WcOpcode.RECV:
+        ledger = self._ledger(qp)
+        start, received = GRH_SIZE if ledger.datagram else 0, 0
+        if wc.opcode is _RECV:
             try:
                 received = crc32(qp.recv_memory(slot).read(start, wc.byte_len - start))
             except MemoryFault:
-                self._checks.lost_track = (
-                    True  # without this message, the later ones cannot be matched
-                )
-        what = f"a message of {wc.byte_len - start} bytes"
-        if qp.qp_type == QpType.UD:
+                self._checks.lost_track = True  # without it, the later ones cannot be matched
+        size = wc.byte_len - start
+        if ledger.datagram:
             if received not in self._checks.datagrams:
-                self._note(DATA, qp, f"{what} arrived that nobody sent")
+                self._note(DATA, qp, f"a message of {size} bytes arrived that nobody sent")
         elif sender := self._peer(qp):
-            waiting = (work for work in sender.travelling if work.takes_receive)
-            for work in waiting:
-                if work.fits(wc, received):
+            for work in sender.travelling:
+                if work.takes_receive and work.fits(wc, received):
                     work.arrived = True
                     self._confirm(sender, work)
                     return
-                if qp.qp_type == QpType.RC:
+                if work.takes_receive and ledger.reliable:
                     break
-            self._note(DATA, qp, f"{what} arrived changed, twice or out of turn")
+            self._note(DATA, qp, f"a message of {size} bytes arrived changed, twice or out of turn")
 
     def reset(self, qp: QueuePair) -> None:
         self._receives.pop(qp, None)
@@ -294,4 +279,4 @@ class _Books:
                 self._check_flushed(qp)
         if not self._overran and (pushed := sum(device.completions)) != self._due:
             text = f"{self._node.name}: its CQs got {pushed} completions, not {self._due}"
-            self._checks.note(COMPLETION, self._node.name, text)
+            self._checks.note(COMPLETION, text)

@@ -6,20 +6,21 @@ what changes in between is the program's. An access that races with either is no
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Final
 
 from zlib_ng.zlib_ng import crc32
 
 from nodes.host.node import Node
-from nodes.lab.checks.misuse import Origin
+from nodes.verbs.device import Device
 from nodes.verbs.memory import MemoryFault
+from nodes.verbs.misuse.callers import Caller
 from nodes.verbs.queues.send import SendWqe
 from nodes.verbs.scatter import Scatter
 from nodes.verbs.types import Opcode
 
 MOST_WATCHED = 256
 OUT_OF_REACH = -1  # in place of a digest or a value
-_WRITES = (Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM, Opcode.ATOMIC_WRITE)
+_WRITES: Final = {Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM, Opcode.ATOMIC_WRITE}
 
 
 def digest(memory: Scatter) -> int:
@@ -36,39 +37,31 @@ def _value(memory: Scatter) -> int:
         return OUT_OF_REACH
 
 
-@dataclass(eq=False, slots=True)
 class Access:
-    wqe: SendWqe
-    sender: str
-    origin: Origin
-    target: Scatter
-    place: int  # of the target
-    source: int  # the digest of what a WRITE carries
-    seen: int = 0  # the target when last looked at: an atomic's value, or else a digest
-    racy: bool = False
-    landed: bool = False
-    original: int | None = None  # the value that an atomic changed
-
-    @property
-    def writes(self) -> bool:
-        return self.wqe.wr.opcode in _WRITES
-
-    @property
-    def reads(self) -> bool:
-        return self.wqe.wr.opcode == Opcode.RDMA_READ
+    def __init__(self, wqe: SendWqe, origin: Caller | None, target: Scatter) -> None:
+        self.wqe, self.origin, self.target = wqe, origin, target
+        self.writes, self.reads = wqe.wr.opcode in _WRITES, wqe.wr.opcode == Opcode.RDMA_READ
+        self.source = digest(wqe.memory)  # of what a WRITE carries
+        self.seen = self.look()  # the target when last looked at: an atomic's value, or a digest
+        self.landed = self.writes and self.seen == self.source
+        self.racy = False
+        self.original: int | None = None  # the value that an atomic changed
 
     def look(self) -> int:
         return digest(self.target) if self.writes or self.reads else _value(self.target)
 
     def overlaps(self, other: "Access") -> bool:
-        return -self.target.length < self.place - other.place < other.target.length
+        return (
+            -self.target.length < self.target.place() - other.target.place() < other.target.length
+        )
 
 
 class MemoryWatch:
     """Looks before and after a node's stack takes in packets."""
 
-    def __init__(self, node: Node, complain: Callable[[str, str, Origin], None]) -> None:
-        self._device, self._name = node.device, node.name
+    def __init__(self, node: Node, complain: Callable[[str, Caller | None], None]) -> None:
+        self._device: Device = node.device
+        self._name = node.name
         self._note = complain
         self._accesses: list[Access] = []
         self._swamped = bool(node.device.placement)  # whose bytes land between packets too
@@ -82,15 +75,13 @@ class MemoryWatch:
         for access in self._accesses:
             self._note_engine(access)
 
-    def begin(self, wqe: SendWqe, sender: str, origin: Origin) -> Access | None:
+    def begin(self, wqe: SendWqe, origin: Caller | None) -> Access | None:
         """None for a request that moves no byte, or that the peer should refuse."""
         grant, addr, length = self._device.grant(wqe.wr.rkey), wqe.wr.remote_addr, wqe.memory.length
         if self._swamped or not (grant and length and grant.holds(addr, length)):
             return None
         target = Scatter(grant.memory, addr - grant.origin, length, ())
-        access = Access(wqe, sender, origin, target, target.place(), digest(wqe.memory))
-        access.seen = access.look()
-        access.landed = access.writes and access.seen == access.source
+        access = Access(wqe, origin, target)
         self._swamped = len(self._accesses) >= MOST_WATCHED
         for other in self._accesses:
             if self._swamped or access.overlaps(other):
@@ -148,4 +139,4 @@ class MemoryWatch:
 
     def _complain(self, access: Access, why: str) -> None:
         what = f"{Opcode(access.wqe.wr.opcode).name} of {access.target.length} bytes"
-        self._note(access.sender, f"{what} at {self._name} {why}", access.origin)
+        self._note(f"{what} at {self._name} {why}", access.origin)

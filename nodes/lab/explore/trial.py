@@ -17,6 +17,7 @@ from nodes.base.stacks import Refusal, Stack
 from nodes.base.timers import NEVER, SECOND
 from nodes.host.node import Node
 from nodes.lab.checks import Checks
+from nodes.lab.checks.misuse import COMPLETION, DATA
 from nodes.lab.explore.diagnosis import Violation, diagnose, events_before_teardown
 from nodes.lab.explore.folders import own_folder
 from nodes.lab.explore.plan import Plan
@@ -105,25 +106,42 @@ def attempt(
     out: Path | None = None,
 ) -> Outcome:
     """`budget` bounds the meter's ticks. With `frames`, it lists where more faults could strike."""
+
+    def once(checks: Checks) -> Outcome:
+        return _attempt(
+            scenario, plan, budget, frames, FaultSites(passages, watch=watch), checks, out
+        )
+
     with alone():
         # Nearly all that a run makes lives until its end, and none of it longer.
         thresholds = gc.get_threshold()
         gc.set_threshold(_OBJECTS_BEFORE_GC)
         try:
-            return _attempt(scenario, plan, budget, frames, FaultSites(passages, watch=watch), out)
+            outcome = once(Checks(locates=bool(out)))
+            # The checks seldom find anything, and to locate every post costs more than a repeat.
+            if not out and any(one.kind in (DATA, COMPLETION) for one in outcome.violations):
+                located = once(Checks())
+                return located if located.violations else outcome
+            return outcome
         finally:
             gc.set_threshold(*thresholds)
 
 
 def _attempt(
-    scenario: Scenario, plan: Plan, budget: int, frames: bool, sites: FaultSites, out: Path | None
+    scenario: Scenario,
+    plan: Plan,
+    budget: int,
+    frames: bool,
+    sites: FaultSites,
+    checks: Checks,
+    out: Path | None,
 ) -> Outcome:
     capture = bool(out) or any(expectation.packet for expectation in scenario.expectations)
     options = msgspec.structs.replace(
         scenario.options, seed=plan.seed, virtual=True, capture=capture
     )
     faults = [*scenario.faults, *map(_fault, plan.rules)]
-    meter, checks = _Meter(budget, options.time_limit), Checks()
+    meter = _Meter(budget, options.time_limit)
     observers = [meter.attach, checks.attach, *([sites.attach] if frames else [])]
     with own_folder(scenario, for_programs=True) as (moved, as_users), ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():

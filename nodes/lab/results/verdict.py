@@ -293,9 +293,11 @@ def _check_expectations(
     found = [count or 0 for count in known]
     unknown = [(index, e) for index, e in enumerate(expectations) if known[index] is None]
     if of_events := [(index, e) for index, e in unknown if e.event]:
+        wanted = {e.event for _, e in of_events}
         for event in trace.recording.events():
-            for index, expectation in of_events:
-                found[index] += expectation.fits_event(event)
+            if event["event"] in wanted:
+                for index, expectation in of_events:
+                    found[index] += expectation.fits_event(event)
     if of_packets := [(index, e) for index, e in unknown if e.packet]:
         names = trace.names
         for packet in trace.packets():

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from scapy.packet import Packet
 
-from nodes.base.env import Env
 from nodes.base.path import Path, way_back
 from nodes.base.timers import Callback
-from nodes.link.directory import Directory, Host
 from nodes.link.faults import hook as hooks
 from nodes.link.faults.effects import Effects
 from nodes.link.faults.fate import (
@@ -20,43 +18,18 @@ from nodes.link.faults.fate import (
     link_down,
 )
 from nodes.link.faults.matcher import Faults, Rule
-from nodes.link.framing import Arrival, Framing, Refused, split
-from nodes.link.media import Medium
-from nodes.link.recorder import Datagrams, Recorder
+from nodes.link.framing import Arrival, Refused, split
+from nodes.link.recorder import Datagrams
 from wire.buffer import Buffer
 from wire.codec.inet import DONT_FRAGMENT, Envelope
 from wire.kinds import Summary
 
-
-class Port(Protocol):
-    """The plain port, as an interceptor uses it."""
-
-    env: Env
-    host: Host
-    directory: Directory
-    framing: Framing
-    medium: Medium
-    recorder: Recorder | None
-    powered: bool
-
-    def flush(self) -> None: ...
-    def send_plain(
-        self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]
-    ) -> None: ...
-    def outgoing(self, path: Path, batch: bytes, stride: int) -> Datagrams: ...
-    def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None: ...
-    def arrive(self, source: str, envelope: Envelope, batch: memoryview, stride: int) -> None: ...
-    def hand_over(self, path: Path, data: memoryview, size: int, stride: int) -> None: ...
-    def incoming(
-        self, source: str, envelope: Envelope, ident: int, datagram: Buffer
-    ) -> Datagrams: ...
-    def saw(self, packet: Datagrams, traced: bool) -> None: ...
-    def refuse(self, packet: Datagrams, refusal: Refused, traced: bool) -> None: ...
-    def end_of_burst(self) -> None: ...
+if TYPE_CHECKING:
+    from nodes.link.port import Port
 
 
 class Interceptor:
-    def __init__(self, port: Port) -> None:
+    def __init__(self, port: "Port") -> None:
         self.faults = Faults(port.env)
         self.hook: hooks.Hook | None = None
         self.hooked = False  # whether a hook has ever had a packet

@@ -19,7 +19,7 @@ _REMEMBERED_PSNS: Final = 1 << 16
 class Tally:
     """What one rule has done to one sender's packets."""
 
-    rng: Random
+    rng: Random | None  # for a rule with a probability
     candidates: int = 0
     fired: int = 0
     skip: int = 0  # candidates to let pass before the next random hit
@@ -28,7 +28,7 @@ class Tally:
     per_psn: dict[tuple[object, ...], int] = field(default_factory=dict)
 
     def draw(self, probability: float) -> None:
-        if 0 < probability < 1:
+        if self.rng:
             self.skip = int(min(math.log(1 - self.rng.random()) / math.log1p(-probability), NEVER))
         else:
             self.skip = 0 if probability else NEVER
@@ -48,7 +48,9 @@ class Rule:
 
     def tally(self, sender: str) -> Tally:
         if sender not in self.tallies:
-            self.tallies[sender] = Tally(self._env.stream(f"fault {self._number} {sender}"))
+            chance = 0 < self._probability < 1
+            rng = self._env.stream(f"fault {self._number} {sender}") if chance else None
+            self.tallies[sender] = Tally(rng)
             self.tallies[sender].draw(self._probability)
         return self.tallies[sender]
 

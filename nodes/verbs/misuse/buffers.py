@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from operator import index
+from typing import TYPE_CHECKING, Final
 
 from zlib_ng.zlib_ng import crc32
 
@@ -19,7 +19,7 @@ from nodes.verbs.memory import Memory, MemoryFault
 from nodes.verbs.misuse.callers import Caller
 from nodes.verbs.misuse.intervals import Entry, Intervals
 from nodes.verbs.misuse.report import Origin
-from nodes.verbs.types import Opcode, RecvWR, Sge, WcOpcode, WcStatus, WorkCompletion
+from nodes.verbs.types import Opcode, RecvWR, SendWR, Sge, WcOpcode, WcStatus, WorkCompletion
 
 if TYPE_CHECKING:
     from nodes.verbs.device import Device
@@ -27,33 +27,41 @@ if TYPE_CHECKING:
     from nodes.verbs.queues.send import SendWqe
 
 # Where speed matters, a device watches only so many requests and bytes.
-_REQUESTS, _BYTES = 1000, 32 << 20
+_REQUESTS: Final = 1000
+_BYTES: Final = 32 << 20
 _LARGEST = 16 << 20
 _INLINE_KEPT = 16
 _MOST_RECEIVES = 512  # that are watched at once; UCX posts thousands as it starts
 # UCX's receives run on into the header of the next, which it changes. No message gets that far.
 _SLACK, _LARGE = 256, 2048
 
+_Request = SendWR | RecvWR
 _Part = tuple[Memory, int, int]  # with an offset and a length
 
 
-@dataclass(eq=False, slots=True)
 class _Loan:
     """The buffer of one request."""
 
-    watch: BufferWatch
-    owner: object  # its QP or SRQ
-    wr_id: int
-    address: int
-    parts: list[_Part]
-    wqe: SendWqe | None  # a receive has none
-    origin: Origin | None = None
-    digest: int | None = None
-    entries: Sequence[Entry[_Loan]] = ()  # none once it is no longer watched
-    unmapped: Origin | None = None
-    slack: bytes = b""  # the end of a large receive, which the digest leaves out
-    spoilt_from: int | None = None  # a message that is longer meets a change there
-    harmless_at: int | None = None  # it has reached the peer, after so many retransmissions
+    def __init__(
+        self,
+        watch: BufferWatch,
+        owner: object,
+        wr: _Request,
+        parts: list[_Part],
+        wqe: SendWqe | None,
+    ) -> None:
+        self.watch, self.parts = watch, parts
+        self.owner = owner  # its QP or SRQ
+        self.wr = wr
+        self.address = wr.sg_list[0].addr  # a program may change its list
+        self.wqe = wqe  # a receive has none
+        self.origin: Origin | None = None
+        self.digest: int | None = None
+        self.entries: Sequence[Entry[_Loan]] = ()  # none once it is no longer watched
+        self.unmapped: Origin | None = None
+        self.slack = b""  # the end of a large receive, which the digest leaves out
+        self.spoilt_from: int | None = None  # a message that is longer meets a change there
+        self.harmless_at: int | None = None  # it reached the peer, after so many retransmissions
 
     @property
     def name(self) -> str:
@@ -85,13 +93,11 @@ def _ranges(parts: list[_Part]) -> list[tuple[int, int]]:
     return [(start := memory.place(offset), start + length) for memory, offset, length in parts]
 
 
-@dataclass(eq=False, slots=True)
 class _Posted:
     """The receives that have one and the same buffer."""
 
-    entries: list[Entry[None]]
-    loan: _Loan
-    count: int = 1
+    def __init__(self, entries: list[Entry[None]], loan: _Loan) -> None:
+        self.entries, self.loan, self.count = entries, loan, 1
 
 
 class BufferWatch:
@@ -141,19 +147,19 @@ class BufferWatch:
 
     # Posts
 
-    def _lend(
-        self, owner: object, wr_id: int, sges: Sequence[Sge], wqe: SendWqe | None = None
-    ) -> _Loan | None:
+    def _lend(self, owner: object, wr: _Request, wqe: SendWqe | None = None) -> _Loan | None:
         parts = []
-        for sge in sges:
+        for sge in wr.sg_list:
             if sge.length:
-                region = self._device.regions.get(sge.lkey)
-                if not (region and region.memory.watchable and region.holds(sge.addr, sge.length)):
+                region = self._device.regions.get(index(sge.lkey))
+                if not (region and region.memory.watchable):
                     return None
-                parts.append((region.memory, sge.addr - region.origin, sge.length))
+                if not region.holds(addr := index(sge.addr), length := index(sge.length)):
+                    return None
+                parts.append((region.memory, addr - region.origin, length))
         if not parts:
             return None
-        return _Loan(self, owner, wr_id, sges[0].addr, parts, wqe)
+        return _Loan(self, owner, wr, parts, wqe)
 
     def _watch(self, loan: _Loan, ranges: list[tuple[int, int]]) -> None:
         size, loan.origin = sum([end - start for start, end in ranges]), self.locate()
@@ -182,7 +188,7 @@ class BufferWatch:
         if not wqe.memory.regions:  # inline data has been copied
             if wqe.memory.length and not (wqe.fetches or wqe.status):
                 self._inline.append(bytes(wqe.memory.read(0, wqe.memory.length)))
-        elif loan := self._lend(qp, wqe.wr.wr_id, wqe.wr.sg_list, wqe):
+        elif loan := self._lend(qp, wqe.wr, wqe):
             self._share(ranges := _ranges(loan.parts))
             self._watch(loan, ranges)
             self._sends[wqe] = loan
@@ -196,7 +202,7 @@ class BufferWatch:
         if posted := self._receives.get((owner, slot.sg_list)):
             posted.count += 1
             self._release(posted.loan)
-        elif loan := self._lend(owner, slot.wr_id, slot.sg_list):
+        elif loan := self._lend(owner, slot):
             shared = self._share(ranges := _ranges(loan.parts))
             if not shared and len(self._receives) < _MOST_RECEIVES:
                 self._watch(loan, ranges)
@@ -321,8 +327,9 @@ class BufferWatch:
                     loan.spoilt_from = sum(length for *_, length in loan.parts) - _SLACK + same
                 return
             # Inline data does not say where it was taken from.
-            sent = (data in part for part in loan.contents() for data in self._inline)
-            if not loan.wqe and any(sent):
+            if not loan.wqe and any(
+                one in part for part in loan.contents() for one in self._inline
+            ):
                 return
         self._release(loan)
         if loan.wqe:
@@ -337,7 +344,7 @@ class BufferWatch:
             stacks += [loan.unmapped.stack("unmapped it")] if loan.unmapped else []
             self._device.misuses.report(
                 "buffer-in-use",
-                f"the buffer of the {loan.name} with wr_id {loan.wr_id!r} on {loan.owner} "
+                f"the buffer of the {loan.name} with wr_id {loan.wr.wr_id!r} on {loan.owner} "
                 f"({size} bytes at {loan.address:#x}) "
                 f"was {'unmapped' if loan.unmapped else 'changed'} before it completed",
                 *stacks,

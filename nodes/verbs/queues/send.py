@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from operator import index
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Final
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from nodes.verbs.errors import Failure
@@ -25,11 +24,12 @@ from nodes.verbs.types import (
     invalid,
 )
 from nodes.verbs.window import MemoryWindow
+from wire.buffer import Buffer
 
 if TYPE_CHECKING:
     from nodes.verbs.qp import QueuePair
 
-WC_OPCODES = {
+WC_OPCODES: Final = {
     Opcode.RDMA_WRITE: WcOpcode.RDMA_WRITE,
     Opcode.RDMA_WRITE_WITH_IMM: WcOpcode.RDMA_WRITE,
     Opcode.SEND: WcOpcode.SEND,
@@ -43,37 +43,39 @@ WC_OPCODES = {
     Opcode.FLUSH: WcOpcode.FLUSH,
     Opcode.ATOMIC_WRITE: WcOpcode.ATOMIC_WRITE,
 }
-_ATOMICS = frozenset({Opcode.ATOMIC_CMP_AND_SWP, Opcode.ATOMIC_FETCH_AND_ADD})
-BRINGS_DATA = _ATOMICS | {Opcode.RDMA_READ}
-_FETCHES = BRINGS_DATA | {Opcode.FLUSH, Opcode.ATOMIC_WRITE}
-_LOCAL = frozenset({Opcode.LOCAL_INV, Opcode.BIND_MW})
-_PARTICULAR = frozenset({Opcode.FLUSH, Opcode.ATOMIC_WRITE, Opcode.BIND_MW})
+_ATOMICS: Final = frozenset({Opcode.ATOMIC_CMP_AND_SWP, Opcode.ATOMIC_FETCH_AND_ADD})
+BRINGS_DATA: Final = _ATOMICS | {Opcode.RDMA_READ}
+_FETCHES: Final = BRINGS_DATA | {Opcode.FLUSH, Opcode.ATOMIC_WRITE}
+_LOCAL: Final = frozenset({Opcode.LOCAL_INV, Opcode.BIND_MW})
+_PARTICULAR: Final = frozenset({Opcode.FLUSH, Opcode.ATOMIC_WRITE, Opcode.BIND_MW})
 _NUMBERS = (
     "rkey", "imm_data", "invalidate_rkey", "remote_qkey", "remote_qpn",
     "remote_addr", "compare_add", "swap",
 )  # fmt: skip
 # Plain names for the data path, where looking up an enum member costs as much as a call.
-_INLINE = SendFlags.INLINE.value
-_READ, _ATOMIC_WRITE = Opcode.RDMA_READ, Opcode.ATOMIC_WRITE
+_INLINE: Final = SendFlags.INLINE.value
+_READ: Final = Opcode.RDMA_READ
+_ATOMIC_WRITE: Final = Opcode.ATOMIC_WRITE
+_SUCCESS: Final = WcStatus.SUCCESS
 
 
-class SendWqe(Struct, eq=False):
+class SendWqe:
     """A posted send request. A status other than SUCCESS means that it fails, unsent, in its turn.
 
     `start`, `end` and `finished` are the transport's: where the request lies in its sequence space,
     and whether it only waits for those before it to complete.
     """
 
-    wr: SendWR
-    flags: int
-    fetches: bool  # it awaits a response of its own, not just an ACK
-    sends: bool  # if not, `QueuePair.settle` decides it in its turn
-    memory: Scatter = NO_MEMORY
-    status: WcStatus = WcStatus.SUCCESS
-    why: str = ""
-    start: int = 0
-    end: int = 0
-    finished: bool = False
+    def __init__(self, wr: SendWR, flags: int) -> None:
+        self.wr = wr
+        self.flags = flags
+        self.fetches = wr.opcode in _FETCHES  # it awaits a response of its own, not just an ACK
+        self.sends = wr.opcode not in _LOCAL  # if not, `QueuePair.settle` decides it in its turn
+        self.memory = NO_MEMORY
+        self.status: WcStatus = _SUCCESS
+        self.why = ""
+        self.start = self.end = 0
+        self.finished = False
 
     def spoil(self, status: WcStatus, why: str) -> None:
         self.status, self.why, self.sends = status, why, False
@@ -83,13 +85,10 @@ class SendWqe(Struct, eq=False):
         self.spoil(Failure.LOCAL_PROTECTION.send, why)
 
 
-def new_wqe(wr: SendWR, flags: int) -> SendWqe:
-    return SendWqe(wr, flags, wr.opcode in _FETCHES, wr.opcode not in _LOCAL)
-
-
-def admit_send(qp: QueuePair, wr: SendWR, flags: int, payload: bytes | None) -> SendWqe:
+def admit_send(qp: QueuePair, wr: SendWR | Any, flags: int, data: Buffer | None) -> SendWqe:
     """Raises VerbsError for what a provider refuses. What only an adapter finds spoils the WQE."""
     opcode, sg_list = wr.opcode, wr.sg_list
+    flags |= int(wr.flags)
     if len(sg_list) > qp.caps.max_send_sge:
         raise invalid(f"{len(sg_list)} entries exceed max_send_sge of {qp.caps.max_send_sge}")
     if opcode not in WC_OPCODES:
@@ -100,8 +99,8 @@ def admit_send(qp: QueuePair, wr: SendWR, flags: int, payload: bytes | None) -> 
         wr = replace(wr, **{name: index(getattr(wr, name)) for name in _NUMBERS})
     if narrow >> 32 or wide >> 64:
         raise invalid(f"a field of {wr} is negative or too large for its header")
+    payload = None if data is None else copy_of("payload", data)
     if payload is not None:
-        payload = copy_of("payload", payload)
         flags |= _INLINE
     if flags & _INLINE:
         _check_inline(qp, opcode, _length(wr, payload))
@@ -111,7 +110,7 @@ def admit_send(qp: QueuePair, wr: SendWR, flags: int, payload: bytes | None) -> 
         raise invalid(f"{len(sg_list)} entries exceed adapter.max_sge_rd of {most}")
     qp.transport.check(wr)
     # A copy, since a program may reuse its work request, as it may in C.
-    wqe = new_wqe(replace(wr), flags)
+    wqe = SendWqe(replace(wr), flags)
     if payload is not None:
         wqe.memory = Scatter.holding(payload)
         return wqe
@@ -150,7 +149,7 @@ def _check_inline(qp: QueuePair, opcode: Opcode, length: int) -> None:
         raise invalid(f"{length} bytes exceed max_inline_data of {qp.caps.max_inline_data}")
 
 
-def _check_particular(wr: SendWR, payload: bytes | None) -> None:
+def _check_particular(wr: Any, payload: bytes | None) -> None:
     if wr.opcode == _ATOMIC_WRITE:
         if _length(wr, payload) != 8:
             raise invalid("an ATOMIC_WRITE carries 8 bytes")

@@ -123,6 +123,7 @@ def test_an_expectation_sees_events_that_the_log_would_leave_out(clock):
     assert (result.expectations[0].found, result.ok) == (200, False)
 
 
+@pytest.mark.pure
 def test_a_counter_is_summed_over_qps_that_the_result_does_not_list(monkeypatch):
     monkeypatch.setattr("nodes.verbs.device._REPORTED_QPS", 0)
     result = run(pings("drop rc.write nth=1", expect=[{"counter": "timeouts", "count": 0}])).result
