@@ -117,15 +117,18 @@ class IbStack:
             due.clear()
 
     def receive(self, path: Path, data: memoryview, size: int, stride: int) -> None:
-        offset = self._receive_one(path, data, 0, size, stride) * stride
-        while offset < len(data):
-            offset += self._receive_one(path, data, offset, size, stride) * stride
+        offset, total = 0, len(data)
+        if total <= size:
+            self._receive_one(path, data, data, 0, stride)
+            return
+        while offset < total:
+            body = data[offset : offset + size]
+            offset += self._receive_one(path, body, data, offset, stride) * stride
 
     def _receive_one(
-        self, path: Path, data: memoryview, offset: int, size: int, stride: int
+        self, path: Path, body: memoryview, data: memoryview, offset: int, stride: int
     ) -> int:
         """Returns how many packets it has dealt with: a run of Middles goes as one."""
-        body = data[offset : offset + size]
         length = len(body)
         if length < BTH_SIZE:
             return self._drop("truncated", f"{length} bytes cannot hold a BTH")
@@ -149,10 +152,10 @@ class IbStack:
         service: Service = qp.transport  # type: ignore[assignment]
         if not self._admit(service, path, opcode, pkey):
             return 1
-        if len(data) > offset + stride and opcode in _MIDDLES and not (pad or ackreq):
-            count = self._run_length(data, offset, size, stride)
+        if opcode in _MIDDLES and len(data) > offset + stride and not (pad or ackreq):
+            count = self._run_length(data, offset, length, stride)
             starts = range(offset + start, offset + count * stride, stride)
-            if count > 1 and service.on_middles(info.operation, psn, data, starts, size - start):
+            if count > 1 and service.on_middles(info.operation, psn, data, starts, length - start):
                 qp.counters["rx_packets"] += count
                 return count
         qp.counters["rx_packets"] += 1

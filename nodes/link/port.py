@@ -139,7 +139,10 @@ class Port:
         self._counters["tx_packets"] += count
         self._counters["tx_bytes"] += len(batch)
         if (recorder := self.recorder) is None:
-            self.transmit(path.address, batch, stride, path.envelope)
+            if (address := path.address) in self._own:
+                self.medium.transmit(address, batch, stride, path.envelope)
+            else:
+                self.transmit(address, batch, stride, path.envelope)
             return
         transmit = partial(self.transmit, path.address, batch, stride, path.envelope)
         recorder.record(self.outgoing(path, batch, stride), traced=True, then=transmit)

@@ -7,8 +7,8 @@ generated from each layer's `fields_desc`. `SCAPY` has the same functions, throu
 import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate, repeat
+from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any, Protocol
 
 from scapy.fields import StrFixedLenField
@@ -37,6 +37,7 @@ class Codec(Hashable, Protocol):
         """A function that repeats a header while `name`, its last field, counts up and wraps."""
 
 
+_BYTES = bytes(range(256))
 _FORMATS = {8: "B", 16: "H", 32: "I", 64: "Q"}
 
 
@@ -148,12 +149,16 @@ class _Compiled:
         if last != name:
             raise TypeError(f"{name} is not the last field of {layer.__name__}")
         split = struct.Struct(f">{layer_size(layer) - struct.calcsize(word.format)}s{word.format}")
-        pack, unpack, mask = split.pack, split.unpack, (1 << bits) - 1
+        pack, unpack, mask, size = split.pack, split.unpack, (1 << bits) - 1, split.size
+        cut = lru_cache(64)(lambda count: struct.Struct(f"{size}s" * count).unpack)
+        lowest = min(mask, 0xFF)
 
         def count_up(header: bytes, count: int) -> list[bytes]:
+            if ((low := header[-1]) & lowest) + count <= lowest + 1:  # only the last byte changes
+                run = bytearray(header) * count
+                run[size - 1 :: size] = _BYTES[low : low + count]
+                return list(cut(count)(run))
             before, start = unpack(header)
-            if (start & mask) + count <= mask:
-                return list(map(pack, repeat(before), range(start, start + count)))
             return [pack(before, start & ~mask | (start + i) & mask) for i in range(count)]
 
         return count_up

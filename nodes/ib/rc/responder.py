@@ -323,7 +323,10 @@ class Responder:
         if self._ack_due:
             self._ack_due = False
             aeth = self._out.headers.aeth(ACK_NO_CREDITS, self._msn)
-            self._answer(_ACK, (self._expected - 1) & PSN_MASK, aeth)
+            if self._backlog or self._latency.armed:
+                self._answer(_ACK, (self._expected - 1) & PSN_MASK, aeth)
+            else:
+                self._out.send_only(_ACK, self._expected - 1, aeth)
 
     def _nak(self, syndrome: int, psn: int) -> None:
         self._send_ack()

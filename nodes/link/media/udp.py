@@ -16,7 +16,7 @@ from nodes.base.timers import NEVER, SECOND
 from nodes.link.directory import Directory
 from nodes.link.liveness import CALL
 from nodes.link.media import Medium, ancillary, kernel_tables
-from wire.codec.inet import PLAIN, VXLAN_PORT, Envelope
+from wire.codec.inet import PLAIN, TTL, VXLAN_PORT, Envelope
 from wire.ib.mtu import largest_mtu
 
 # From Linux's headers; Python's socket module lacks them.
@@ -156,18 +156,22 @@ class UdpMedium(Medium):
         return sender
 
     def transmit(self, address: str, batch: bytes, stride: int, envelope: Envelope) -> None:
+        hop_limit, traffic_class, label, sport = envelope
         # A delayed packet may have lost its socket since it was stamped.
-        sender = self._senders.get(envelope.sport) or self._bind(envelope.sport) or self._socket
-        if envelope.sport is None:
-            envelope = PLAIN  # InfiniBand's is in its GRH, and must not end the datagram's way
+        sender = self._senders.get(sport) or self._bind(sport) or self._socket
+        # InfiniBand's envelope is in its GRH, and must not end the datagram's way.
+        shows_label = label and self._ipv6
+        plain = sport is None or (hop_limit == TTL and not (traffic_class or shows_label))
+        stride = stride if len(batch) > stride else 0
         try:
-            if messages := ancillary.write(self._ipv6, envelope, stride * (len(batch) > stride)):
-                sender.sendmsg((batch,), messages, 0, (address, self._port))
-            else:
+            if plain and not stride:
                 sender.sendto(batch, (address, self._port))
+            else:
+                messages = ancillary.write(self._ipv6, PLAIN if plain else envelope, stride)
+                sender.sendmsg((batch,), messages, 0, (address, self._port))
         except OSError as error:
             if error.errno == errno.EMSGSIZE:
-                raise self._too_long(address, stride) from None
+                raise self._too_long(address, stride or len(batch)) from None
             self._env.drop("link", "send_error", f"sending to {address}: {error.strerror}")
 
     def _too_long(self, address: str, size: int) -> InputError:
