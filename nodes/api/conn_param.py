@@ -35,6 +35,8 @@ def checked(param: ConnParam, private_room: int, device: Device) -> ConnParam:
         initiator_depth=_depth(
             "initiator_depth", param.initiator_depth, limits.max_qp_init_rd_atom
         ),
+        srq=bool(param.srq),
+        flow_control=bool(param.flow_control),
         retry_count=min(param.retry_count, _MOST_RETRIES),
         rnr_retry_count=min(param.rnr_retry_count, _MOST_RETRIES),
     )

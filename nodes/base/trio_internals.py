@@ -4,6 +4,7 @@ trio has no public way to seed its scheduler, to ask cheaply whether a task can 
 loop by hand, or to leave a run whose tasks will not end.
 """
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import os
 import random
@@ -138,6 +139,12 @@ def _run_alone(runner: Any, task: Any) -> None:
     del context.task
 
 
+def _swap_sigint(old: object, new: object) -> None:
+    """The wrappers in `signal` take ten times as long, to find that a function is no enum."""
+    if _signal.getsignal(signal.SIGINT) is old:
+        _signal.signal(signal.SIGINT, new)
+
+
 def _keep_for_ever(tasks: object) -> None:
     """If they were ever collected, their `finally` blocks would run outside trio."""
     import ctypes
@@ -238,7 +245,10 @@ class Rounds:
         self._runner = _run.GLOBAL_RUN_CONTEXT.runner = runner
         runner.clock, runner.system_context = clock, copy_context()
         runner.asyncgens.install_hooks(runner)
-        runner.ki_manager.install(runner.deliver_ki, False)
+        if handler := runner.ki_manager.handler:
+            _swap_sigint(signal.default_int_handler, handler)
+        else:
+            runner.ki_manager.install(runner.deliver_ki, False)
         _run._r.shuffle([0, 0])  # as the start of a new runner's two tasks does
 
     def _end(self) -> None:
@@ -251,7 +261,8 @@ class Rounds:
         if _spare or any((*traces, runner.entry_queue.size())) or not (alone and plain and on_main):
             runner.reschedule(self._stand_in)
             return
-        runner.ki_manager.close()
+        if handler := runner.ki_manager.handler:
+            _swap_sigint(handler, signal.default_int_handler)
         runner._locals.clear()
         runner.deadlines._heap.clear()
         self.finished, self._outcome = True, runner.main_task_outcome

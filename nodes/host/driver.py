@@ -28,7 +28,7 @@ class Driver:
         self._clock = clock
         self.entered = clock.entered
         self._timers = port.env.timers
-        self._errors: Mailbox[BaseException] = Mailbox("an error in the engines")
+        self._errors: Mailbox[BaseException | None] = Mailbox("an error in the engines")
         if clock.heap:
             self._timers.on_error = self._errors.put
         else:
@@ -57,12 +57,22 @@ class Driver:
         try:
             if self._clock.heap:
                 await self._raise_error()
-            await self._fire_timers()
+            else:
+                await self._fire_timers()
         finally:
             self._timers.drop()
 
     async def _raise_error(self) -> None:
-        raise await self._errors.get()
+        if error := await self._errors.get():
+            raise error
+
+    @property
+    def is_passive(self) -> bool:
+        """Whether `run` only waits for an error, so that `stop` ends it."""
+        return self._clock.heap is not None and self._port.medium.fileno() is None
+
+    def stop(self) -> None:
+        self._errors.put(None)
 
     def pause(self) -> None:
         self._paused = True

@@ -175,7 +175,10 @@ class LocalNode:
         note_progress()  # thousands of nodes take a while
         for observer in self._observers:
             observer(node)
-        self.spawn(self._drive, f"engines of {spec.name}")
+        if node.driver.is_passive:  # which spares a scope and its cancellation
+            self._nursery.start_soon(self._drive, name=f"engines of {spec.name}")
+        else:
+            self.spawn(self._drive, f"engines of {spec.name}")
         self.injector = Injector(node, self.spawn, kill)
         self.injector.add(self._faults, counts)
         node.device.stack.start(self._up.set)
@@ -346,6 +349,7 @@ class LocalNode:
         if self._program_over.is_set() and not self._process:
             report.leaks = node.device.leaks() + node.device.stack.cm.leaks()
         node.driver.halt()
+        node.driver.stop()
         node.env.observers.clear()
         node.cleanups.close()
         for one in self.adapters:

@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 STORED = HERE / "format-1"
 
 
+@pytest.mark.pure  # a compiled method may have no signature to inspect
 def test_the_public_surface_is_the_listed_one():
     assert list(surface()) == (HERE / "api.txt").read_text().splitlines()
 

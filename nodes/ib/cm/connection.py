@@ -33,9 +33,13 @@ _UNANSWERED_REQ = State.REQ_SENT, State.MRA_REQ_RCVD
 
 
 class Connection(Exchange):
-    remote_guid = remote_qpn = local_qpn = 0
-    _active = _disconnected = False
-    _ack_timeout = _packet_lifetime = 0
+    remote_guid = 0
+    remote_qpn = 0
+    local_qpn = 0
+    _active = False
+    _disconnected = False
+    _ack_timeout = 0
+    _packet_lifetime = 0
     _mra_timeout: int | None = None
     _attributes: dict[str, Any]  # for the QP, as far as they are known
 

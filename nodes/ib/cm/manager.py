@@ -52,11 +52,11 @@ _MRA_INPUTS = {Answers.REQ: Input.MRA_REQ, Answers.REP: Input.MRA_REP}
 class IbConnectionManager:
     default_backlog = 1024
     private_room = 255  # rdma_conn_param counts it in a byte
-    table = TABLE
 
     def __init__(
         self, env: Env, gsi: Gsi, host: Host, resolver: Resolver, gid: bytes, lid: int, mtu: int
     ) -> None:
+        self.table = TABLE
         self.env = env
         self.gsi = gsi
         self.host = host
