@@ -323,10 +323,11 @@ class Responder:
         if self._ack_due:
             self._ack_due = False
             aeth = self._out.headers.aeth(ACK_NO_CREDITS, self._msn)
+            psn = (self._expected - 1) & PSN_MASK
             if self._backlog or self._latency.armed:
-                self._answer(_ACK, (self._expected - 1) & PSN_MASK, aeth)
+                self._answer(_ACK, psn, aeth)
             else:
-                self._out.send_only(_ACK, self._expected - 1, aeth)
+                self._out.send_only(_ACK, psn, aeth)
 
     def _nak(self, syndrome: int, psn: int) -> None:
         self._send_ack()
