@@ -69,10 +69,12 @@ class Inbound:
     def accept(self, packet: Incoming) -> None:
         """Raises Refusal, having changed no key and no offset."""
         info, size, qp = packet.info, len(packet.payload), self._qp
-        if not (info.first or info.last) and self._accept_middle(packet, size):
-            return
-        if info.first and info.last and not info.headers and self._accept_send_only(packet, size):
-            return
+        if not info.headers:
+            if not info.first:
+                if self._accept_later(packet, size):
+                    return
+            elif info.last and self._accept_send_only(packet, size):
+                return
         self.check_order(packet)
         if size > self._mtu or (size < self._mtu and not info.last):
             why = f"{info.name} carries {size} bytes, and the path MTU is {self._mtu}"
@@ -134,17 +136,24 @@ class Inbound:
         qp.complete_recv(WorkCompletion(0, _SUCCESS, _RECV, qp.qp_num, size, None, None, solicited))
         return True
 
-    def _accept_middle(self, packet: Incoming, size: int) -> bool:
-        """The short way for the bulk of a long message."""
-        memory, end = self._memory, self._offset + size
-        fits = size == self._mtu and end < memory.length
-        if not (fits and packet.info.operation is self.operation and memory.valid):
+    def _accept_later(self, packet: Incoming, size: int) -> bool:
+        """The short way for the bulk of a long message, and for the end of a WRITE."""
+        memory, end, info = self._memory, self._offset + size, packet.info
+        if info.last:
+            fits = size <= self._mtu and end == memory.length and info.operation is _WRITE
+        else:
+            fits = size == self._mtu and end < memory.length
+        if not (fits and info.operation is self.operation and memory.valid):
             return False
         try:
-            memory.write_middle(self._offset, packet.payload)
+            if info.last:
+                memory.write(self._offset, packet.payload)
+                self.abandon()
+            else:
+                memory.write_middle(self._offset, packet.payload)
+                self._offset = end
         except MemoryFault as fault:
             raise out_of_reach(fault, self.operation is _WRITE) from None
-        self._offset = end
         return True
 
     def accept_middles(

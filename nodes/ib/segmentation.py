@@ -39,6 +39,8 @@ _REQUESTS: Final = {
 _WRITES: Final = frozenset({Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM})
 _IMMEDIATES: Final = frozenset({Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM})
 _SEND_WITH_INV: Final = Opcode.SEND_WITH_INV
+_PLAIN_SEND: Final = Opcode.SEND
+_SEND_ONLY: Final = Op.SEND_ONLY.value
 _PLAIN_WRITE: Final = Opcode.RDMA_WRITE
 
 
@@ -85,6 +87,10 @@ class Outbound:
         """As `send`, for a SEND or an RDMA WRITE."""
         wr, headers = wqe.wr, self.headers
         opcode = wr.opcode
+        if opcode == _PLAIN_SEND and wqe.memory.length <= self.mtu:  # the commonest message
+            solicited = 1 if wqe.flags & _SOLICITED else 0
+            self.send_only(_SEND_ONLY, psn, b"", payloads[0], solicited, ackreq)
+            return
         if index and len(payloads) == 1 and (index + 1) * self.mtu < wqe.memory.length:
             self._send_middle(_REQUESTS[opcode].middle, psn, payloads, ackreq)
             return

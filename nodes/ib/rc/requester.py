@@ -88,7 +88,7 @@ class Requester:
     def post(self, wqe: SendWqe) -> None:
         wqe.start = self._tail
         if wqe.sends:
-            self._tail += self._out.packets(wqe.memory.length)
+            self._tail += -(-wqe.memory.length // self._out.mtu) or 1
         wqe.end = self._tail
         self._unsent.append(wqe)
         if len(self._unsent) == 1:  # otherwise it waits with those before it

@@ -107,8 +107,10 @@ class Responder:
                 self._on_unexpected(packet)
             elif operation in _MESSAGES:
                 self._inbound.accept(packet)
-                self._accepted(1, packet.info.last)
-                if packet.ackreq:
+                self._expected, self._nak_sent = (self._expected + 1) & PSN_MASK, False
+                if packet.info.last:
+                    self._msn = (self._msn + 1) & PSN_MASK
+                if packet.ackreq and not self._ack_due:
                     self._owe_ack()
             elif operation is _READ:
                 self._on_read(packet)

@@ -78,9 +78,14 @@ class Share:
         return min(-(-size // _WINDOW_UNIT), self.ceiling)
 
     def take_burst(self, packets: int) -> int:
-        if packets == 1:
-            return self.take(1, 1)
-        most = min(packets, _LONGEST_BURST, (self.window.limit + 1) // 2)
+        window = self.window
+        has_room = window.used + self.held + 2 * packets <= window.limit and not window.waiting
+        if has_room and packets <= _LONGEST_BURST and self._epoch == window.epoch:
+            self.held += packets
+            self._charged += packets
+            window.used += packets
+            return packets
+        most = min(packets, _LONGEST_BURST, (window.limit + 1) // 2)
         return self.take(most, most if most < _SHORTEST_BURST else _SHORTEST_BURST)
 
     def take_responses(self, packets: int) -> bool:
