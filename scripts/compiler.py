@@ -29,7 +29,7 @@ from setuptools import setup
 flags = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
 extensions = mypycify(flags + sys.argv[2:], opt_level="1", debug_level="0", group_name=sys.argv[1])
 for extension in extensions:  # on so long a file, gcc takes as long over this as over all the rest
-    extension.extra_compile_args.append("-Wno-misleading-indentation")
+    extension.extra_compile_args = [*extension.extra_compile_args, "-Wno-misleading-indentation"]
 setup(packages=[], ext_modules=extensions, script_args=["build_ext", "--build-lib=out"])
 """  # noqa: E501
 

@@ -67,7 +67,7 @@ def test_an_edit_to_a_compiled_module_or_to_what_it_imports_takes_effect(built, 
         return subprocess.check_output(command, cwd=tmp_path, env=COMPILING, text=True).strip()
 
     for package in ("nodes", "wire"):
-        ignored = shutil.ignore_patterns("__pycache__", "draft", "kernel")
+        ignored = shutil.ignore_patterns("__pycache__", "draft")
         shutil.copytree(ROOT / package, tmp_path / package, ignore=ignored)
     assert loaded_from().endswith(".so")
     with (tmp_path / edited).open("a") as file:

@@ -28,6 +28,15 @@ COMPILED = """
     nodes.link.network.buffer nodes.link.network.event_queue nodes.link.network.host_port
     nodes.link.network.line_rate nodes.link.network.ports nodes.link.network.switch
     nodes.link.network.link_layer nodes.link.network.timeline
+    nodes.kernel.call nodes.kernel.scheduler nodes.kernel.services nodes.kernel.kernel
+    nodes.kernel.pinning.memory nodes.kernel.stacks.origins nodes.kernel.syscalls.files
+    nodes.kernel.realtime.call nodes.kernel.realtime.scheduler
+    nodes.kernel.tracer.running nodes.kernel.tracer.scheduler nodes.kernel.tracer.signals
+    nodes.kernel.tracer.tracee nodes.kernel.tracer.tracer
+    nodes.kernel.tracer.calls.blocking nodes.kernel.tracer.calls.futexes
+    nodes.kernel.tracer.calls.verbs
+    nodes.kernel.uverbs.completions nodes.kernel.uverbs.data_path nodes.kernel.uverbs.file
+    nodes.kernel.uverbs.receives nodes.kernel.uverbs.rings nodes.kernel.uverbs.sends
     nodes.verbs.device nodes.verbs.pd nodes.verbs.qp nodes.verbs.queues.send nodes.verbs.scatter
     nodes.verbs.misuse.buffers nodes.lab.checks.completions nodes.lab.checks.memory
     wire.analysis.ib.bulk_shortcut wire.analysis.ib.rc.flow wire.analysis.ib.rc.requests
@@ -37,7 +46,15 @@ COMPILED = """
     wire.ib.opcodes wire.iwarp.classify wire.iwarp.fpdu wire.iwarp.reassembly
 """.split()  # noqa: SIM905
 # Compiled code also holds the types and constants of what it imports from these.
-_FOLDERS = "wire", "nodes/base", "nodes/ib", "nodes/link", "nodes/verbs", "nodes/lab/checks"
+_FOLDERS = (
+    "wire",
+    "nodes/base",
+    "nodes/ib",
+    "nodes/link",
+    "nodes/verbs",
+    "nodes/kernel",
+    "nodes/lab/checks",
+)
 
 
 def sources(root: str) -> list[str]:

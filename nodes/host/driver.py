@@ -5,6 +5,7 @@ A task that waits for a completion takes the packets itself for a moment, to spa
 """
 
 import math
+import os
 import select
 from collections.abc import Sized
 
@@ -19,6 +20,7 @@ from nodes.link.port import Port
 _ROUNDS = 16  # before timers and other tasks are sure of a turn
 _TURN = 500 * US  # for which a task that gets its answers at once need not go back to trio
 _COMMANDS_TURN = 5 * MS  # for which a command's calls and packets need no round of trio
+_AWAKE = 300 * US  # for which it looks for the next, since waking a core is slow
 _LONGEST_ABSTENTION = 32
 
 
@@ -141,8 +143,13 @@ class Driver:
                 self._receiving = False
                 return
 
-    def serve_beside(self, descriptor: int, serve: Callback) -> None:
-        """Serves a command's calls, and packets with them, for as long as they follow closely."""
+    async def serve_command(self, descriptor: int, serve: Callback) -> None:
+        """Serves a command's calls, and packets with them for as long as they follow closely."""
+        while True:
+            await trio.lowlevel.wait_readable(descriptor)
+            self._serve_beside(descriptor, serve)
+
+    def _serve_beside(self, descriptor: int, serve: Callback) -> None:
         serve()
         medium, heap, now = self._port.medium, self._timers.heap, self._clock.now
         if self._abstain or (socket := medium.fileno()) is None:
@@ -153,7 +160,10 @@ class Driver:
             poller.register(watched, select.POLLIN)
         while self._receiving and self._timers.running and not self._runnable and now() < end:
             due = heap.next_deadline() <= now()
-            ready = dict(poller.poll(0 if due else 1))
+            ready, sleep_at = dict(poller.poll(0)), now() + _AWAKE
+            while not (ready or due) and now() < sleep_at:
+                os.sched_yield()
+                ready = dict(poller.poll(0))
             if not (ready or due):  # others in this process may have been kept waiting
                 self._abstain = self._penalty = min(2 * self._penalty + 1, _LONGEST_ABSTENTION)
                 return

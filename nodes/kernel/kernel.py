@@ -13,6 +13,7 @@ from nodes.kernel.descriptors import Descriptors, DeviceFile
 from nodes.kernel.hosts.identity import SSH_DEVICE, Identity
 from nodes.kernel.hosts.netlink import RouteSocket
 from nodes.kernel.hosts.ssh import RemoteShell
+from nodes.kernel.linux.seccomp import NOTIFY, TRACE
 from nodes.kernel.linux.stand_ins import StandIns
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.output import Output
@@ -62,7 +63,7 @@ class Kernel:
             self.identity.tree, self.descriptors, devices, scheduler.real_path, services.begin
         )
         self.sockets = Sockets(node, scheduler, on_listen)
-        scheduler.table = Rows(list(table(self)), scheduler.action)
+        scheduler.table = Rows(list(table(self)), TRACE if scheduler.virtual else NOTIFY)
 
     def describe_threads(self) -> list[str]:
         """One line for each, as in "thread 2 of rping waits for an rdma_cm event"."""

@@ -2,7 +2,7 @@
 
 import select
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 from nodes.base.env import Env
@@ -62,8 +62,6 @@ class Scheduler(ABC):
     """One for each command."""
 
     virtual: bool
-    action: int
-    """What the filter does with a call that it traps."""
     poller: Poller
 
     def __init__(self, env: Env, on_exit: Callback, on_crash: Callable[[Exception], None]) -> None:
@@ -103,7 +101,7 @@ class Scheduler(ABC):
     def start(self, launch: Launch) -> Child: ...
 
     @abstractmethod
-    async def serve(self) -> None:
+    def serve(self) -> Awaitable[None]:
         """Until it is cancelled."""
 
     @abstractmethod

@@ -134,7 +134,7 @@ async def _serve(
         while True:
             await room.acquire()
             nursery.start_soon(serve, await listener.get_request())
-    return {"pings": pings}
+    return {"pings": pings}  # type: ignore[unreachable]  # `serve` cancels the loop
 
 
 async def _next_buffer(connection: Connection) -> tuple[int, int, int]:

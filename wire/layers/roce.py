@@ -20,6 +20,7 @@ class RoCE(Packet):
     """As in `IP() / UDP() / RoCE() / BTH()`. An unset ICRC is worked out."""
 
     fields_desc = [XLEIntField("icrc", None)]
+    icrc: int | None
 
     def guess_payload_class(self, payload: bytes) -> type[Packet]:
         return BTH

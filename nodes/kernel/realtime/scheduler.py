@@ -5,13 +5,10 @@ import select
 import signal
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import cast
-
-import trio
 
 from nodes.base.descendants import Descendants
 from nodes.base.timers import MS, Callback
@@ -34,13 +31,8 @@ _LOOKS = 250  # at a thread that the monitor has been asked to stop
 _SIGNAL_CHECK = 20 * MS
 
 
-@dataclass(eq=False)
-class _Held(Wait):
-    spinning: bool = False
-
-
 class LinuxScheduler(Scheduler):
-    virtual, action = False, seccomp.NOTIFY
+    virtual = False
 
     def __init__(self, node: Node, on_exit: Callback, on_crash: Callable[[Exception], None]):
         super().__init__(node.env, on_exit, on_crash)
@@ -50,8 +42,12 @@ class LinuxScheduler(Scheduler):
         self.doorbells = Doorbells(self)
         self.monitor = Monitor(self.deaths, self._post, self._is_false_interrupt, self._ending)
         self._latest: dict[int, NotifiedCall] = {}  # by thread, as are the next two
-        self._held: dict[int, _Held] = {}
+        self._held: dict[int, Wait] = {}
         self._tries: dict[int, Counter[str]] = {}
+        self._news = 0  # a count of the stirs
+        self._heard: dict[int, int] = {}  # that count, as of each spinning thread's last answer
+        self._resting: dict[Wait, None] = {}  # the spinning threads that are held
+        self._rouse = self.env.timer("a spinning thread", self._wake_resting)
         self._posted: deque[Callback] = deque()
         self._signal_timer = self.env.timer("signals for held calls", self._check_signals)
         self._over = False
@@ -81,11 +77,8 @@ class LinuxScheduler(Scheduler):
         self.poller.watch(self.listener, select.EPOLLIN, self._receive)
         return child
 
-    async def serve(self) -> None:
-        descriptor = self.poller.epoll.fileno()
-        while True:
-            await trio.lowlevel.wait_readable(descriptor)
-            self._node.driver.serve_beside(descriptor, self.poller.serve_ready)
+    def serve(self) -> Awaitable[None]:
+        return self._node.driver.serve_command(self.poller.epoll.fileno(), self.poller.serve_ready)
 
     # Calls
 
@@ -146,6 +139,7 @@ class LinuxScheduler(Scheduler):
         self.poller.unwatch(process.pidfd)
         for tid in process.threads:
             self._latest.pop(tid, None)
+            self._heard.pop(tid, None)
             if wait := self._held.get(tid):
                 self._release(wait)
         self.processes.end(process)
@@ -189,14 +183,15 @@ class LinuxScheduler(Scheduler):
 
         def look() -> None:
             if not self.monitor.has_interrupted(tid):
-                self._hold(_Held(call, "rdmalab's monitor", look), MS)
+                self._hold(Wait(call, "rdmalab's monitor", look), MS)
             elif tid == call.tid:
                 call.fail(ptrace.RESTART_ALWAYS)
             elif self.monitor.is_tracing(tid):
                 if wait := self._held.get(tid):  # it cannot stop inside a call that we hold
+                    spins = wait in self._resting
                     self._release(wait)
-                    wait.resume() if wait.spinning else wait.call.fail(ptrace.RESTART_ALWAYS)
-                self._hold(_Held(call, "rdmalab's monitor", look), MS)
+                    wait.resume() if spins else wait.call.fail(ptrace.RESTART_ALWAYS)
+                self._hold(Wait(call, "rdmalab's monitor", look), MS)
             else:
                 call.proceed()
 
@@ -205,7 +200,7 @@ class LinuxScheduler(Scheduler):
 
     # Waits
 
-    def _hold(self, wait: _Held, delay: int | None = None) -> _Held:
+    def _hold(self, wait: Wait, delay: int | None = None) -> Wait:
         self._held[wait.call.tid] = wait
         if delay is not None:
             wait.timer = self.env.later(delay, wait.what, partial(self.wake, wait))
@@ -217,41 +212,59 @@ class LinuxScheduler(Scheduler):
         if self._held.get(wait.call.tid) is not wait:
             return False
         del self._held[wait.call.tid]
+        self._resting.pop(wait, None)
         if wait.timer:
             wait.timer.stop()
         return True
 
     def block(self, call: Call, what: str, retry: Callback) -> Wait:
-        return self._hold(_Held(call, what, retry))
+        return self._hold(Wait(call, what, retry))
 
     def wake(self, wait: Wait) -> None:
         """An event must not be used up for a thread that is no longer there to take it."""
         if self._release(wait) and cast(NotifiedCall, wait.call).is_waiting():
             self.in_turn(partial(wait.call.attempt, wait.resume))
 
-    def found_nothing(
-        self, call: Call, what: str, finish: Callback, free_tries: int = _FREE_TRIES
-    ) -> None:
+    def found_nothing(self, call: Call, what: str, finish: Callback) -> None:
         tries = self._tries.setdefault(call.tid, Counter())
         tries[what] += 1
-        if tries[what] <= free_tries:
+        if tries[what] <= _FREE_TRIES:
             finish()
         else:
-            self._hold(_Held(call, what, finish, spinning=True), MS)
+            self._rest(Wait(call, what, partial(call.attempt, finish)))
 
     def spins(self, call: Call) -> None:
-        """A thread has made 256 empty polls. The last may have just missed a completion."""
-        self.found_nothing(call, "a completion, polling", call.answer, free_tries=1)
+        """A thread has made 256 empty polls. If there has been news, it may have missed that."""
+        if self._heard.get(call.tid) == self._news:
+            self._rest(Wait(call, "a completion, polling", call.answer))
+        else:
+            self._heard[call.tid] = self._news
+            call.answer()
+
+    def _rest(self, wait: Wait) -> None:
+        self._held[wait.call.tid] = wait
+        self._resting[wait] = None
+        if not self._rouse.armed:
+            self._rouse.start(MS)
 
     def stir(self) -> None:
-        if self._tries:
-            self._tries.clear()
-            for wait in [wait for wait in self._held.values() if wait.spinning]:
-                self.wake(wait)
+        """Threads are woken once the node has done its present work, which may bring more news."""
+        self._news += 1
+        self._tries.clear()
+        if self._resting:
+            self._rouse.start(0)
+
+    def _wake_resting(self) -> None:
+        for wait in list(self._resting):
+            self._release(wait)
+            self._heard[wait.call.tid] = self._news
+            self.in_turn(wait.resume)
 
     def _check_signals(self) -> None:
         """A signal waits for our answer, and nothing tells us of it."""
         for wait in [wait for wait in self._held.values() if not wait.timer]:
+            if wait in self._resting:
+                continue
             if is_signalled(wait.call.tid):
                 self._release(wait)
                 wait.call.fail(ptrace.RESTART)
@@ -313,4 +326,5 @@ class LinuxScheduler(Scheduler):
         for wait in list(self._held.values()):
             self._release(wait)
         self._signal_timer.stop()
+        self._rouse.stop()
         self._cleanups.close()

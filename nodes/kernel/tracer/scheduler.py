@@ -6,7 +6,7 @@ import os
 import select
 import signal
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import cast
@@ -18,7 +18,6 @@ from nodes.host.races import Races
 from nodes.kernel.call import Call
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.launch import Child, Launch
-from nodes.kernel.linux.seccomp import TRACE
 from nodes.kernel.linux.syscalls import architecture
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.scheduler import Scheduler, Wait
@@ -39,7 +38,7 @@ _TERMINAL = os.makedev(5, 0)  # /dev/tty
 
 
 class LabScheduler(Scheduler):
-    virtual, action = True, TRACE
+    virtual = True
 
     def __init__(
         self,
@@ -92,8 +91,8 @@ class LabScheduler(Scheduler):
         self.tracer.lifecycle.execed(thread)
         return child
 
-    async def serve(self) -> None:
-        await self.tracer.serve()
+    def serve(self) -> Awaitable[None]:
+        return self.tracer.outside.serve()
 
     # What a call costs
 
@@ -211,7 +210,7 @@ class LabScheduler(Scheduler):
         if watch is None or not self._watch(wait, watch):
             tracer.unwatched[wait] = None
         if wait.outside:
-            tracer.count_outside(1)
+            tracer.outside.count(1)
         if thread.may_be_signalled or wait.call.name in _UNBLOCKING:
             thread.may_be_signalled = False
             tracer.signals.sent(thread.process)
@@ -241,7 +240,7 @@ class LabScheduler(Scheduler):
             for cleanup in reversed(wait.on_end):
                 cleanup()
             if wait.outside:
-                self.tracer.count_outside(-1)
+                self.tracer.outside.count(-1)
 
     @property
     def has_outside(self) -> bool:

@@ -79,6 +79,7 @@ class Parked(Wait):
 
 
 class Tracee(Thread):
+    tid: int
     process: TracedProcess
     timer: Timer
     """Gives it its next turn."""

@@ -5,26 +5,22 @@ time, drawn from the seed, so the heap fixes the order. A thread that must wait 
 """
 
 import os
-import select
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TYPE_CHECKING
 
-import trio
-
 from nodes.base.progress import is_stopping
-from nodes.base.timers import MS, Callback, Timer, Timers
-from nodes.base.waiting import ignored_wait, outside_wait
+from nodes.base.timers import Callback, Timer, Timers
 from nodes.kernel.linux import ptrace
 from nodes.kernel.linux.ptrace import Gone
-from nodes.kernel.linux.syscalls import libc, syscall
+from nodes.kernel.linux.syscalls import libc
 from nodes.kernel.scheduler import Poller
-from nodes.kernel.tracer.calls.clocks import pack_time
 from nodes.kernel.tracer.calls.futexes import Futexes
 from nodes.kernel.tracer.calls.identity import Identities
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.lifecycle import Lifecycle
+from nodes.kernel.tracer.outside import Outside
 from nodes.kernel.tracer.running import TICK, run
 from nodes.kernel.tracer.signals import Signals
 from nodes.kernel.tracer.tracee import Parked, TracedCall, Tracee
@@ -34,7 +30,6 @@ if TYPE_CHECKING:
 
 _BURST = 256  # calls in a row, after which trio gets a chance to see to signals
 _MOST_UNPAID, _MOST_FREE = 8, 4096
-_LOOK_FOR_SIGNALS = 50 * MS  # of the wall's, while a thread waits for the outside
 
 
 class Tracer:
@@ -68,16 +63,13 @@ class Tracer:
         self.started = 0  # commands so far
         self._current: Tracee | None = None
         self._busy = False
-        self._outside = 0  # threads that wait for something outside the run
         self._soon = Timer(timers, "the commands' threads", self.settle)
-        self._listening, self._scope = trio.StrictFIFOLock(), trio.CancelScope()
 
     def join(self, command: "LabScheduler") -> None:
         if not self.commands:
             self.real_block = self._held.enter_context(self._reserve())
             self.poller, self.ticker = Poller(), ptrace.Ticker()
-            self._alarm = syscall("timerfd_create", 1, os.O_CLOEXEC | os.O_NONBLOCK)
-            self.poller.watch(self._alarm, select.EPOLLIN, self._look_for_signals)
+            self.outside = Outside(self.poller, self.settle, self._look_for_signals)
             self.cores = os.sched_getaffinity(0)
             with suppress(OSError):  # a stop is several times cheaper if all share one core
                 os.sched_setaffinity(0, {libc().sched_getcpu()})
@@ -94,7 +86,7 @@ class Tracer:
         self._held.close()
         self.ticker.close()
         self.poller.epoll.close()
-        os.close(self._alarm)
+        self.outside.close()
         with suppress(OSError):
             os.sched_setaffinity(0, self.cores)
 
@@ -130,13 +122,7 @@ class Tracer:
     def _go_on(self, thread: Tracee) -> None:
         calls, advance, idlers = 0, self.heap.advance, thread.scheduler.idlers
         while not thread.halted:
-            thread.delay = None
-            if work := thread.pending:
-                thread.pending = None
-                work()
-            else:
-                self._to_next_stop(thread)
-            self._settle()
+            self._step(thread)
             if (delay := thread.delay) is None or not thread.process.alive:
                 return
             calls += 1
@@ -146,6 +132,15 @@ class Tracer:
                 return
             idlers.pop(thread, None)
         thread.overdue = True
+
+    def _step(self, thread: Tracee) -> None:
+        thread.delay = None
+        if work := thread.pending:
+            thread.pending = None
+            work()
+        else:
+            self._to_next_stop(thread)
+        self._settle()
 
     def _to_next_stop(self, thread: Tracee) -> None:
         progressed, thread.progressed = thread.progressed, False
@@ -219,27 +214,7 @@ class Tracer:
                 if (thread := self.threads.get(wait.call.tid)) and thread.wait is wait:
                     self.guard(thread, self.signals.retry, thread)
 
-    # The world outside the run
-
-    def count_outside(self, change: int) -> None:
-        before, self._outside = self._outside, self._outside + change
-        if bool(before) != bool(self._outside):
-            period = pack_time(_LOOK_FOR_SIGNALS if self._outside else 0)
-            syscall("timerfd_settime", self._alarm, 0, period + period, 0)
-            self._scope.cancel()
-
-    def _look_for_signals(self, events: int) -> None:
-        """A parked thread does not notice Ctrl-C by itself."""
-        with suppress(BlockingIOError):
-            os.read(self._alarm, 8)
+    def _look_for_signals(self) -> None:
         for command in self.commands:
             for process in command.traced():
                 self.signals.sent(process)
-
-    async def serve(self) -> None:
-        async with self._listening:
-            while True:
-                declared = outside_wait() if self._outside else ignored_wait()
-                with declared, trio.CancelScope() as self._scope:
-                    await trio.lowlevel.wait_readable(self.poller.epoll.fileno())
-                    self.settle()

@@ -140,7 +140,7 @@ def req_notify_cq(request: Request) -> None:
     )
 
 
-COMMANDS = {
+COMMANDS: dict[int, Command] = {
     17: Command("create_comp_channel", create_comp_channel, abi.OnlyResponse, abi.Handle),
     18: Command("create_cq", _create, abi.CreateCq, abi.CreateCqResp),
     abi.EXTENDED | 18: Command("create_cq_ex", create_cq_ex, abi.ExCreateCq, abi.ExCreateCqResp),

@@ -29,8 +29,8 @@ def post_send(context: Context, call: Call, data: bytes) -> None:
         call.answer(len(data))
     elif qp.sends.is_streaming():
         scheduler.doorbells.answer_run(call, data, qp.sends.has_room, qp.sends.pull_what_fits)
-    else:  # nothing can refuse it now, so the program may go on while we work
-        call.answer(len(data))
+    else:
         qp.sends.pull_what_fits()
+        call.answer(len(data))
     if engine.state is _ERR:
         qp.refill()

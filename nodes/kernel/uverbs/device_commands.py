@@ -106,7 +106,7 @@ def query_port(request: Request) -> Any:
     )
 
 
-COMMANDS = {
+COMMANDS: dict[int, Command] = {
     0: Command("get_context", get_context, abi.OnlyResponse, abi.GetContextResp),
     1: Command("query_device", query_device, abi.OnlyResponse, abi.QueryDeviceResp),
     2: Command("query_port", query_port, abi.QueryPort, abi.QueryPortResp, only_looks=True),

@@ -149,7 +149,7 @@ def _destroying(name: str, kind: type[Object[Any]]) -> Command:
     return Command(name, destroy, abi.Handle, destroys=True)
 
 
-COMMANDS = {
+COMMANDS: dict[int, Command] = {
     3: Command("alloc_pd", alloc_pd, abi.OnlyResponse, abi.Handle),
     4: _destroying("dealloc_pd", Pd),
     5: Command("create_ah", create_ah, abi.CreateAh, abi.Handle),

@@ -253,7 +253,7 @@ def detach_mcast(request: Request) -> None:
     request.context.get(Qp, fields.qp_handle).engine.detach_mcast(bytes(fields.gid), fields.mlid)
 
 
-COMMANDS = {
+COMMANDS: dict[int, Command] = {
     24: Command("create_qp", create_qp, abi.CreateQp, abi.CreateQpResp),
     abi.EXTENDED | 24: Command("create_qp_ex", create_qp_ex, abi.ExCreateQp, abi.ExCreateQpResp),
     25: Command("query_qp", query_qp, abi.HandleWithResponse, abi.QueryQpResp, only_looks=True),

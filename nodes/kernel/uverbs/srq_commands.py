@@ -101,7 +101,7 @@ def destroy_srq(request: Request) -> Any:
     return abi.EventsReported(events_reported=request.context.withdraw_events(request.call, srq))
 
 
-COMMANDS = {
+COMMANDS: dict[int, Command] = {
     32: Command("create_srq", create_srq, abi.CreateSrq, abi.CreateSrqResp),
     33: Command("modify_srq", modify_srq, abi.ModifySrq),
     34: Command("query_srq", query_srq, abi.HandleWithResponse, abi.QuerySrqResp, only_looks=True),
