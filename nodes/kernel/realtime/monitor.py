@@ -21,6 +21,9 @@ from nodes.verbs.memory import MemoryFault
 
 Job = Callable[[int], object]
 """Is done to a thread while that is stopped."""
+# Equal signals in a row, after which /proc is not read. A stop that outlasts a timer's period
+# leaves the program no time to run.
+_STORM = 8
 
 
 def detach(tid: int) -> None:
@@ -48,6 +51,8 @@ class Monitor:
         self._wanted: dict[int, Job] = {}
         self._due: dict[int, Job] = {}  # at the next stop, which has been asked for
         self._thread: threading.Thread | None = None
+        self._latest: tuple[int, ptrace.Signal] | None = None
+        self._repeats = 0
 
     def start(self, pid: int) -> None:
         """Where ptrace is forbidden, it watches nothing."""
@@ -133,8 +138,11 @@ class Monitor:
             if regs.rax == -ptrace.RESTART and self._is_false(tid, regs):
                 regs.rax = -ptrace.RESTART_ALWAYS
                 ptrace.set_registers(tid, regs)
-        if status := procfs.status(tid):
-            self._deaths.signalled(tid, status.pid, sent := ptrace.signal_of(tid), descriptor)
+        sent = ptrace.signal_of(tid)
+        self._repeats = self._repeats + 1 if (tid, sent) == self._latest else 0
+        self._latest = tid, sent
+        if self._repeats < _STORM and (status := procfs.status(tid)):
+            self._deaths.signalled(tid, status.pid, sent, descriptor)
             if is_fatal(tid, sent.number):
                 self._on_ending(tid, status.pid, 0, sent.number)
 
