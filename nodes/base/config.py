@@ -5,17 +5,30 @@ indifference to letter case and to - against _, and suggestions.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import cache, lru_cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
 from unicodedata import normalize
 
 import msgspec
 
 from nodes.base.errors import InputError, unknown
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 REQUIRED = inspect.Parameter.empty
 
@@ -42,11 +55,16 @@ def at(key: str, error: Exception | str) -> InputError:
     return InputError(f"{key}: {error}" if key else str(error))
 
 
-def choose(what: str, given: object, choices: Mapping[str, Any]) -> Any:
+def choose(what: str, given: object, choices: Mapping[str, T]) -> T:
     for name, choice in choices.items():
         if fold(name) == fold(given):
             return choice
     raise unknown(what, given, choices)
+
+
+def spelt(what: str, given: object, names: Iterable[str], key: str = "") -> str:
+    """The one of `names` that was meant."""
+    return within(key, choose, what, given, {name: name for name in names})
 
 
 def convert(value: Any, kind: Any, key: str = "") -> Any:
@@ -177,9 +195,9 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def within(key: str, parse: Callable[[], Any]) -> Any:
-    """Runs `parse`, and puts `key` in front of its complaint."""
+def within(key: str, parse: Callable[P, T], /, *args: P.args, **keywords: P.kwargs) -> T:
+    """Calls `parse`, and puts `key` in front of its complaint."""
     try:
-        return parse()
+        return parse(*args, **keywords)
     except InputError as error:
         raise at(key, error) from None

@@ -40,7 +40,7 @@ class Presentation:
 
 
 def loss_rules(loss: str | None) -> list[str]:
-    return [] if loss is None else [loss_rule(within("--loss", lambda: parse_probability(loss)))]
+    return [] if loss is None else [loss_rule(within("--loss", parse_probability, loss))]
 
 
 def flag_options(

@@ -107,10 +107,10 @@ def explore(
         int(not random) if depth is None else depth,
         tuple(harms),
         orders,
-        within("--only", lambda: parse_pattern(only)),
+        within("--only", parse_pattern, only),
         random,
         max_runs,
-        within("--break", lambda: parse_breaks(some_breaks) if some_breaks else breaks),
+        within("--break", parse_breaks, some_breaks) if some_breaks else breaks,
         races,
         after,
     )

@@ -4,7 +4,6 @@ import inspect
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -159,8 +158,7 @@ def program_help(program: Program) -> str:
 def _address(flag: str, text: str | None) -> str:
     if text is None:
         raise InputError(f"{flag} is missing")
-    address: str = within(flag, lambda: parse_address(text))
-    return address
+    return within(flag, parse_address, text)
 
 
 def lone_directory(
@@ -196,11 +194,11 @@ def lone_directory(
 
 
 def _on_ethernet(own: str, frames: str, mac: str | None, peers: list[str]) -> Directory:
-    plug = within("--frames", lambda: parse_frames(frames))
-    chosen = "" if mac is None else within("--mac", lambda: parse_hardware_address(mac))
+    plug = within("--frames", parse_frames, frames)
+    chosen = "" if mac is None else within("--mac", parse_hardware_address, mac)
     directory = Directory([Host(NAME, own, own, lid=1, mac=chosen)], closed=False, plug=plug)
     for peer in peers:
-        within(f"--peer {peer!r}", partial(_add_neighbour, directory, peer))
+        within(f"--peer {peer!r}", _add_neighbour, directory, peer)
     return directory
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from nodes.base.config import choose
+from nodes.base.config import spelt
 from nodes.base.errors import InputError
 from nodes.base.units import Size
 from nodes.ib.rc.settings import Recovery, Retransmission, SelectiveRepeatSettings
@@ -23,8 +23,7 @@ def _parse_congestion(value: object) -> object:
     """A bundled algorithm's name, a file's class, or from Python a class."""
     if isinstance(value, type) or (isinstance(value, str) and ".py" in value):
         return value
-    names = "none", "dcqcn", "timely", "FILE.py:CLASS"
-    return choose("congestion control", value, {name: name for name in names})
+    return spelt("congestion control", value, ("none", "dcqcn", "timely", "FILE.py:CLASS"))
 
 
 class WsdSettings(Struct, frozen=True, kw_only=True):

@@ -102,5 +102,5 @@ def parse_command(
     if bad := [name for name in env if not name or "=" in name]:
         raise InputError(f"{bad[0]!r} cannot be the name of an environment variable")
     words[0] = os.path.expanduser(words[0])
-    pattern = None if ready is None else within("ready", lambda: parse_regex(ready))
+    pattern = None if ready is None else within("ready", parse_regex, ready)
     return Command(tuple(words), dict(env), cwd, pattern)

@@ -4,7 +4,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 
 from nodes.base.config import within
@@ -97,9 +96,7 @@ class _Search:
         self._scenario = scenario_for_breaks(scenario) if self._breaks else scenario
         races = False if space.races is None and space.only != "*" else space.races
         self._delays = SOCKET_DELAYS if races is not False else ()
-        after = (
-            None if space.after is None else within("--after", partial(parse_regex, space.after))
-        )
+        after = None if space.after is None else within("--after", parse_regex, space.after)
         self._watch = Watch(races, races is not False or "socket" in self._breaks, after)
         self._own_limit = scenario.options.time_limit
         self._executor, self._progress = executor, progress

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping
-from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict
@@ -13,6 +12,7 @@ from nodes.base.config import (
     convert_arguments,
     fold,
     join,
+    spelt,
     struct_fields,
     within,
 )
@@ -85,10 +85,11 @@ def _build(given: Mapping[str, Any], text: str, key: str) -> Fault:
     action = next((value for name, value in given.items() if fold(name) == "action"), None)
     if action is None:
         raise at(key, f"'action' is missing (choices: {', '.join(ACTIONS)})")
-    action = within(key, lambda: choose("action", action, {name: name for name in ACTIONS}))
+    action = spelt("action", action, ACTIONS, key)
     kind = ACTIONS[action].target
     keys = {name: parameter for name, parameter in struct_fields(kind).items() if name != "text"}
-    values = convert_arguments(given, keys, key) | {"action": action}
+    values = convert_arguments(given, keys, key)
+    values["action"] = action
     fault: Fault = within(key, lambda: kind(**values, text=text))
     rows = {other: row.keys for other, row in ACTIONS.items() if row.target is kind}
     for name in values:
@@ -103,7 +104,7 @@ def _checked(
 ) -> Fault:
     fault = placed(fault, names or (), topology)
     if isinstance(fault, NetworkFault):
-        within(key, partial(_check_place, fault, topology))
+        within(key, _check_place, fault, topology)
         return fault
     row, over = ACTIONS[fault.action], getattr(fault, "over", None)
     if (over or (row.places and not row.apply)) and names is not None and not topology:

@@ -5,11 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Struct
 
-from nodes.base.config import (
-    choose,
-    convert,
-    fold,
-)
+from nodes.base.config import choose, convert, fold, spelt
 from nodes.base.errors import InputError
 from nodes.base.units import Duration, Rate
 from nodes.link.faults.spec import Number24, PacketFault, Pattern, Positive
@@ -111,8 +107,7 @@ def parse_call(value: object) -> str:
 
     name, known = fold(value), call_names()
     name = name if name in known else name.removeprefix("ibv_").removeprefix("rdma_")
-    call: str = choose("call", name, {call: call for call in known})
-    return call
+    return spelt("call", name, known)
 
 
 class PreemptFault(Struct, frozen=True, kw_only=True):

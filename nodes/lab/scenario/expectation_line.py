@@ -18,7 +18,7 @@ def expectation_table(line: str, node: str) -> dict[str, Any]:
 
     An outcome is that of `node`, unless the line names another.
     """
-    table: dict[str, Any] = within(f"--expect {line!r}", lambda: _table(line))
+    table = within(f"--expect {line!r}", _table, line)
     return {"node": node} | table if "outcome" in table else table
 
 

@@ -4,13 +4,12 @@ import errno
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from nodes.base.config import at, choose, convert, fold, join, within
+from nodes.base.config import at, convert, fold, join, spelt, within
 from nodes.base.env import Event
 from nodes.base.errors import InputError, unknown
 from nodes.base.events import COUNTERS, DROP_REASONS, CommonEvent
@@ -103,7 +102,7 @@ class Expectation(Struct, frozen=True, kw_only=True):
         if self.of_command and (self.node is None or self.timed):
             raise InputError("exit and output need a node, and have no time")
         if self.output is not None:
-            within("output", lambda: parse_regex(self.output or ""))
+            within("output", parse_regex, self.output)
         if (self.counter or self.outcome) and self.timed:
             raise InputError("a counter or an outcome has no time")
         if self.before is not None and self.before < (self.after or 0):
@@ -192,28 +191,23 @@ def check_expectation(
             place = join(key, field.rstrip("_"))
             if field == "node" or not real_peers:
                 raise at(place, unknown("node", name, names))
-            expectation = replace(
-                expectation, **{field: within(place, partial(parse_address, name))}
-            )
+            expectation = replace(expectation, **{field: within(place, parse_address, name)})
     if (counter := expectation.counter) is not None:
-        spellings: dict[str, str] = {name: name for name in COUNTERS}
-        counter = within(join(key, "counter"), lambda: choose("counter", counter, spellings))
+        counter = spelt("counter", counter, COUNTERS, join(key, "counter"))
         return replace(expectation, counter=counter)
     event, status = expectation.event, expectation.status
     if event is None and status is None:
         return expectation
-    known = {name: name for name in (*COMMON_EVENTS, *events)}
+    known = *COMMON_EVENTS, *events
     spelling = fold(event or "completion").removeprefix("rdma_cm_event_").removeprefix("ibv_event_")
     if event not in known and (closed or spelling in map(fold, known)):
         wanted = spelling if spelling in map(fold, known) else event
-        event = within(join(key, "event"), lambda: choose("event", wanted, known))
+        event = spelt("event", wanted, known, join(key, "event"))
     if status is not None:
-        status = within(join(key, "status"), lambda: _status_of(event, expectation.status))
+        status = within(join(key, "status"), _status_of, event, status)
     where = expectation.where
     if event == "drop" and where and "reason" in where:
-        reasons: dict[str, str] = {reason: reason for reason in DROP_REASONS}
-        given = where["reason"]
-        chosen = within(join(key, "where.reason"), lambda: choose("reason", given, reasons))
+        chosen = spelt("reason", where["reason"], DROP_REASONS, join(key, "where.reason"))
         where = where | {"reason": chosen}
     return replace(expectation, event=event, status=status, where=where)
 

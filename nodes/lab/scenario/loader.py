@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 import nodes.programs
-from nodes.base.config import Parameter, choose, convert_arguments, within
+from nodes.base.config import Parameter, choose, convert_arguments, spelt, within
 from nodes.base.errors import InputError, missing_file, unknown
 from nodes.link.faults.hook import Hook
 from nodes.programs._hooks import HOOKS
@@ -63,7 +63,7 @@ class Program:
         arguments = convert_arguments(given, self.parameters, key, others=self.takes_any)
         if self.bundled:
             check = getattr(self.module, "check", lambda **arguments: None)
-            within(key, lambda: check(**arguments))
+            within(key, check, **arguments)
         return arguments
 
 
@@ -89,7 +89,7 @@ def bundled_programs() -> list[str]:
 def load_program(name: str, base: Path) -> Program:
     """A bundled program, or `file.py:function` with the file relative to `base`."""
     if ".py" not in name:
-        name = choose("program", name, {bundled: bundled for bundled in bundled_programs()})
+        name = spelt("program", name, bundled_programs())
         module = import_module(f"{nodes.programs.__name__}.{name.replace('-', '_')}")
         return Program(name, module.main, module)
     module, function = load_function(name, base, "main")
@@ -101,8 +101,7 @@ def load_program(name: str, base: Path) -> Program:
 def load_hook(name: str, base: Path) -> Hook:
     """A bundled hook, or `file.py:function` with the file relative to `base`."""
     if ".py" not in name:
-        bundled: Hook = choose("hook", name, HOOKS)
-        return bundled
+        return choose("hook", name, HOOKS)
     _, function = load_function(name, base, "hook")
     try:
         inspect.signature(function).bind(None, None)

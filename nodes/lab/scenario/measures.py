@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta
 
-from nodes.base.config import choose, convert, fold, join, within
+from nodes.base.config import convert, fold, join, spelt, within
 from nodes.base.units import format_duration, format_rate, parse_duration, parse_rate, parse_size
 from wire.network_report import NetworkReport
 
@@ -67,20 +66,10 @@ BOUNDS = "count", "at_least", "at_most"
 def with_units(table: Any, key: str) -> Any:
     """An expectation as written, with its measure spelt right and its bounds as plain numbers."""
     names = {fold(name): name for name in table} if isinstance(table, Mapping) else {}
-    for subject in MEASURES:
+    for subject, measures in MEASURES.items():
         if subject in names:
-            table = _with_units(dict(table), names, subject, key)
-    return table
-
-
-def _with_units(
-    table: dict[str, Any], names: dict[str, str], subject: str, key: str
-) -> dict[str, Any]:
-    given, spellings = table[names[subject]], {name: name for name in MEASURES[subject]}
-    chosen = within(join(key, subject), lambda: choose("measure", given, spellings))
-    table[names[subject]] = chosen
-    for bound in (names[bound] for bound in BOUNDS if bound in names):
-        table[bound] = within(
-            join(key, bound), partial(MEASURES[subject][chosen].parse, table[bound])
-        )
+            chosen = spelt("measure", table[names[subject]], measures, join(key, subject))
+            table = {**table, names[subject]: chosen}
+            for bound in (names[bound] for bound in BOUNDS if bound in names):
+                table[bound] = within(join(key, bound), measures[chosen].parse, table[bound])
     return table

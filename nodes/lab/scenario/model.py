@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -124,12 +123,9 @@ def load_scenario(
     """
     path = find_scenario(name)
     label = path.stem if path.parent == BUNDLED else str(path)
-    document = within(label, lambda: read_document(path))
+    document = within(label, read_document, path)
     document = override(document, sets, faults, options)
-    scenario: Scenario = within(
-        label, lambda: build_scenario(path.stem, document, path.parent.absolute())
-    )
-    return scenario
+    return within(label, build_scenario, path.stem, document, path.parent.absolute())
 
 
 def build_scenario(
@@ -224,7 +220,7 @@ def _add_nodes(
     """Gives their program, if they run one."""
     key = join("nodes", name)
     if "/" in name:
-        within(key, lambda: check_node_name(name))
+        within(key, check_node_name, name)
     table: NodeTable = convert(settings_placed(raw), NodeTable, key)
     settings = convert(merge(document.settings, table.settings), Settings, join(key, "settings"))
     settings, hook = with_files_found(settings, base), table.hook
@@ -239,7 +235,7 @@ def _add_nodes(
     elif table.args or table.env or table.cwd or table.ready is not None:
         raise at(key, _EITHER)
     if hook is not None:
-        within(join(key, "hook"), lambda: load_hook(hook, base))
+        within(join(key, "hook"), load_hook, hook, base)
         common = replace(common, load_hook=lambda: load_hook(hook, base))
     names = [name] if table.copies is None else [f"{name}{n + 1}" for n in range(table.copies)]
     for copy in names:
@@ -255,7 +251,7 @@ def _with_program(
 ) -> tuple[Program, NodeSpec]:
     if table.env or table.cwd or table.ready is not None:
         raise at(key, "env, cwd and ready go with a command, and not with a program")
-    program: Program = within(join(key, "program"), lambda: load_program(name, base))
+    program = within(join(key, "program"), load_program, name, base)
     return program, replace(
         spec,
         load=lambda: program if program.bundled else load_program(name, base),
@@ -269,9 +265,7 @@ def _command(table: NodeTable, key: str, base: Path) -> Command:
         raise at(join(key, "args"), "a command's arguments are part of the command")
     cwd = (Path.cwd() if base == BUNDLED else base) / (table.cwd or "")
     given = table.command or ()
-    command: Command = within(
-        join(key, "command"), lambda: parse_command(given, table.env, cwd, table.ready)
-    )
+    command = within(join(key, "command"), parse_command, given, table.env, cwd, table.ready)
     within(join(key, "command"), command.executable)
     return command
 
@@ -281,7 +275,7 @@ def _check_commands(nodes: dict[str, NodeSpec], document: Document) -> None:
         if node.command and document.ipv6:
             raise at("ipv6", "commands need loopback addresses, and IPv6 has only one")
         if node.command:
-            within(f"nodes.{name}.command", partial(node.command.check_names, nodes))
+            within(f"nodes.{name}.command", node.command.check_names, nodes)
     for index, expectation in enumerate(document.expect, 1):
         node_spec = nodes.get(expectation.node or "")
         if expectation.of_command and node_spec and not node_spec.command:
@@ -311,11 +305,8 @@ def check_node_name(name: str, taken: Iterable[str] = ()) -> None:
 def _check_names(nodes: dict[str, NodeSpec]) -> None:
     taken: set[str] = set()
     for name, node in nodes.items():
-        try:
-            if not node.is_adapter:
-                check_node_name(name, taken)
-        except InputError as error:
-            raise at(join("nodes", name), error) from None
+        if not node.is_adapter:
+            within(join("nodes", name), check_node_name, name, taken)
         taken.add(name.lower())
         peer = node.args.get("connect")
         if isinstance(peer, str) and peer not in nodes and not _is_address(peer):

@@ -48,7 +48,7 @@ def check_settings(settings: Settings, spec: NetworkSpec | None, fabric: Fabric)
             raise at("congestion", f"{name} belongs to RoCE, and the fabric is {fabric.name}")
         if spec is None:
             raise at("congestion", f"{name} needs a link with a rate; add a [network] table")
-        within("congestion", lambda: congestion_control(settings, Env("", lambda: 0)))
+        within("congestion", congestion_control, settings, Env("", lambda: 0))
     if settings.adapter.gids and fabric.name != "roce":
         raise at("adapter.gids", f"it belongs to RoCE, and the fabric is {fabric.name}")
     if (method := settings.retransmission) != "go-back-n" and fabric.name == "iwarp":

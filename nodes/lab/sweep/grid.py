@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nodes.base.config import at, fold, within
+from nodes.base.config import fold, within
 from nodes.base.errors import InputError
 from nodes.base.units import parse_probability
 from nodes.lab.scenario.model import Scenario, load_scenario
@@ -69,10 +69,8 @@ def points(
         values = {axis.key: value for axis, value in zip(axes, chosen, strict=True)}
         assigned = [*sets, *(f"{k}={v}" for k, v in values.items() if fold(k) != LOSS)]
         rules = [*faults, *(r for k, v in values.items() if fold(k) == LOSS for r in _loss(v))]
-        try:
-            loaded = load_scenario(scenario, sets=assigned, faults=rules, **options)
-        except InputError as error:
-            raise at(f"with {describe(values)}" if values else "", error) from None
+        label = f"with {describe(values)}" if values else ""
+        loaded = within(label, load_scenario, scenario, sets=assigned, faults=rules, **options)
         flags = [word for one in assigned for word in ("--set", one)]
         flags += [word for rule in rules for word in ("--fault", rule)]
         found.append(Point(values, loaded, flags))
@@ -80,7 +78,7 @@ def points(
 
 
 def _loss(share: str) -> list[str]:
-    probability = within("--vary loss", lambda: parse_probability(share))
+    probability = within("--vary loss", parse_probability, share)
     return [loss_rule(probability)] if probability else []
 
 

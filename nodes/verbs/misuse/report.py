@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Protocol, get_args
 
 import msgspec
 
-from nodes.base.config import choose
+from nodes.base.config import spelt
 from nodes.base.env import Env
 from nodes.base.stacks import Stack
 
@@ -15,7 +15,7 @@ _MOST_REPORTS = 20  # of each node
 
 def _parse_checks(value: object) -> tuple[object, ...]:
     names = value if isinstance(value, list | tuple) else [value]
-    return tuple(choose("check", name, {one: one for one in get_args(Check)}) for name in names)
+    return tuple(spelt("check", name, get_args(Check)) for name in names)
 
 
 class ChecksSettings(msgspec.Struct, frozen=True, kw_only=True):
