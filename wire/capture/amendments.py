@@ -3,21 +3,19 @@
 A packet is traced before it leaves. Whoever loses it further on knows only its bytes and the time.
 """
 
-import struct
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
 from wire.buffer import Buffer
-from wire.capture.writer import ENHANCED_PACKET, packet_block
+from wire.capture.reader import Frame, read_frames
+from wire.capture.writer import packet_block
 from wire.codec.inet import with_mark
 
 EXPIRED = "its hop limit ran out"
 """How the comment on such a packet goes on after "dropped: "."""
 
-_HEAD = struct.Struct("<7I")
-_OPTION = struct.Struct("<HH")
 _START, _END = 96, 8  # every header and the checksums: enough to tell datagrams apart
 _LONGEST_PREFIX = 62  # Ethernet, IPv6 and UDP
 
@@ -40,31 +38,10 @@ def amendment(time_ns: int, datagram: Buffer, comment: str, marked: bool = False
     return Amendment(time_ns, len(datagram), start, end, comment, marked)
 
 
-class _Packet(NamedTuple):
-    time_ns: int
-    frame: bytes
-    length: int  # before any cut
-    comment: str
-
-
 class _Candidate(NamedTuple):
     number: int
     time_ns: int
     comment: str
-
-
-def _blocks(capture: BinaryIO) -> Iterator[tuple[bytes, _Packet | None]]:
-    capture.seek(0)
-    while head := capture.read(8):
-        block = head + capture.read(int.from_bytes(head[4:], "little") - 8)
-        if int.from_bytes(head[:4], "little") != ENHANCED_PACKET:
-            yield block, None
-            continue
-        _, _, _, high, low, length, true_length = _HEAD.unpack_from(block)
-        options, comment = block[_HEAD.size + length + -length % 4 : -4], ""
-        if options:
-            comment = options[_OPTION.size :][: _OPTION.unpack_from(options)[1]].decode()
-        yield block, _Packet(high << 32 | low, block[_HEAD.size :][:length], true_length, comment)
 
 
 class _Index:
@@ -78,16 +55,16 @@ class _Index:
             self._by_end[traits[2]].append(traits)
         self._by_start: dict[int, defaultdict[tuple[int, bytes], list[_Traits]]] = {}
 
-    def fitting(self, packet: _Packet) -> Iterator[_Traits]:
-        frame = packet.frame
-        if len(frame) == packet.length:
+    def fitting(self, packet: Frame) -> Iterator[_Traits]:
+        frame, whole = packet.data, packet.original_length
+        if len(frame) == whole:
             alike = self._by_end.get(frame[-_END:], ())
             yield from (one for one in alike if frame[-one[0] :].startswith(one[1]))
             return
         # A cut frame has lost its end, so its length and what is left of its start must do.
-        shortest = bisect_left(self._lengths, packet.length - _LONGEST_PREFIX)
-        for length in self._lengths[shortest : bisect_right(self._lengths, packet.length)]:
-            if start := frame[packet.length - length :][:_START]:
+        shortest = bisect_left(self._lengths, whole - _LONGEST_PREFIX)
+        for length in self._lengths[shortest : bisect_right(self._lengths, whole)]:
+            if start := frame[whole - length :][:_START]:
                 yield from self._starting(len(start)).get((length, start), ())
 
     def _starting(self, size: int) -> Mapping[tuple[int, bytes], list[_Traits]]:
@@ -99,13 +76,13 @@ class _Index:
 
 
 def _place(capture: BinaryIO, amendments: Sequence[Amendment]) -> dict[int, Amendment]:
-    """The amendments by the number of the block that each concerns."""
+    """The amendments by the number of the frame that each concerns."""
     index = _Index(amendments)
     found: defaultdict[_Traits, list[_Candidate]] = defaultdict(list)
-    for number, (_, packet) in enumerate(_blocks(capture)):
-        if packet and not packet.comment.startswith("dropped"):
+    for packet in read_frames(capture):
+        if not packet.comment.startswith("dropped"):
             for traits in index.fitting(packet):
-                found[traits].append(_Candidate(number, packet.time_ns, packet.comment))
+                found[traits].append(_Candidate(packet.number, packet.time_ns, packet.comment))
     placed: dict[int, Amendment] = {}
     for one in amendments:
         for candidate in reversed(found[one.length, one.start, one.end]):
@@ -120,12 +97,14 @@ def _place(capture: BinaryIO, amendments: Sequence[Amendment]) -> dict[int, Amen
 def amended(capture: BinaryIO, amendments: Sequence[Amendment]) -> Iterator[bytes]:
     """The blocks of the capture, with the amendments made."""
     placed = _place(capture, amendments)
-    for number, (block, packet) in enumerate(_blocks(capture)):
-        if packet and number in placed:
-            comment = "; ".join(filter(None, (placed[number].comment, packet.comment)))
-            frame = packet.frame
-            if placed[number].marked:
-                frame = with_mark(frame)
-            yield packet_block(packet.time_ns, frame, comment, packet.length)
-        else:
-            yield block
+    capture.seek(0)
+    for _ in ("section", "interface"):  # the blocks of `file_header`
+        head = capture.read(8)
+        yield head + capture.read(int.from_bytes(head[4:], "little") - 8)
+    capture.seek(0)
+    for packet in read_frames(capture):
+        frame, comment = packet.data, packet.comment
+        if one := placed.get(packet.number):
+            comment = "; ".join(filter(None, (one.comment, comment)))
+            frame = with_mark(frame) if one.marked else frame
+        yield packet_block(packet.time_ns, frame, comment, packet.original_length)

@@ -12,7 +12,7 @@ from wire.capture import erf
 
 LINKTYPE_ETHERNET, LINKTYPE_ERF = 1, erf.LINKTYPE_ERF
 
-_SECTION, _INTERFACE, ENHANCED_PACKET = 0x0A0D0D0A, 1, 6
+_SECTION, _INTERFACE, _ENHANCED_PACKET = 0x0A0D0D0A, 1, 6
 _BYTE_ORDER_MAGIC = 0x1A2B3C4D
 _COMMENT, _IF_NAME, _USER_APPLICATION, _IF_TSRESOL = 1, 2, 4, 9
 _PACKET_HEAD = struct.Struct("<7I")
@@ -55,7 +55,7 @@ def _tail(kept: int, options: bytes = b"") -> tuple[int, bytes]:
 def _ends(time_ns: int, kept: int, length: int, options: bytes = b"") -> tuple[bytes, bytes]:
     total, tail = _tail(kept, options)
     high, low = time_ns >> 32, time_ns & 0xFFFFFFFF
-    return _PACKET_HEAD.pack(ENHANCED_PACKET, total, 0, high, low, kept, length), tail
+    return _PACKET_HEAD.pack(_ENHANCED_PACKET, total, 0, high, low, kept, length), tail
 
 
 def packet_block(time_ns: int, frame: Buffer, comment: str = "", length: int = 0) -> bytes:
