@@ -7,7 +7,6 @@ import trio
 
 from nodes.base.env import Event
 from nodes.base.errors import Cause
-from nodes.base.stacks import Refusal, Stack
 from nodes.base.timers import Callback
 from nodes.base.waiting import Waiters
 from nodes.host.node import Node
@@ -62,10 +61,10 @@ class Process:
         addresses = {host.name: host.address for host in node.port.directory.hosts}
         command = command.filled_in(addresses)
         tracer, limit = network.tracer, network.options.hang_limit
-        self._execution = Execution(
+        self.execution = Execution(
             node, command, tracer, network.shells.log_in, streams, self._became_ready, limit
         )
-        self._execution.logs_calls = bool(network.options.capture)
+        self.execution.logs_calls = bool(network.options.capture)
 
     def __repr__(self) -> str:
         state = self._exit or ("was killed" if self._over else "runs")
@@ -80,7 +79,7 @@ class Process:
 
     async def ready(self) -> None:
         """Returns once it listens or has printed its `ready` pattern, or has ended."""
-        await self._until(lambda: self._execution.is_ready)
+        await self._until(lambda: self.execution.is_ready)
 
     async def wait(self) -> int | None:
         """Gives its exit status, or None if its node was killed."""
@@ -88,7 +87,7 @@ class Process:
         return self.status
 
     def signal(self, number: int) -> None:
-        self._execution.signal(number)
+        self.execution.signal(number)
 
     async def _until(self, done: Callable[[], bool]) -> None:
         await trio.lowlevel.checkpoint()
@@ -114,7 +113,7 @@ class Process:
         env.log("program", "started", program=self._name)
         env.observers.append(self._hear)
         try:
-            self._exit = await self._execution.run()
+            self._exit = await self.execution.run()
             self.status = self._exit.status
         finally:
             if self._hear in env.observers:
@@ -124,7 +123,7 @@ class Process:
 
     def _hear(self, event: Event) -> None:
         """An exit status names no cause, so the cause is the first bad news since it connected."""
-        if not self._execution.is_running:
+        if not self.execution.is_running:
             return  # it has ended, and this event is from the clean-up
         layer, name = event["layer"], event["event"]
         if layer == "rdma_cm" and name in _CONNECTED:
@@ -132,23 +131,12 @@ class Process:
         elif self._cause in (None, _FLUSH) and _is_bad_news(event):
             self._cause = Cause(name, event["status"])
 
-    def stacks(self) -> list[Stack]:
-        return self._execution.stacks()
-
-    def check_waits(self) -> None:
-        self._execution.check_waits()
-
-    def refusals(self) -> list[Refusal]:
-        return self._execution.refusals()
-
-    def last_output(self) -> list[str]:
-        return self._execution.tail()
-
     def report(self) -> dict[str, Any]:
         """The fields of its node's report, once it has ended."""
         assert self._exit
         fields: dict[str, Any] = {"exit": self._exit.status, "signal": self._exit.signal}
         if self._exit.status:
-            fields.update(error=f"{self._name} {self._exit}", last_output=self.last_output())
-            fields.update(cause=self._cause._asdict() if self._cause else {}, stacks=self.stacks())
+            fields.update(error=f"{self._name} {self._exit}", last_output=self.execution.tail())
+            cause = self._cause._asdict() if self._cause else {}
+            fields.update(cause=cause, stacks=self.execution.stacks())
         return fields

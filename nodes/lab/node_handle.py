@@ -142,7 +142,7 @@ class LocalNode:
         self._restarts = 0
         self._report = NodeReport(address=network.directory.by_name[spec.name].address)
         self._program: trio.lowlevel.Task | None = None
-        self._process: Process | None = None  # if the program is a command
+        self._command: Execution | None = None  # if the program is a command
         self._logins: dict[Execution, None] = {}  # the commands that ssh has started here
         self._refusals: list[Refusal] = []  # of those that have ended
         self._program_scope = trio.CancelScope()
@@ -274,7 +274,8 @@ class LocalNode:
     async def _run_command(self, command: Command) -> None:
         spec, network = self._spec, self._network
         ready = partial(self._notify, Notice(spec.name, "ready"))
-        self._process = process = Process(network, self.node, command, spec.terminal, ready)
+        process = Process(network, self.node, command, spec.terminal, ready)
+        self._command = process.execution
         if spec.daemon:
             self.node.serving()
         await process.run()
@@ -344,9 +345,9 @@ class LocalNode:
         report.completions = {WcStatus(status).name: n for status, n in enumerate(counts) if n}
         report.qps = node.device.qp_reports()
         report.qp_counters = dict(sorted(node.device.qp_totals().items()))
-        report.refusals = [*(self._process.refusals() if self._process else ()), *self._refusals]
+        report.refusals = [*(self._command.refusals() if self._command else ()), *self._refusals]
         # Until a program has ended, whatever exists may be in use. A process cannot leak.
-        if self._program_over.is_set() and not self._process:
+        if self._program_over.is_set() and not self._command:
             report.leaks = node.device.leaks() + node.device.stack.cm.leaks()
         node.driver.halt()
         node.driver.stop()
@@ -372,10 +373,10 @@ class LocalNode:
             return
         for login in self._logins:
             login.check_waits()
-        if self._process:
-            self._process.check_waits()
+        if self._command:
+            self._command.check_waits()
             if self._serving and self._program:  # a daemon may be what the others wait for
-                self._add_waits(self._process.stacks())
+                self._add_waits(self._command.stacks())
         elif self._program and is_idle(self._program, self._network.clock):
             for cq in sorted(self.node.device.cqs, key=lambda cq: cq.number):
                 cq.check_waits()
@@ -386,9 +387,9 @@ class LocalNode:
         report.stacks = [*report.stacks, *stacks]
 
     def _note_waits(self, program: trio.lowlevel.Task) -> None:
-        if self._process:
-            self._add_waits(self._process.stacks())
-            self._report.last_output = self._process.last_output()
+        if self._command:
+            self._add_waits(self._command.stacks())
+            self._report.last_output = self._command.tail()
         else:
             self._report.waits = describe_waits(program)
 

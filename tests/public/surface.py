@@ -26,9 +26,8 @@ PACKAGES = [
 LAYERS = [f"wire.layers.{name}" for name in ("transport", "mad", "cm", "sa", "roce", "iwarp")]
 # The engines' side of public classes, whose names the manual uses for other things.
 INTERNAL = {
-    "Job.run", "Job.outcome", "Lab.describe", "Process.run", "Process.report", "Process.stacks",
-    "Process.refusals", "Ia.debug",
-    "Process.last_output", "EventChannel.peek", "EventChannel.get_nowait",
+    "Job.run", "Job.outcome", "Lab.describe", "Process.run", "Process.report", "Ia.debug",
+    "EventChannel.peek", "EventChannel.get_nowait",
     "CmId.report", "Connection.accepted", "ProtectionDomain.local", "ProtectionDomain.remote",
     "MemoryRegion.memory",
     "MemoryRegion.invalidate", "MemoryRegion.windows", "MemoryRegion.holds", "MemoryWindow.bind",
