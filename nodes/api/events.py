@@ -12,11 +12,11 @@ from msgspec import Struct
 
 from nodes.api.membership import Membership
 from nodes.base.waiting import Mailbox
+from nodes.host.node import Node
 from nodes.verbs.cm_interface import CmEventType, ConnParam
 
 if TYPE_CHECKING:
     from nodes.api.cm_id import CmId
-    from nodes.host.node import Node
 
 
 class IdState(StrEnum):

@@ -69,14 +69,15 @@ def _reported(request: Request, name: str, owner: Id | Join) -> Any:
     return abi.Number(value=owner.takes.taken)
 
 
-def _bind(bound: Id, data: bytes, size: int) -> None:
+def _bind(request: Request, data: bytes, size: int) -> None:
+    bound = request.id
     if sockaddr.family_of(data) == sockaddr.AF_IB and not any(data[8:24]):
         # librdmacm tries this once, and keeps to the commands of older kernels if it fails.
         bound.engine.bind()
         bound.family, bound.engine.wildcard = sockaddr.AF_IB, True
         return
     address = read_address(data, size)
-    for adapter in bound.file.node.adapters:
+    for adapter in request.file.node.adapters:
         if adapter.address == str(address.ip):
             bound.move_to(adapter)
     node = bound.engine.node
@@ -92,14 +93,14 @@ def _bind(bound: Id, data: bytes, size: int) -> None:
 
 
 def bind(request: Request) -> None:
-    _bind(request.id, bytes(request.fields.addr), request.fields.addr_size)
+    _bind(request, bytes(request.fields.addr), request.fields.addr_size)
 
 
 def resolve_addr(request: Request) -> None:
     active, fields = request.id, request.fields
     peer, adapters = read_address(bytes(fields.dst), fields.dst_size), request.file.node.adapters
     if fields.src_size and not active.family:
-        _bind(active, bytes(fields.src), fields.src_size)
+        _bind(request, bytes(fields.src), fields.src_size)
     if host := request.file.node.port.directory.by_address.get(str(peer.ip)):
         active.move_to(adapters[host.adapter % len(adapters)])  # as if each rail had a subnet
     engine = active.engine

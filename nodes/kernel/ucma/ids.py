@@ -6,18 +6,15 @@ import errno
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from itertools import count
-from typing import TYPE_CHECKING
 
 from nodes.api.cm_id import CmId, IdState
 from nodes.api.membership import Membership
 from nodes.host.node import Node
 from nodes.kernel import sockaddr
+from nodes.kernel.descriptors import DeviceFile
 from nodes.kernel.sockaddr import Address
 from nodes.kernel.stacks.history import Takes
 from nodes.verbs.types import VerbsError
-
-if TYPE_CHECKING:
-    from nodes.kernel.ucma.file import UcmaFile
 
 BY_GID = "rdma_cm takes IP addresses here, and not the GIDs of AF_IB"
 
@@ -26,7 +23,7 @@ BY_GID = "rdma_cm takes IP addresses here, and not the GIDs of AF_IB"
 class Id:
     number: int
     engine: CmId
-    file: UcmaFile
+    file: DeviceFile
     uid: int = 0  # the library's pointer; a request has none until it is accepted
     family: int = 0  # of the addresses that the program gave
     ipv6_only: bool = False
@@ -58,7 +55,7 @@ class Table:
     joins: dict[int, Join] = field(default_factory=dict)
     numbers: count[int] = field(default_factory=count)
 
-    def add(self, engine: CmId, file: UcmaFile) -> Id:
+    def add(self, engine: CmId, file: DeviceFile) -> Id:
         made = engine.context = Id(next(self.numbers), engine, file)
         self.ids[made.number] = made
         return made
