@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from nodes.base.units import format_duration, format_rate
+from wire.analysis import formatting as fmt
 from wire.network_report import (
     CollisionReport,
     FlowReport,
@@ -39,8 +40,7 @@ def _outage(outage: OutageReport) -> str:
     when = f"from {format_duration(outage.start_ns)} {until}"
     if outage.rate_bps:
         return f"{outage} ran at {format_rate(outage.rate_bps)} {when}"
-    lost = f"{outage.drops:,} packet{'' if outage.drops == 1 else 's'}"
-    return f"{outage} was down {when}, and lost {lost}"
+    return f"{outage} was down {when}, and lost {fmt.count(outage.drops, 'packet')}"
 
 
 def _victim(victim: VictimReport) -> str:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from nodes.kernel.execution import Exit
 
 _CONNECTED = CmEventType.ESTABLISHED.name, CmEventType.CONNECT_RESPONSE.name
-_BAD_NEWS = frozenset(event.name for event in BAD_NEWS)
 # A flush only follows from something else, which may be reported after it.
 _FLUSH = Cause("completion", WcStatus.WR_FLUSH_ERR)
 
@@ -28,7 +27,7 @@ _FLUSH = Cause("completion", WcStatus.WR_FLUSH_ERR)
 def _is_bad_news(event: Event) -> bool:
     if event["layer"] == "completion":
         return bool(event["status"])
-    return event["layer"] == "rdma_cm" and event["event"] in _BAD_NEWS
+    return event["layer"] == "rdma_cm" and event["event"] in BAD_NEWS
 
 
 class Process:

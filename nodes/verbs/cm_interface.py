@@ -41,15 +41,10 @@ class CmEventType(IntEnum):
     INTERNAL = 19  # librdmacm's own, by the same way
 
 
-BAD_NEWS = (
-    CmEventType.ADDR_ERROR,
-    CmEventType.ROUTE_ERROR,
-    CmEventType.CONNECT_ERROR,
-    CmEventType.UNREACHABLE,
-    CmEventType.REJECTED,
-    CmEventType.DISCONNECTED,
+BAD_NEWS = frozenset(
+    {"ADDR_ERROR", "ROUTE_ERROR", "CONNECT_ERROR", "UNREACHABLE", "REJECTED", "DISCONNECTED"}
 )
-"""The events that say that a connection will not come, or has gone."""
+"""The names of the events that say that a connection will not come, or has gone."""
 
 
 class CmSettings(Struct, kw_only=True):

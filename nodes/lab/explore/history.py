@@ -13,7 +13,6 @@ from nodes.verbs.cm_interface import BAD_NEWS
 _HARMS = frozenset({"dropped", "corrupted", "delayed", "reordered", "duplicated", "paused"})
 _REPEATS = frozenset({"retry", "tcp-retransmit", "sa_retry", GAVE_UP})
 _CLOSED = frozenset({State.IDLE.name, State.TIMEWAIT.name})
-_BAD_NEWS = frozenset(event.name for event in BAD_NEWS)
 
 
 class History(NamedTuple):
@@ -50,7 +49,7 @@ def history_of(events: Sequence[Event], deserted: Collection[Event] = ()) -> His
             gave_up.add(node)
         elif name == "qp-state":
             qps[node][event["qp"]] = event["new"]
-        elif broken and (name in _BAD_NEWS or (layer == "completion" and event["status"])):
+        elif broken and (name in BAD_NEWS or (layer == "completion" and event["status"])):
             told.add(node)
     spent = really_spent(events, deserted)
     aware = {node for node in told if "ESTABLISHED" not in connections[node].values()}

@@ -74,7 +74,7 @@ def _replay(scenario: Scenario, host: str, target: Stack, gdb: Sequence[str]) ->
     def aim(node: Node) -> None:
         if node.name == host:
             (debugger := node.part(Debugger)).aim(target, gdb)
-            for adapter in getattr(node, "adapters", None) or [node]:
+            for adapter in node.adapters:
                 adapter.env.observers.append(debugger.hear)
 
     try:

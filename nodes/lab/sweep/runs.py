@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
-from nodes.base.config import fold, merge
+from nodes.base.config import merge
 from nodes.base.errors import InputError, leaves
 from nodes.base.scratch import scratch_folder
 from nodes.lab.explore.folders import own_folder
@@ -15,6 +15,7 @@ from nodes.lab.results.model import ProblemKind
 from nodes.lab.results.verdict import version
 from nodes.lab.scenario.model import Scenario, build_scenario
 from nodes.lab.scenario.run import RunHooks, run_scenario
+from nodes.lab.scenario.schema import lookup
 from nodes.lab.sweep.grid import Point
 from nodes.lab.sweep.model import Row, Sweep, SweptRun
 from nodes.lab.sweep.numbers import numbers_of
@@ -89,8 +90,7 @@ def _run(first: Scenario, document: dict[str, Any]) -> SweptRun:
             return SweptRun(seed=seed, ok=False, problems=[f"{type(crash).__name__}: {crash}"])
     if any(problem.kind is ProblemKind.INTERRUPTED for problem in result.problem_details):
         raise KeyboardInterrupt
-    written = next(value for key, value in document.items() if fold(key) == "nodes")
-    numbers = numbers_of(result, list(written))
+    numbers = numbers_of(result, list(lookup(document, "nodes")))
     problems = list(map(as_users, result.problems))
     return SweptRun(seed=seed, ok=result.ok, problems=problems, numbers=numbers)
 
