@@ -8,11 +8,12 @@ from nodes.base.env import Event
 from nodes.base.giving_up import GAVE_UP, GiveUp
 from nodes.ib.cm.table import State
 from nodes.lab.explore.breaks import LONG_OUTAGE
-from nodes.verbs.cm_interface import BAD_NEWS
+from nodes.verbs.cm_interface import BAD_NEWS, CmEventType
 
 _HARMS = frozenset({"dropped", "corrupted", "delayed", "reordered", "duplicated", "paused"})
 _REPEATS = frozenset({"retry", "tcp-retransmit", "sa_retry", GAVE_UP})
 _CLOSED = frozenset({State.IDLE.name, State.TIMEWAIT.name})
+_CONNECTED = CmEventType.ESTABLISHED.name, CmEventType.CONNECT_RESPONSE.name
 
 
 class History(NamedTuple):
@@ -20,7 +21,7 @@ class History(NamedTuple):
     spent: set[str]  # the nodes whose engines gave up with good reason
     aware: set[str]  # those that have had bad news, and have no connection left to wait on
     ended: set[str]  # those whose present program has ended by itself
-    told: set[str]  # those that have had bad news since a break, whatever they did about it
+    told: set[str]  # those that have had bad news since a break, and may have recovered
 
 
 def history_of(events: Sequence[Event], deserted: Collection[Event] = ()) -> History:
@@ -28,6 +29,7 @@ def history_of(events: Sequence[Event], deserted: Collection[Event] = ()) -> His
     told: set[str] = set()
     ended: set[str] = set()
     gave_up: set[str] = set()
+    disabled: set[str] = set()  # their latest connection was set up on a QP that had failed
     connections: defaultdict[str, dict[object, str]] = defaultdict(dict)  # their states, by node
     qps: defaultdict[str, dict[object, str]] = defaultdict(dict)
     for event in events:
@@ -35,7 +37,7 @@ def history_of(events: Sequence[Event], deserted: Collection[Event] = ()) -> His
         if layer == "fault":
             broken = broken or _is_break(event)
             if name == "killed":
-                for nodes in (told, ended, gave_up):
+                for nodes in (told, ended, gave_up, disabled):
                     nodes.discard(node)
                 connections[node], qps[node] = {}, {}
         elif layer == "program":
@@ -49,12 +51,16 @@ def history_of(events: Sequence[Event], deserted: Collection[Event] = ()) -> His
             gave_up.add(node)
         elif name == "qp-state":
             qps[node][event["qp"]] = event["new"]
+            if event["new"] == "RTR":
+                disabled.discard(node)
+        elif name in _CONNECTED and set(qps[node].values()) - {"RESET"} == {"ERR"}:
+            disabled.add(node)
         elif broken and (name in BAD_NEWS or (layer == "completion" and event["status"])):
             told.add(node)
     spent = really_spent(events, deserted)
     aware = {node for node in told if "ESTABLISHED" not in connections[node].values()}
     aware |= {node for node in spent & gave_up if not (broken and "RTS" in qps[node].values())}
-    return History(broken, spent, aware, ended, told)
+    return History(broken, spent, aware, ended, told - disabled)
 
 
 def _is_break(event: Event) -> bool:

@@ -68,6 +68,12 @@ def test_an_exit_after_a_break_is_clean_but_an_abort_is_not():
     assert any("died of SIGABRT" in failure.text for failure in found.failures)
 
 
+def test_a_connection_that_is_established_on_a_failed_qp_is_no_recovery():
+    lines = (f"{compiled('established')} {role} {{server}}" for role in ("server", "client"))
+    outcome = attempt(pair(*lines, faults=["fail-qp server on=cm.rep nth=1"]), Plan(1, ()))
+    assert outcome.clean_error and not outcome.violations
+
+
 @slow
 def test_finds_the_one_loss_that_stock_rping_does_not_handle():
     line = stock("rping -a {server} -C 1 -V")
