@@ -244,6 +244,18 @@ static void send_rewritten(void)
 	finish(a);
 }
 
+/* Each ACK wakes the spinning thread in the very nanosecond in which the next WRITE lands. */
+static void seen_to_arrive(void)
+{
+	struct ibv_mr *to = reg(a_page(), PAGE);
+	for (int round = 1; round <= 6; round++) {
+		*text = round;
+		post(a, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED, scratch, 1, to);
+		while (*(volatile char *)to->addr != round)
+			continue;
+	}
+}
+
 static void unsignalled_send(void)
 {
 	struct ibv_mr *in = reg(a_page(), PAGE), *other = reg(a_page(), PAGE);
@@ -414,6 +426,7 @@ int main(int argc, char **argv)
 		CASE(after_exec), CASE(send_changed), CASE(send_rewritten), CASE(unsignalled_send), CASE(send_unmapped),
 		CASE(read_changed), CASE(receive_changed), CASE(left_behind), CASE(placement), CASE(memlock),
 		CASE(failing_verbs), CASE(too_many_receives), CASE(receive_unused), CASE(receive_unmapped),
+		CASE(seen_to_arrive),
 	};
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct ibv_context *context;

@@ -3,6 +3,7 @@
 #include "common.h"
 #include <sys/wait.h>
 #include <assert.h>
+#include <limits.h>
 #include <pthread.h>
 #include <sys/epoll.h>
 
@@ -332,6 +333,29 @@ static void timing_out(void)
 		continue;
 }
 
+static struct pollfd *armed_too_late(short events)
+{
+	static struct pollfd entry;
+	struct ibv_cq *cq = new_cq();
+	flush(new_qp(cq), 1);
+	MUST(!ibv_req_notify_cq(cq, 0));
+	entry = (struct pollfd){ channel->fd, events };
+	return &entry;
+}
+
+static void longest_poll(void) { poll(armed_too_late(POLLIN), 1, INT_MAX); }
+static void longest_ppoll(void) { ppoll(armed_too_late(POLLIN), 1, &(struct timespec){ LONG_MAX }, NULL); }
+static void normal_data(void) { poll(armed_too_late(POLLRDNORM), 1, -1); }
+
+static void never_blocking(void)
+{
+	struct ibv_cq *cq;
+	void *context;
+	MUST(!fcntl(armed_too_late(0)->fd, F_SETFL, O_NONBLOCK));
+	while (ibv_get_cq_event(channel, &cq, &context))
+		continue;
+}
+
 static void deserted(void)
 {
 	if (fork() == 0)
@@ -351,5 +375,6 @@ int main(int argc, char **argv)
 	CASE(unacked_cq); CASE(acked_late); CASE(unacked_async); CASE(unacked_cm); CASE(leaks);
 	CASE(flushes); CASE(overflows); CASE(worker); CASE(recurses); CASE(deserted);
 	CASE(watched); CASE(ticking); CASE(timing_out);
+	CASE(longest_poll); CASE(longest_ppoll); CASE(normal_data); CASE(never_blocking);
 	return 9;
 }

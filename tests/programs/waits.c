@@ -271,6 +271,73 @@ static void hogged_locks(void)
 	}
 }
 
+/* Linux uses no more of a set than the table of descriptors needs. */
+static void wide_select(void)
+{
+	struct { fd_set set; char beyond[512]; } room = { 0 };
+	memset(room.beyond, 0xff, sizeof(room.beyond));
+	MUST(select(4096, &room.set, NULL, NULL, &(struct timeval){ 0, 1000 }) == 0);
+	MUST(room.beyond[0] && room.beyond[383]);
+}
+
+static void odd_arguments(void)
+{
+	int pair[2], source = open("/dev/urandom", O_RDONLY);
+	char *room = mmap(NULL, 2 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	MUST(munmap(room + (1 << 20), 1 << 20) == 0);
+	MUST(syscall(SYS_read, source, room, 1 << 30) == 1 << 20);
+	MUST(syscall(SYS_getrandom, room, 1 << 30, 0) == 1 << 20);
+	MUST(syscall(SYS_read, source, NULL, -1L) < 0 && errno == EFAULT);
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+	MUST(setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){ -1 }, 16) == 0);
+	MUST(read(pair[0], room, 1) < 0 && errno == EAGAIN);
+}
+
+static void file_signals(void)
+{
+	int pair[2];
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+	sigprocmask(SIG_BLOCK, only(SIGIO), NULL);
+	MUST(fcntl(pair[0], F_SETOWN, getpid()) == 0 && fcntl(pair[0], F_GETOWN) == getpid());
+	MUST(fcntl(pair[0], F_SETOWN_EX, &(struct f_owner_ex){ F_OWNER_TID, gettid() }) == 0);
+	MUST(fcntl(pair[0], F_SETFL, O_ASYNC) == 0);
+	if (fork() == 0) {
+		nanosleep(&moment, NULL);
+		_exit(write(pair[1], "?", 1) != 1 || read(pair[1], &word, 1) != 1);
+	}
+	MUST(sigtimedwait(only(SIGIO), NULL, &(struct timespec){ 30 }) == SIGIO);
+	MUST(write(pair[0], "!", 1) == 1 && wait(NULL) > 0);
+}
+
+/* Gives a socket on which a byte comes after two signals that are ignored. */
+static int after_ignored_signals(const char *first)
+{
+	int pair[2];
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0 && write(pair[1], first, strlen(first)) >= 0);
+	signal(SIGUSR2, SIG_IGN);
+	if (fork() == 0) {
+		nanosleep(&moment, NULL);
+		kill(getppid(), SIGCHLD);
+		kill(getppid(), SIGUSR2);
+		nanosleep(&moment, NULL);
+		_exit(write(pair[1], "b", 1) != 1);
+	}
+	return pair[0];
+}
+
+static void undisturbed_transfer(void)
+{
+	MUST(recv(after_ignored_signals("a"), &word, 2, MSG_WAITALL) == 2);
+}
+
+static void undisturbed_epoll(void)
+{
+	struct epoll_event event = { EPOLLIN };
+	int loop = epoll_create1(0);
+	MUST(epoll_ctl(loop, EPOLL_CTL_ADD, after_ignored_signals(""), &event) == 0);
+	MUST(epoll_wait(loop, &event, 1, -1) == 1);
+}
+
 static void *become_true(void *unused)
 {
 	execlp("true", "true", NULL);
@@ -294,5 +361,7 @@ int main(int argc, char **argv)
 	CASE(timeouts); CASE(masks); CASE(stops); CASE(storm); CASE(locks); CASE(exec_from_a_thread);
 	CASE(late_timers); CASE(identities); CASE(orphans); CASE(backlog); CASE(odd_spins);
 	CASE(hogged_locks); CASE(whole_files); CASE(local_backlog); CASE(counted_spin);
+	CASE(wide_select); CASE(odd_arguments); CASE(file_signals);
+	CASE(undisturbed_transfer); CASE(undisturbed_epoll);
 	return 2;
 }

@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import signal
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -12,6 +13,8 @@ _STATUS = re.compile(
     rb"\nSigPnd:\s(\w+)\nShdPnd:\s(\w+)\nSigBlk:\s(\w+)\nSigIgn:\s(\w+)\nSigCgt:\s(\w+)",
     re.DOTALL,
 )
+_SLOTS, _LEAST_SLOTS = re.compile(rb"\nFDSize:\s(\d+)"), 64
+_HARMLESS = signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH
 
 
 class Status(NamedTuple):
@@ -52,8 +55,23 @@ def state(tid: int) -> bytes:
     return read(f"/proc/{tid}/task/{tid}/stat").rpartition(b") ")[2][:1]
 
 
-def catches(tid: int, signal: int) -> bool:
-    return bool((found := status(tid)) and found.caught_signals >> signal - 1 & 1)
+def catches(tid: int, number: int) -> bool:
+    return bool((found := status(tid)) and found.caught_signals >> number - 1 & 1)
+
+
+def ignores(tid: int, number: int) -> bool:
+    """Linux drops such a signal as it is sent, unless the thread is traced."""
+    if not (found := status(tid)) or found.caught_signals >> number - 1 & 1:
+        return False
+    return number in _HARMLESS or bool(found.ignored_signals >> number - 1 & 1)
+
+
+def selected(tid: int, count: int) -> int:
+    """How many bits of its sets a select uses: no more than the table of descriptors has slots."""
+    if count <= _LEAST_SLOTS:
+        return max(count, 0)
+    found = _SLOTS.search(read(f"/proc/{tid}/status"))
+    return min(count, int(found[1]) if found else 0)
 
 
 def threads_of(pid: int) -> list[int]:

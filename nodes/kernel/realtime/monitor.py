@@ -1,9 +1,11 @@
 """Watches a command's signals and deaths in real time, with ptrace, from a thread of its own.
 
 A signal can end a trapped call before the listener has received it, and the program would get an
-EINTR that Linux never gives. The monitor has such a call made again. It stops at no system call.
+EINTR that Linux never gives. So can an ignored signal, which only a traced thread receives. The
+monitor has such a call made again. It stops at no system call.
 """
 
+import errno
 import os
 import threading
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from nodes.kernel.deaths import Deaths
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.ptrace import Gone, Registers
-from nodes.kernel.linux.syscalls import architecture
+from nodes.kernel.linux.syscalls import architecture, call_name, signed
 from nodes.kernel.stacks.endings import is_fatal
 from nodes.verbs.memory import MemoryFault
 
@@ -28,6 +30,16 @@ _STORM = 8
 
 def detach(tid: int) -> None:
     """The job that lets a thread go."""
+
+
+def _is_untimed(regs: Registers) -> bool:
+    """A wait that Linux never restarts, and we may. One with a timeout would begin that anew."""
+    name = call_name(regs.orig_rax)
+    if name in ("epoll_wait", "epoll_pwait"):
+        return signed(regs.r10) < 0
+    if name in ("epoll_pwait2", "semtimedop"):
+        return not regs.r10
+    return name == "semop" or (name == "rt_sigtimedwait" and not regs.rdx)
 
 
 class Monitor:
@@ -131,14 +143,18 @@ class Monitor:
             self.tids.add(tid)
 
     def _signalled(self, tid: int) -> None:
-        descriptor = -1
+        descriptor, sent = -1, ptrace.signal_of(tid)
         if architecture().name == "x86_64":
             regs = ptrace.registers(tid)
             descriptor = regs.rdi
             if regs.rax == -ptrace.RESTART and self._is_false(tid, regs):
                 regs.rax = -ptrace.RESTART_ALWAYS
                 ptrace.set_registers(tid, regs)
-        sent = ptrace.signal_of(tid)
+            elif (
+                regs.rax == -errno.EINTR and _is_untimed(regs) and procfs.ignores(tid, sent.number)
+            ):
+                regs.rax = -ptrace.RESTART_UNLESS_HANDLED
+                ptrace.set_registers(tid, regs)
         self._repeats = self._repeats + 1 if (tid, sent) == self._latest else 0
         self._latest = tid, sent
         if self._repeats < _STORM and (status := procfs.status(tid)):

@@ -28,6 +28,8 @@ _POLLFD = struct.Struct("ih2x")
 _MEMBER = re.compile(rb"^tfd: +(\d+) events: +(\w+)", re.MULTILINE)
 _TIMEOUT_AT = {"futex": 3, "ppoll": 2, "select": 4, "pselect6": 4, "epoll_pwait2": 3}
 _MILLISECONDS_AT = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
+_WEEK = 7 * 24 * 3600  # in seconds
+_INPUT = select.POLLIN | select.POLLRDNORM  # which epoll has too
 _LEAST_NEGLECT, _LONG_RUN = 10 * SECOND, 600 * SECOND
 _MOST_DESCRIPTORS, _MOST_NAMED, _LARGEST_OBJECT = 1 << 16, 4, 1024
 
@@ -80,8 +82,7 @@ class Waits:
         if not (call := self._scheduler.blocked_in(thread)) or len(call) < 7:
             return standing
         name, args = call_name(call[0]), call[1:]
-        timed = bool(name in _TIMEOUT_AT and args[_TIMEOUT_AT[name]])
-        timed |= name in _MILLISECONDS_AT and signed(args[_MILLISECONDS_AT[name]]) >= 0
+        timed = self._is_timed(thread.tid, name, args)
         if name == "futex":
             return self._in_destroy(standing._replace(endless=not timed), args[0])
         inodes = []
@@ -99,6 +100,15 @@ class Waits:
         endless = not timed and bool(inodes) and all(names)
         cqs = [cq for cq in cqs if name != "write" and (not timed or self._neglects(thread, cq))]
         return standing._replace(endless=endless, cqs=(*cqs,))
+
+    def _is_timed(self, tid: int, name: str, args: list[int]) -> bool:
+        """A timeout such as INT_MAX stands for none. That of a futex may be a date."""
+        if name in _MILLISECONDS_AT:
+            return 0 <= signed(args[_MILLISECONDS_AT[name]]) < 1000 * _WEEK
+        if name not in _TIMEOUT_AT or not (address := args[_TIMEOUT_AT[name]]):
+            return False
+        seconds = int.from_bytes(self._scheduler.copier.read_some(tid, address, 8), "little")
+        return name == "futex" or seconds < _WEEK
 
     def _neglects(self, thread: Thread, cq: Cq) -> bool:
         """For most of the run, its timeouts have only led to another wait, and never to a poll."""
@@ -122,9 +132,9 @@ class Waits:
         if name in ("poll", "ppoll"):
             size = min(args[1] & 0xFFFFFFFF, _MOST_DESCRIPTORS) * _POLLFD.size
             entries = _POLLFD.iter_unpack(read(tid, args[0], size))
-            numbers = [n for n, events in entries if n >= 0 and events & select.POLLIN]
+            numbers = [n for n, events in entries if n >= 0 and events & _INPUT]
         elif name in ("select", "pselect6") and args[1]:
-            most = min(signed(args[0]), _MOST_DESCRIPTORS)
+            most = procfs.selected(tid, signed(args[0]))
             bits = int.from_bytes(read(tid, args[1], -(-most // 8)), "little")
             numbers = [number for number in range(most) if bits >> number & 1]
         else:
@@ -200,4 +210,4 @@ class Waits:
 def _members(tid: int, number: int) -> list[int]:
     """Of an epoll."""
     listed = _MEMBER.findall(procfs.read(f"/proc/{tid}/fdinfo/{number}"))
-    return [int(member) for member, events in listed if int(events, 16) & select.EPOLLIN]
+    return [int(member) for member, events in listed if int(events, 16) & _INPUT]

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from nodes.kernel.kernel import Kernel
 
 _NETLINK_RDMA, _F_SETOWN, _PR_SET_PTRACER, _PR_SET_DUMPABLE = 20, 8, 0x59616D61, 4
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _F_SETOWN_EX, _F_GETOWN_EX = 1, 36, 15, 16
 _COMMAND_SIZED = Within(2, 12, 512), Within(2, 0, 0, 3)
 _NOT_THE_HANDOVER = Within(2, 0, 0, UNTRAPPED_SEND)
 _ONLY_IF = {
@@ -165,6 +165,10 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield _row("write", scheduler.deaths.wrote_error, Within(0, 3), Within(2, 48, 4096))
     yield _row("exit_group", scheduler.endings.exit, Within(0, 1, 0xFF, 0xFF))
     yield _row("getpid gettid", ids.own)
+    for command in (_F_SETOWN, _F_SETOWN_EX):
+        yield _row("fcntl", tracer.signals.ask_for_file_signals, _is(1, command))
+    yield _row("fcntl", ids.in_new_owner, _is(1, _F_SETOWN_EX))
+    yield _row("fcntl", ids.in_owner, _is(1, _F_GETOWN_EX))
     yield _row(identity.TAKES_ID, ids.in_arguments)
     yield _row(identity.GIVES_ID, ids.in_result)
     yield _row(identity.SIGINFO_AT, ids.in_siginfo)

@@ -18,7 +18,7 @@ from nodes.host.races import Races
 from nodes.kernel.call import Call
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.launch import Child, Launch
-from nodes.kernel.linux.syscalls import architecture
+from nodes.kernel.linux.syscalls import architecture, call_name
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.scheduler import Scheduler, Wait
 from nodes.kernel.stacks.origins import WHOLE, Origin
@@ -53,6 +53,7 @@ class LabScheduler(Scheduler):
             raise InputError("commands in virtual time need x86-64; run them in real time")
         super().__init__(env := node.env, on_exit, on_crash)
         self.races = node.part(Races)
+        self.buffers = [adapter.device.buffers for adapter in node.adapters]
         tracer.join(self)
         self.tracer, self.poller, self.hang_limit = tracer, tracer.poller, hang_limit
         self.chance = env.stream(f"threads/{tracer.started}")
@@ -294,8 +295,9 @@ class LabScheduler(Scheduler):
             return self.origins.at(thread, procfs.pointers(thread.tid) or (0, 0), WHOLE)
 
     def blocked_in(self, thread: Thread) -> list[int] | None:
-        wait = cast(Tracee, thread).wait
-        return [wait.call.number, *wait.call.args] if wait else None
+        tracee = cast(Tracee, thread)
+        call = tracee.wait.call if tracee.wait else _endless_read(tracee)
+        return [call.number, *call.args] if call else None
 
     def kill(self) -> None:
         self.deaths.closing = True
@@ -309,6 +311,13 @@ class LabScheduler(Scheduler):
         if self.listener >= 0:
             os.close(self.listener)
         self.tracer.leave(self)
+
+
+def _endless_read(thread: Tracee) -> Call | None:
+    """A thread that is held for good in a loop of non-blocking reads is as good as blocked."""
+    is_held = thread.streak and thread in thread.scheduler.idlers and not thread.timer.armed
+    call = thread.call
+    return call if is_held and call and call_name(call.number) == "read" else None
 
 
 def _doing(thread: Tracee) -> str:

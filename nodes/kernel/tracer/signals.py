@@ -23,6 +23,8 @@ _SIGNAL_AT = {"tgkill": 2, "rt_tgsigqueueinfo": 2}  # in the other calls it is t
 class Signals:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
+        self.from_files = False
+        """Whether Linux may send SIGIO or SIGURG, of which nothing tells us."""
 
     def send(self, call: TracedCall) -> None:
         """kill and its kin."""
@@ -42,6 +44,17 @@ class Signals:
         if (result := call.run()) == 0:
             call.thread.process.orphan_signal = call.args[1]
         call.answer(result)
+
+    def ask_for_file_signals(self, call: TracedCall) -> None:
+        """F_SETOWN and F_SETOWN_EX"""
+        self.from_files = True
+        call.proceed()
+
+    def look_for_pending(self) -> None:
+        for thread in self._tracer.threads.values():
+            status = procfs.status(thread.tid)
+            if status and status.own_signals | status.shared_signals:
+                self.sent(thread.process)
 
     def sent(self, process: TracedProcess, number: int = 0) -> None:
         """Says that a process may have a new signal."""
@@ -76,7 +89,7 @@ class Signals:
         if not wait.asleep:
             call.rewind(wait.restart)
             status = ptrace.INTERRUPTED
-            while status == ptrace.INTERRUPTED and not thread.halted:
+            while not thread.halted and (status == ptrace.INTERRUPTED or _is_void(thread, status)):
                 ptrace.request(ptrace.CONT, thread.tid)
                 status = thread.await_stop()
             if status != ptrace.AT_FILTER:
@@ -139,3 +152,9 @@ class Signals:
         process.signal(number)
         self.sent(process, number)
         self._tracer.settle()
+
+
+def _is_void(thread: Tracee, status: int) -> bool:
+    """Whether it has stopped for a signal that it ignores, which must not cut a transfer short."""
+    is_signal = status != ptrace.AT_CALL and not status >> 16
+    return is_signal and procfs.ignores(thread.tid, os.WSTOPSIG(status))

@@ -101,6 +101,8 @@ class Tracer:
     def turn(self, thread: Tracee) -> None:
         self._current, self._busy = thread, True
         thread.scheduler.idlers.pop(thread, None)
+        for buffers in thread.scheduler.buffers:
+            buffers.catch_up()
         self.ticker.set(TICK)
         try:
             self.guard(thread, self._go_on, thread)
@@ -204,6 +206,8 @@ class Tracer:
         """Signals come first: our own look at a program's epoll would disarm a signalfd in it."""
         if self.unwatched:
             self.hopeful |= self.unwatched
+        if self.signals.from_files:
+            self.signals.look_for_pending()
         while self.next or self.poller.serve_ready() or self.hopeful:
             if self.next:
                 self.next.popleft()()

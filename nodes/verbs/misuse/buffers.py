@@ -286,7 +286,12 @@ class BufferWatch:
             self._heard()
         elif not self._hearing and (self._travelling or self._coming):
             self._hearing = True
-            self._device.env.soon(self._heard)  # once the responder has counted the packet
+            self._device.env.soon(self.catch_up)  # once the responder has counted the packet
+
+    def catch_up(self) -> None:
+        """Must come before a thread that runs in the very nanosecond of an arrival."""
+        if self._hearing:
+            self._heard()
 
     def _heard(self) -> None:
         self._hearing = False

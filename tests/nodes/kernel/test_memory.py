@@ -69,7 +69,8 @@ def test_pages_are_pinned_where_linux_has_no_query_for_a_mapping(monkeypatch):
 
 @CLOCKS
 @pytest.mark.parametrize(
-    "name", ["harmless_calls", "grown", "in_a_file", "left_behind", "receive_unused"]
+    "name",
+    ["harmless_calls", "grown", "in_a_file", "left_behind", "receive_unused", "seen_to_arrive"],
 )
 def test_no_check_accuses(name, clock):
     succeeding(case(name), clock)

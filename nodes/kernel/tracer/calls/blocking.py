@@ -20,6 +20,7 @@ from nodes.kernel.output import Output
 from nodes.kernel.syscalls.sockets import pieces
 from nodes.kernel.tracer.calls import terminals
 from nodes.kernel.tracer.calls.clocks import REALTIME, pack_time, read_time, usage
+from nodes.kernel.tracer.calls.identity import give_random
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.scheduler import LabScheduler
 from nodes.kernel.tracer.tracee import Parked, TracedCall
@@ -27,7 +28,6 @@ from nodes.verbs.memory import MemoryFault
 
 _POLLFD = struct.Struct("ihh")
 _SELECT_EVENTS = select.POLLIN, select.POLLOUT, select.POLLPRI
-_MOST_DESCRIPTORS = 1 << 16
 _RANDOM = os.makedev(1, 8), os.makedev(1, 9)
 _MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and their kin
 _FLAGS_AT = {"recvfrom": 3, "sendto": 3, "recvmsg": 2, "sendmsg": 2}
@@ -218,9 +218,7 @@ class Blocking:
         file = procfs.descriptor(call.tid, signed(call.args[0]))
         if file is None or not _may_block(file):
             if file and file.st_rdev in _RANDOM and call.name in ("read", "readv"):
-                for start, length in (parts := pieces(call)):
-                    call.write(start, self._scheduler.entropy.randbytes(length))
-                call.answer(sum(length for _, length in parts))
+                give_random(call, pieces(call))
             elif file and stat.S_ISCHR(file.st_mode):  # an interrupt would cut /dev/zero short
                 call.answer(call.run())
             else:
@@ -288,7 +286,7 @@ class Blocking:
         if (result := call.run()) == 0:
             event = select.POLLIN if call.args[2] == socket.SO_RCVTIMEO else select.POLLOUT
             inode = self._descriptors.inode(call.tid, signed(call.args[0]))
-            self._timeouts[inode, event] = read_time(call, call.args[3], US)
+            self._timeouts[inode, event] = max(_lenient_time(call, call.args[3], US), 0)
         call.answer(result)
 
     def _inherit_timeouts(self, call: TracedCall, listener: int, result: int) -> int:
@@ -321,7 +319,7 @@ class Blocking:
                 call.write(address, bytes(size))
 
         count, *sets, at = call.args[:5]
-        count, unit = min(max(signed(count), 0), _MOST_DESCRIPTORS), 1 if "p" in call.name else US
+        count, unit = procfs.selected(call.tid, signed(count)), 1 if "p" in call.name else US
         size, timeout = -(-count // 64) * 8, _lenient_time(call, at, unit) if at else None
         tried = partial(_tell_left, call, at, unit)
         _Attempt(call, "a descriptor, in select", watch, timeout, 0, clear, tried).begin()
@@ -374,7 +372,7 @@ def _timeout(call: TracedCall, at: int, *in_milliseconds: str) -> int | None:
 
 
 def _lenient_time(call: TracedCall, address: int, unit: int) -> int:
-    """select takes a million microseconds or more."""
+    """select takes a million microseconds or more, and a socket takes a negative time."""
     seconds, fraction = struct.unpack("qq", call.read(address, 16))
     return int(min(seconds * 1000 * MS + fraction * unit, 1 << 62))
 

@@ -1,5 +1,6 @@
 """What would otherwise differ between two runs of a seed: IDs, random bytes and cores."""
 
+import errno
 import os
 import re
 import secrets
@@ -7,6 +8,7 @@ import struct
 from contextlib import suppress
 
 from nodes.kernel.linux import procfs
+from nodes.kernel.linux.memory import PAGE
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.tracee import TracedCall
@@ -39,7 +41,8 @@ _SENDER, _NOTIFY, _NOTIFIED, _TO_THREAD = 16, 12, 16, 4  # in siginfo, and in si
 _IN_PATH = re.compile(rb"(?<=/)\d{7,9}(?=/|$)")
 _DIRENT = struct.Struct("QqH")
 _PROVIDERS = "/libibverbs.d"
-_MOST_RANDOM = 1 << 25
+_MOST_RANDOM, _RANDOM_STEP = 0x7FFFF000, 16 * PAGE
+_OWNER = 4  # in f_owner_ex
 
 
 class Identities:
@@ -103,6 +106,18 @@ class Identities:
     def in_credentials(self, call: TracedCall) -> None:
         if (result := call.run()) == 0:
             self._show_at(call, call.args[3])
+        call.answer(result)
+
+    def in_new_owner(self, call: TracedCall) -> None:
+        """F_SETOWN_EX"""
+        (shown,) = _INT.unpack(call.read(call.args[2] + _OWNER, _INT.size))
+        call.patch(call.args[2] + _OWNER, _INT.pack(self.real(shown)))
+        call.proceed()
+
+    def in_owner(self, call: TracedCall) -> None:
+        """F_GETOWN_EX, which glibc also makes for F_GETOWN."""
+        if (result := call.run()) == 0:
+            self._show_at(call, call.args[2] + _OWNER)
         call.answer(result)
 
     def in_clock(self, call: TracedCall) -> None:
@@ -174,6 +189,18 @@ def getcpu(call: TracedCall) -> None:
 
 
 def getrandom(call: TracedCall) -> None:
-    length = min(call.args[1], _MOST_RANDOM)
-    call.write(call.args[0], call.thread.scheduler.entropy.randbytes(length))
-    call.answer(length)
+    give_random(call, [(call.args[0], call.args[1])])
+
+
+def give_random(call: TracedCall, buffers: list[tuple[int, int]]) -> None:
+    """Fills each address and length, up to the first fault."""
+    done, entropy = 0, call.thread.scheduler.entropy
+    try:
+        for start, length in buffers:
+            end = start + min(length, _MOST_RANDOM - done)
+            for at in range(start, end, _RANDOM_STEP):
+                call.write(at, data := entropy.randbytes(min(end - at, _RANDOM_STEP)))
+                done += len(data)
+    except MemoryFault:
+        done = done or -errno.EFAULT
+    call.answer(done)

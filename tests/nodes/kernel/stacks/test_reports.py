@@ -177,6 +177,12 @@ def test_a_timer_does_not_hide_a_missed_completion(name):
     assert "missed-completion" in problem.text
 
 
+@pytest.mark.parametrize("name", ["longest_poll", "longest_ppoll", "normal_data", "never_blocking"])
+def test_any_way_of_waiting_for_ever_shows_a_missed_completion(name):
+    (problem,) = problems(run(case(name)), "misuse")
+    assert "missed-completion" in problem.text
+
+
 def test_a_check_can_be_ignored():
     done = run(case("undrained", settings={"checks": {"ignore": ["missed-completion"]}}))
     assert problems(done, "stalled") and not problems(done, "misuse")
