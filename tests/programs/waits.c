@@ -327,7 +327,30 @@ static int after_ignored_signals(const char *first)
 
 static void undisturbed_transfer(void)
 {
-	MUST(recv(after_ignored_signals("a"), &word, 2, MSG_WAITALL) == 2);
+	static char sent[1 << 20], got[1 << 20];
+	struct iovec halves[] = { { sent, 1 << 19 }, { sent + (1 << 19), 1 << 19 } };
+	int pair[2], status, child;
+	MUST(recv(after_ignored_signals("a"), &word, 2, MSG_WAITALL) == 2 && !memcmp(&word, "ab", 2));
+	for (int i = 0; i < sizeof(sent); i++)
+		sent[i] = i % 251;
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+	if ((child = fork()) == 0) {
+		for (int at = 0; at < sizeof(got); at += 1 << 18) {
+			nanosleep(&moment, NULL);
+			kill(getppid(), SIGCHLD);
+			MUST(recv(pair[1], got + at, 1 << 18, MSG_WAITALL) == 1 << 18);
+		}
+		nanosleep(&moment, NULL);
+		kill(getppid(), SIGCHLD);
+		nanosleep(&moment, NULL);
+		kill(getppid(), SIGALRM);
+		nanosleep(&moment, NULL);
+		_exit(memcmp(sent, got, sizeof(got)) != 0);
+	}
+	MUST(writev(pair[0], halves, 2) == sizeof(sent));
+	/* A signal that is caught still ends it. */
+	MUST((word = write(pair[0], sent, sizeof(sent))) > 0 && word < sizeof(sent) && caught == 1);
+	MUST(waitpid(child, &status, 0) == child && status == 0);
 }
 
 static void undisturbed_epoll(void)
@@ -336,6 +359,13 @@ static void undisturbed_epoll(void)
 	int loop = epoll_create1(0);
 	MUST(epoll_ctl(loop, EPOLL_CTL_ADD, after_ignored_signals(""), &event) == 0);
 	MUST(epoll_wait(loop, &event, 1, -1) == 1);
+	/* A timeout ends although such signals keep coming. */
+	int parent = getpid(), child = fork();
+	while (child == 0 && kill(parent, SIGCHLD) == 0)
+		usleep(5000);
+	MUST(epoll_wait(epoll_create1(0), &event, 1, 100) == 0);
+	MUST(sigtimedwait(only(SIGUSR1), NULL, &moment) < 0 && errno == EAGAIN);
+	kill(child, SIGKILL);
 }
 
 static void *become_true(void *unused)

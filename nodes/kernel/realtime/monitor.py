@@ -1,12 +1,12 @@
 """Watches a command's signals and deaths in real time, with ptrace, from a thread of its own.
 
 A signal can end a trapped call before the listener has received it, and the program would get an
-EINTR that Linux never gives. So can an ignored signal, which only a traced thread receives. The
-monitor has such a call made again. It stops at no system call.
+EINTR that Linux never gives. The monitor has such a call made again. It stops at no system call,
+except to finish one that an ignored signal has cut short.
 """
 
-import errno
 import os
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +17,8 @@ from nodes.kernel.deaths import Deaths
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.ptrace import Gone, Registers
-from nodes.kernel.linux.syscalls import architecture, call_name, signed
+from nodes.kernel.linux.syscalls import architecture
+from nodes.kernel.realtime.resumption import Resumption
 from nodes.kernel.stacks.endings import is_fatal
 from nodes.verbs.memory import MemoryFault
 
@@ -32,14 +33,10 @@ def detach(tid: int) -> None:
     """The job that lets a thread go."""
 
 
-def _is_untimed(regs: Registers) -> bool:
-    """A wait that Linux never restarts, and we may. One with a timeout would begin that anew."""
-    name = call_name(regs.orig_rax)
-    if name in ("epoll_wait", "epoll_pwait"):
-        return signed(regs.r10) < 0
-    if name in ("epoll_pwait2", "semtimedop"):
-        return not regs.r10
-    return name == "semop" or (name == "rt_sigtimedwait" and not regs.rdx)
+def _is_void(tid: int) -> bool:
+    """Whether Linux would have dropped the signal at which it has stopped."""
+    number = ptrace.signal_of(tid).number
+    return number != signal.SIGPIPE and procfs.ignores(tid, number)  # that one follows an error
 
 
 class Monitor:
@@ -62,6 +59,7 @@ class Monitor:
         self.tids: set[int] = set()
         self._wanted: dict[int, Job] = {}
         self._due: dict[int, Job] = {}  # at the next stop, which has been asked for
+        self._resumed: dict[int, Resumption] = {}
         self._thread: threading.Thread | None = None
         self._latest: tuple[int, ptrace.Signal] | None = None
         self._repeats = 0
@@ -111,6 +109,7 @@ class Monitor:
         self.first_gone.set()
 
     def _stopped(self, tid: int, status: int) -> None:
+        rest = self._resumed.pop(tid, None)
         if not os.WIFSTOPPED(status):
             self.tids.discard(tid)
             if tid == self._first:
@@ -122,17 +121,26 @@ class Monitor:
         is_halt = event == ptrace.STOP and status != ptrace.INTERRUPTED
         request = ptrace.LISTEN if is_halt else ptrace.CONT
         try:
+            if rest and (status == ptrace.AT_CALL or (event == 0 and _is_void(tid))):
+                number = 0
+                if status != ptrace.AT_CALL or rest.step():
+                    self._resumed[tid] = rest
+                return
+            if rest and event in (0, ptrace.STOP):
+                rest.end()
             if event in (0, ptrace.STOP) and (job := self._due.pop(tid, None)):
                 if job is detach:
                     request = ptrace.DETACH
                 job(tid)
-            if event == 0:
+            if event == 0 and request != ptrace.DETACH:
                 self._signalled(tid)
             elif event == ptrace.EXIT:
                 self._exiting(tid)
             elif event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
                 self._born(ptrace.event_message(tid))
         finally:
+            if tid in self._resumed:
+                request = ptrace.SYSCALL
             ptrace.request(request, tid, None if event else number)
         if request == ptrace.DETACH:
             self.tids.discard(tid)
@@ -150,11 +158,9 @@ class Monitor:
             if regs.rax == -ptrace.RESTART and self._is_false(tid, regs):
                 regs.rax = -ptrace.RESTART_ALWAYS
                 ptrace.set_registers(tid, regs)
-            elif (
-                regs.rax == -errno.EINTR and _is_untimed(regs) and procfs.ignores(tid, sent.number)
-            ):
-                regs.rax = -ptrace.RESTART_UNLESS_HANDLED
-                ptrace.set_registers(tid, regs)
+            elif (rest := Resumption(tid, regs, self.copier)).is_unfinished() and _is_void(tid):
+                rest.begin()
+                self._resumed[tid] = rest
         self._repeats = self._repeats + 1 if (tid, sent) == self._latest else 0
         self._latest = tid, sent
         if self._repeats < _STORM and (status := procfs.status(tid)):

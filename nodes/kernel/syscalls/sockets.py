@@ -13,7 +13,7 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from nodes.base.timers import Callback
 from nodes.host.node import Node
@@ -24,6 +24,7 @@ from nodes.kernel.scheduler import Scheduler
 from nodes.kernel.sockaddr import Address
 from nodes.verbs.memory import MemoryFault
 
+FLAGS_AT = {"recvfrom": 3, "sendto": 3, "recvmsg": 2, "sendmsg": 2}
 _LONGEST = 128
 _MESSAGE = struct.Struct("QI4xQQQQ8x")  # msghdr: the name, the pieces and the control data
 _PIECE, _MANY = struct.Struct("QQ"), _MESSAGE.size + 8  # iovec, and the size of mmsghdr
@@ -221,8 +222,40 @@ def read_address(call: Call, at: int, size: int) -> Address | None:
     return None
 
 
-def pieces(call: Call) -> list[tuple[int, int]]:
-    """The address and length of each buffer of a read or a write."""
+class Transfer(Protocol):
+    """A read or a write."""
+
+    tid: int
+    name: str
+    args: list[int]
+
+    def read(self, address: int, length: int) -> bytes: ...
+
+
+def flags_of(call: Transfer) -> int:
+    return call.args[at] if (at := FLAGS_AT.get(call.name)) else 0
+
+
+def waits_for_all(call: Transfer) -> bool:
+    """Whether Linux would not end a read before its last byte."""
+    if flags_of(call) & (socket.MSG_WAITALL | socket.MSG_PEEK) != socket.MSG_WAITALL:
+        return False
+    path = f"/proc/{call.tid}/fd/{signed(call.args[0])}"
+    return os.getxattr(path, "system.sockprotoname").startswith((b"TCP", b"UNIX-STREAM"))
+
+
+def rest_of(call: Transfer, done: int) -> tuple[str, list[int]]:
+    """The name and arguments of a call that goes on with the first unfinished buffer."""
+    for start, length in pieces(call):  # noqa: B007 (the last is used)
+        if done < length:
+            break
+        done -= length
+    name = {"send": "sendto", "recv": "recvfrom"}.get(call.name[:4], "write")
+    return name, [call.args[0], start + done, length - done, flags_of(call), 0, 0]
+
+
+def pieces(call: Transfer) -> list[tuple[int, int]]:
+    """The address and length of each buffer."""
     table, count = call.args[1:3]
     if call.name in ("sendmsg", "recvmsg"):
         table, count = _PIECE.unpack(call.read(table + 16, _PIECE.size))

@@ -28,7 +28,7 @@ def deaths(document, clock):
         *("timeouts", "masks", "stops", "storm", "locks", "exec_from_a_thread"),
         *("late_timers", "identities", "orphans", "backlog", "hogged_locks", "whole_files"),
         *("local_backlog", "counted_spin", "wide_select", "odd_arguments", "file_signals"),
-        "undisturbed_epoll",
+        *("undisturbed_epoll", "undisturbed_transfer"),
         pytest.param("odd_spins", marks=pytest.mark.slow),
     ],
 )
@@ -37,12 +37,6 @@ def test_signals_and_timeouts_are_those_of_linux(name, clock):
         assert subprocess.run([compiled("waits"), name], timeout=60).returncode == 0
     else:
         succeeding(commands(node=[compiled("waits"), name]), clock)
-
-
-def test_an_ignored_signal_cuts_no_transfer_short():
-    line = [compiled("waits"), "undisturbed_transfer"]
-    assert subprocess.run(line, timeout=60).returncode == 0
-    succeeding(commands(node=line))
 
 
 @both_clocks

@@ -17,7 +17,7 @@ from nodes.kernel.descriptors import Descriptors
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.output import Output
-from nodes.kernel.syscalls.sockets import pieces
+from nodes.kernel.syscalls.sockets import flags_of, pieces, rest_of, waits_for_all
 from nodes.kernel.tracer.calls import terminals
 from nodes.kernel.tracer.calls.clocks import REALTIME, pack_time, read_time, usage
 from nodes.kernel.tracer.calls.identity import give_random
@@ -30,7 +30,6 @@ _POLLFD = struct.Struct("ihh")
 _SELECT_EVENTS = select.POLLIN, select.POLLOUT, select.POLLPRI
 _RANDOM = os.makedev(1, 8), os.makedev(1, 9)
 _MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and their kin
-_FLAGS_AT = {"recvfrom": 3, "sendto": 3, "recvmsg": 2, "sendmsg": 2}
 _WANTED = {"accept": "a connection, in accept", "accept4": "a connection, in accept"}
 _WANTED["connect"] = "its connect to be answered"
 # The place of each call's timeout, whether that is absolute, and its result when that has passed.
@@ -130,27 +129,17 @@ class _Whole(_Attempt):
         return -ptrace.RESTART
 
     def _some(self) -> int:
-        return self._rest() if self._done else self.call.run(may_block=True)
+        if not self._done:
+            return self.call.run(may_block=True)
+        name, args = rest_of(self.call, self._done)
+        return self.call.run_other(name, *args, may_block=True)
 
     def _length(self) -> int:
         return sum(length for _, length in pieces(self.call))
 
-    def _flags(self) -> int:
-        return self.call.args[at] if (at := _FLAGS_AT.get(self.call.name)) else 0
-
     def _blocks(self) -> bool:
         flags = procfs.descriptor_flags(self.call.tid, signed(self.call.args[0]))
-        return not (flags & os.O_NONBLOCK or self._flags() & socket.MSG_DONTWAIT)
-
-    def _rest(self) -> int:
-        call, skipped = self.call, self._done
-        for start, length in pieces(call):  # noqa: B007 (the last is used)
-            if skipped < length:
-                break
-            skipped -= length
-        name = {"send": "sendto", "recv": "recvfrom"}.get(call.name[:4], "write")
-        rest = call.args[0], start + skipped, length - skipped, self._flags(), 0, 0
-        return call.run_other(name, *rest, may_block=True)
+        return not (flags & os.O_NONBLOCK or flags_of(self.call) & socket.MSG_DONTWAIT)
 
     def _park(self, result: int) -> Parked:
         wait = super()._park(result)
@@ -228,13 +217,7 @@ class Blocking:
             reader(call)
         if call.name in ("accept", "accept4") and self._timeouts:
             call.then(partial(self._inherit_timeouts, call, file.st_ino))
-        flags = call.args[at] if (at := _FLAGS_AT.get(call.name)) else 0
-        whole = flags & (socket.MSG_WAITALL | socket.MSG_PEEK) == socket.MSG_WAITALL
-        self._transfer(call, file, select.POLLIN, whole and self._is_stream(call))
-
-    def _is_stream(self, call: TracedCall) -> bool:
-        path = f"/proc/{call.tid}/fd/{signed(call.args[0])}"
-        return os.getxattr(path, "system.sockprotoname").startswith((b"TCP", b"UNIX-STREAM"))
+        self._transfer(call, file, select.POLLIN, waits_for_all(call))
 
     def write(self, call: TracedCall) -> None:
         file = procfs.descriptor(call.tid, signed(call.args[0]))
