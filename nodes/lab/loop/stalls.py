@@ -178,7 +178,7 @@ def watchdog(
     """Raises Hung once `position()` has stood still, with no progress noted, for `hang_limit`.
 
     It works by a signal, since waking a task would change the order that the seed has fixed. It
-    calls `beat` at each look, except while a Hung that it has raised is being ignored.
+    calls `beat` at each look, except while a Hung is being ignored or finds no program to end.
     """
     seen, ticks, ignored = None, 0, False
 
@@ -190,9 +190,11 @@ def watchdog(
             beat()
         seen, ticks = now, ticks + 1 if now == seen else 0
         if ticks * TICK >= hang_limit and frame and not trio.lowlevel.currently_ki_protected():
-            ticks, ignored = 0, True
-            stack = traceback.walk_stack(frame)
+            ignored, stack = True, traceback.walk_stack(frame)
             where = program_line((outer.f_code.co_filename, line) for outer, line in stack)
+            if not where:  # between timers, nothing would catch it
+                return
+            ticks = 0
             raise Hung(
                 f"virtual time stood still for {hang_limit:g} s (hang_limit){where}; "
                 "a program must await"

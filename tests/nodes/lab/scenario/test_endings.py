@@ -6,9 +6,12 @@ import os
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import trio
 
+from nodes.lab.loop.stalls import TICK, Hung, watchdog
 from nodes.lab.network import loopback_block
 from tests.support.runs import rdmalab, run, started, write
 
@@ -170,3 +173,17 @@ def test_a_programs_chdir_does_not_move_its_caller(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert in_python(tmp_path, "wanders", out=Path("o")).ok
     assert os.path.samefile(".", tmp_path) and problems(tmp_path) == []
+
+
+def test_the_watchdog_interrupts_only_a_program():
+    @trio.lowlevel.disable_ki_protection
+    def tick_in(code):
+        frame = SimpleNamespace(f_code=code, f_lineno=1, f_back=None)
+        signal.getsignal(signal.SIGALRM)(signal.SIGALRM, frame)
+
+    with watchdog(lambda: 0, TICK):
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for _ in range(3):
+            tick_in(watchdog.__wrapped__.__code__)
+        with pytest.raises(Hung, match=r"test_endings\.py:1"):
+            tick_in(tick_in.__code__)
