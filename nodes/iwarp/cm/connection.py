@@ -16,6 +16,7 @@ from nodes.iwarp.mpa import MpaStream
 from nodes.iwarp.overlay import gid_of_mac
 from nodes.iwarp.rdmap.stream import CONNECTED_ACCESS, IwarpTransport, RdmapStream
 from nodes.tcp.connection import Connection as TcpConnection
+from nodes.tcp.connection import State as TcpState
 from nodes.verbs.cm_interface import NO_PARAM, CmEventType, ConnParam, Consumer, Endpoint, Route
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import QpState, VerbsError, invalid
@@ -64,6 +65,7 @@ class Connection:
         self._stream: RdmapStream | None = None
         self._unread = b""
         self._answered = False
+        self._heard_at: int | None = None  # when bytes of an FPDU last came
         tcp.user = self
 
     def __repr__(self) -> str:
@@ -151,6 +153,8 @@ class Connection:
         if reset or state is State.AWAIT_REQUEST:
             self._tcp.abort()
         else:
+            if self._heard_at is not None and self._tcp.state is TcpState.ESTABLISHED:
+                self._pause_for_foreign_peer(since=self._heard_at)
             self._tcp.close()
         if self._qp:
             self._qp.fail(why)
@@ -174,6 +178,7 @@ class Connection:
 
     def received(self, data: memoryview) -> None:
         if self._stream:
+            self._heard_at = self._env.now()
             self._stream.receive(data)
             return
         self._unread += data
@@ -245,13 +250,15 @@ class Connection:
         self._stream = IwarpTransport.of(self._qp).open(mpa, agreement)
         return self._stream
 
-    def _pause_for_foreign_peer(self) -> None:
-        """Linux's siw mishandles what closely follows the Reply, in either direction.
+    def _pause_for_foreign_peer(self, since: int | None = None) -> None:
+        """Linux's siw mishandles what closely follows the Reply, or a message of its own.
 
-        It overlooks an FPDU, which for an RTR can crash its kernel; a FIN makes it lose a reject.
+        It overlooks an FPDU, which for an RTR can crash its kernel. A FIN makes it lose a reject,
+        or fail a Send that has already arrived.
         """
-        if self._settings.foreign_pause and self._cm.is_foreign(self.remote.address):
-            self._tcp.sender.wait(self._settings.foreign_pause)
+        pause = self._settings.foreign_pause - (0 if since is None else self._env.now() - since)
+        if pause > 0 and self._cm.is_foreign(self.remote.address):
+            self._tcp.sender.wait(pause)
 
     def _establish(self, why: str, private_data: bytes) -> None:
         assert self.consumer is not None and self._qp is not None

@@ -97,6 +97,33 @@ def test_a_foreign_client_gets_to_close_first_after_a_reject():
     assert not bench.server.stack.busy()
 
 
+@pytest.mark.parametrize(
+    ("foreign", "idle", "closed"),
+    [(True, 0, 250), (True, 100, 250), (True, 400, 400), (False, 0, 0)],
+)
+def test_a_fin_does_not_closely_follow_a_foreign_peers_send(foreign, idle, closed):
+    bench = Bench(foreign=foreign)
+    client, server = bench.connect()
+    client.receive(), server.post(length=32)
+    bench.run(until=lambda: len(client.cq))
+    arrived = bench.now
+    bench.run(idle * MS)
+    client.connection.disconnect()
+    assert client.events == [("DISCONNECTED", 0)]
+    bench.run(SECOND, until=lambda: server.events)
+    assert (server.events, (bench.now - arrived) // MS) == ([("DISCONNECTED", 0)], closed)
+    bench.settle(client, server)
+
+
+def test_a_foreign_peers_own_fin_is_answered_at_once():
+    bench = Bench(client={"foreign_pause": 0}, foreign=True)
+    client, server = bench.connect()
+    server.receive(), client.post(length=32), client.connection.disconnect()
+    bench.run(MS)
+    assert server.events == [("DISCONNECTED", 0)]
+    assert not bench.server.stack.tcp.connections
+
+
 def test_destroying_a_request_rejects_it_and_a_full_backlog_refuses():
     bench = Bench()
     bench.server.backlog = 1
