@@ -170,6 +170,9 @@ def _summary(found: Exploration, out: Path) -> list[str]:
     frames = count(found.frames, "frame")
     lines = [f"{found.scenario} on {found.fabric}, seed {found.seed}: {frames} with no fault added"]
     lines += [f"  {_coverage(level)}" for level in found.levels]
+    if found.spared:
+        spared = count(found.spared, "repeated preemption")
+        lines.append(f"  the runs are long, so it left out {spared}; --races tries them all")
     if found.stopped:
         lines.append(f"  not all was tried, since {found.stopped}")
     lines += ["", *describe(found.reached, "" if found.breaks else "--breaks")]

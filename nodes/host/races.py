@@ -12,13 +12,17 @@ STEP = 20 * US  # between two looks at whether a preemption is over
 QUIET, LONGEST = 50 * US, 10 * MS
 
 
+Place = tuple[str, int]
+"""A program and a depth of the stack, which are the same each time that one line makes a call."""
+
+
 class Return(NamedTuple):
     """A thread's call is returning."""
 
     thread: int
     call: str
     empty: bool  # it has found nothing
-    place: int  # the same each time that the thread comes by one place in its code
+    place: Place
     alone: bool  # its process has no other thread
     could_differ: Callable[[], bool]  # whether anything could happen while it is set aside
 
@@ -26,6 +30,13 @@ class Return(NamedTuple):
 class Preemption(NamedTuple):
     lasts: int | None
     why: str
+
+
+class Wrote(NamedTuple):
+    """A command writes to its own TCP."""
+
+    to: str | None  # the receiving node, if that is known
+    by_launcher: bool
 
 
 class SocketHarm(NamedTuple):
@@ -39,8 +50,7 @@ class Races:
     def __init__(self, node: Node) -> None:
         self._node = node
         self.on_return: list[Callable[[Return], Preemption | None]] = []
-        self.on_write: list[Callable[[str | None], SocketHarm | None]] = []
-        """Of a command to its own TCP. Each is given the receiving node, if that is known."""
+        self.on_write: list[Callable[[Wrote], SocketHarm | None]] = []
         self.on_output: list[Callable[[str], object]] = []
         """Each is given the end of what a command has printed."""
         self.named_calls: set[str] = set()  # that rules wait for, so they must be trapped
@@ -50,8 +60,8 @@ class Races:
         orders = [order for watcher in self.on_return if (order := watcher(call))]
         return orders[0] if orders else None
 
-    def wrote(self, to: str | None) -> SocketHarm | None:
-        harms = [harm for watcher in self.on_write if (harm := watcher(to))]
+    def wrote(self, write: Wrote) -> SocketHarm | None:
+        harms = [harm for watcher in self.on_write if (harm := watcher(write))]
         return harms[0] if harms else None
 
     def watch_returns(self, watcher: Callable[[Return], Preemption | None]) -> None:
@@ -72,7 +82,7 @@ class Races:
         def could_differ() -> bool:
             return env.timers.heap.next_deadline() < env.now() + LONGEST
 
-        if order := self.returned(Return(1, verb, empty, 0, True, could_differ)):
+        if order := self.returned(Return(1, verb, empty, (self._node.name, 0), True, could_differ)):
             env.log("fault", "preempted", thread=1, call=verb, why=order.why)
         return order
 

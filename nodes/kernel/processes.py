@@ -18,6 +18,8 @@ class Process:
         self.alive = True
         self.address_space: AddressSpace | None = None  # from its first region on
         self.threads: dict[int, Thread] = {}  # in the order that they were seen
+        self.is_launcher = False
+        """Only the processes that it has started use RDMA, as with a shell or mpirun."""
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from nodes.base.timers import SECOND, US, Callback
 from nodes.host.node import Node
-from nodes.host.races import Races
+from nodes.host.races import Races, Wrote
 from nodes.kernel.call import Call
 from nodes.kernel.linux.syscalls import signed, syscall
 from nodes.kernel.scheduler import Scheduler
@@ -84,7 +84,8 @@ class SocketFaults:
         late, harm = self._late.get(inode), None
         if borrowed.type == socket.SOCK_STREAM and call.name != "shutdown":
             with suppress(OSError):  # it is not connected
-                harm = self._races.wrote(self._peer(borrowed))
+                writer = self._scheduler.processes.thread(call.tid).process
+                harm = self._races.wrote(Wrote(self._peer(borrowed), writer.is_launcher))
         if harm and harm.delay is None:
             env.log("fault", "reset-socket", why=harm.why)
             syscall("connect", borrowed.fileno(), bytes(16), 16)  # AF_UNSPEC, which sends an RST

@@ -53,7 +53,9 @@ class Lifecycle:
         if not os.path.exists(f"/proc/{process.pid}/task/{tid}"):
             process = TracedProcess(tid, thread.scheduler, thread.process)
             process.spin_loops = thread.process.spin_loops
-        self.add(tid, process)
+        self.add(tid, process).stack_top = (
+            ptrace.registers(tid).rsp if process is thread.process else thread.stack_top
+        )
         if event == ptrace.VFORK:  # the kernel would hold the parent, out of our reach
             process.on_leaving = partial(self._tracer.guard, thread, self._finish_clone, thread)
         else:
@@ -88,6 +90,7 @@ class Lifecycle:
         self._left_parent(process)
         thread.streak, process.spin_loops, thread.has_spun = None, frozenset(), False
         regs = ptrace.registers(thread.tid)
+        process.program, thread.stack_top = process.name, regs.rsp
         if regs.cs == ptrace.COMPAT_CODE:
             scheduler.obstacles.foreign(thread.tid)
             return

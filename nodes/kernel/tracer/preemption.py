@@ -10,7 +10,8 @@ from nodes.kernel.stacks.origins import NEAR
 from nodes.kernel.tracer.tracee import Tracee
 
 
-def chance(thread: Tracee, name: str, empty: bool, place: int) -> Preemption | None:
+def chance(thread: Tracee, name: str, empty: bool, stack: int) -> Preemption | None:
+    place = thread.process.program, thread.stack_top - stack
     alone = len(thread.process.threads) == 1
     call = Return(thread.number, name, empty, place, alone, partial(_could_differ, thread))
     return thread.scheduler.races.returned(call)

@@ -112,8 +112,8 @@ class LabScheduler(Scheduler):
     def waking(self) -> int:
         return _LEAST_WAKING + self.chance.getrandbits(_WAKING_BITS)
 
-    def may_preempt(self, thread: Tracee, name: str, empty: bool, place: int) -> bool:
-        if order := preemption.chance(thread, name, empty, place):
+    def may_preempt(self, thread: Tracee, name: str, empty: bool, stack: int) -> bool:
+        if order := preemption.chance(thread, name, empty, stack):
             preemption.set_aside(thread, name, order)
         return order is not None
 
@@ -130,7 +130,8 @@ class LabScheduler(Scheduler):
         streak, call = thread.streak, thread.call
         if not (self.races.on_return and streak and streak.free_polls and call):
             return False
-        return call.args[5] != RETURNED.lowest and self.may_preempt(thread, "poll_cq", True, 0)
+        is_verb = call.args[5] == RETURNED.lowest
+        return not is_verb and self.may_preempt(thread, "poll_cq", True, thread.stack_top)
 
     def hold(self, thread: Tracee, idle: Idle | None) -> None:
         cost, thread.unpaid = _LEAST_COST + self.chance.getrandbits(_COST_BITS), 0

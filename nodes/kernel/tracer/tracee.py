@@ -47,8 +47,7 @@ class TracedProcess(Process):
         self.adopts = False  # the orphans among its descendants
         self.orphan_signal = 0  # that it has asked for at its parent's death
         self._has_device = False
-        self.is_launcher = False
-        """Only the processes that it has started use RDMA, as with a shell or mpirun."""
+        self.program: str = parent.program if parent else ""  # the file that it runs
 
     def opens_device(self) -> None:
         self._has_device, self.is_launcher, above = True, False, self.parent
@@ -100,6 +99,7 @@ class Tracee(Thread):
         self.unpaid = 0  # calls that it has been let through at no cost
         self.free_calls = 0  # in a row, of rows that are free
         self.calls = 0
+        self.stack_top = 0
         self.posting = (0, 0, 0)  # the queue, first call and latest call of a run of receives
         self.free_posts: FreePosts | None = None
         self.found_ready: Hashable = None  # what its poll has found, if it has done nothing since

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nodes.base.timers import SECOND
 from nodes.lab.explore.breaks import RESTART_AFTER
-from nodes.lab.explore.races import Returned, is_likely, worth_trying
+from nodes.lab.explore.races import Returned, at_most, is_likely, worth_trying
 from nodes.lab.explore.report import Level
 from nodes.lab.explore.sites import Frame, Opening, Passage, Site, Write
 from wire.kinds import matches
@@ -87,6 +87,7 @@ class Choices(NamedTuple):
     breaks: Sequence[str] = ()
     outage_ns: int = 0
     socket_delays: Sequence[str] = ()
+    most_preemptions: int | None = None
 
     def after(self, plan: Plan, sites: Sequence[Site]) -> list[Step]:
         """Only what follows the plan's last fault, so that each set comes up once."""
@@ -95,7 +96,10 @@ class Choices(NamedTuple):
             last = plan.steps[-1]
             places = (i for i, at in enumerate(sites, 1) if at.nth == last.nth and last.counts(at))
             start = next(places, len(sites))
-        calls = worth_trying([site for site in sites[start:] if isinstance(site, Returned)])
+        returns = [site for site in sites[start:] if isinstance(site, Returned)]
+        calls = worth_trying(returns)
+        if self.most_preemptions is not None:
+            calls = at_most(self.most_preemptions, [site for site in returns if site in calls])
         ranked = sorted(sites[start:], key=_rank)
         chosen = (site for site in ranked if site in calls or not isinstance(site, Returned))
         return [step for site in chosen for step in self._at(site)]
@@ -104,7 +108,8 @@ class Choices(NamedTuple):
         if isinstance(site, Returned):
             yield Step(Harm("preempt"), site.node, site.nth, thread=site.thread, call=site.call)
         elif isinstance(site, Write):
-            harms = [Harm("delay socket", delay) for delay in self.socket_delays]
+            delays = () if site.by_launcher else self.socket_delays
+            harms = [Harm("delay socket", delay) for delay in delays]
             harms += [Harm("reset socket")] if "socket" in self.breaks else []
             yield from (Step(harm, site.node, site.nth) for harm in harms)
         elif not isinstance(site, Opening) and matches(self.only, site.kinds):

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from nodes.host.races import Place
+
 SOCKET_DELAYS = "10ms", "1s"
 """Longer than any RDMA exchange, and longer than the usual retries of a QP."""
 
@@ -24,6 +26,8 @@ _SETTING_UP = frozenset(
     "resolve_addr resolve_route bind_addr print".split()
 )
 _IN_A_ROW, _FEW_ENOUGH, _MOST_REPEATS = 4, 250, 16
+AFFORDABLE_CALLS = 1_000_000
+"""In all the runs that add one preemption to one run. They take a few minutes."""
 
 
 class Returned(NamedTuple):
@@ -34,7 +38,7 @@ class Returned(NamedTuple):
     thread: int
     call: str
     empty: bool
-    place: int
+    place: Place
     could_differ: bool
 
 
@@ -57,6 +61,14 @@ def worth_trying(sites: Sequence[Returned]) -> set[Returned]:
         chosen = {site for same in by_place.values() for site in (*same[:repeats], same[-1])}
         repeats //= 2
     return chosen
+
+
+def at_most(most: int, sites: Sequence[Returned]) -> set[Returned]:
+    """Each place in the code stays, even beyond `most`, but one rank may stand for the others."""
+    firsts = {(site.call, site.empty, site.place): site for site in reversed(sites)}
+    chosen = set(firsts.values())
+    others = sorted((site for site in sites if site not in chosen), key=is_likely, reverse=True)
+    return chosen | set(others[: max(most - len(chosen), 0)])
 
 
 def _ends_of_loops(sites: Sequence[Returned]) -> list[Returned]:

@@ -79,6 +79,7 @@ class Exploration(Struct, kw_only=True):
     stopped: str = ""  # why it ended early
     frames: int = 0  # in the run with no added fault
     runs: int = 0
+    spared: int = 0  # single preemptions that were left out, since its runs are long
     levels: list[Level] = []
     failures: list[Failure] = []
     clean_errors: list[CleanError] = []

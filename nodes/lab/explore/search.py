@@ -20,7 +20,7 @@ from nodes.lab.explore.plan import (
     deepen,
     random_plan,
 )
-from nodes.lab.explore.races import SOCKET_DELAYS
+from nodes.lab.explore.races import AFFORDABLE_CALLS, SOCKET_DELAYS
 from nodes.lab.explore.report import CleanError, Exploration, Failure, Leak, Level, Met, reached_in
 from nodes.lab.explore.shrink import shrink
 from nodes.lab.explore.sites import Frame, Opening, Watch
@@ -165,13 +165,22 @@ class _Search:
             most = max(space.depth, MOST_RANDOM_BREAKS if space.random else 0)
             extra_time = time_for_breaks(most, choices.outage_ns)
             self._scenario = scenario_for_breaks(self._scenario, extra_time)
-        deepen(starts, choices, space.depth, self._deeper)
+        deepen(starts, self._affordable(choices, roots), space.depth, self._deeper)
         if space.random and not found.stopped:
             steps = choices._replace(harms=()).after(Plan(seed), sites)
             races = [step for step in steps if step.harm.action in ("preempt", "delay socket")]
             others = [step for step in steps if step not in races], races
             mixes = (random_plan(seed, n, sites, space.only, *others) for n in range(space.random))
             deque(self._level(Level(None, space.random), mixes, frames=False), maxlen=0)
+
+    def _affordable(self, choices: Choices, roots: list[Outcome]) -> Choices:
+        """Unless races were asked for, fewer preemptions are tried the more a run costs."""
+        if self._space.races or not (self._space.depth and roots[0].calls):
+            return choices
+        fewer = choices._replace(most_preemptions=AFFORDABLE_CALLS // roots[0].calls)
+        for start in map(_tried, roots):
+            self._found.spared += len(choices.after(*start)) - len(fewer.after(*start))
+        return fewer
 
     def _deeper(self, level: Level, plans: Iterable[Plan]) -> Iterable[Tried]:
         if self._found.stopped:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nodes.base.env import Event
 from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
-from nodes.host.races import Races, Return
+from nodes.host.races import Races, Return, Wrote
 from nodes.lab.explore.breaks import longest_retries, rc_retries
 from nodes.lab.explore.races import Returned, is_candidate
 from nodes.lab.faults.actions import connected_qps
@@ -46,6 +46,7 @@ class Write(NamedTuple):
 
     node: str
     nth: int
+    by_launcher: bool
 
 
 class Opening(NamedTuple):
@@ -87,6 +88,11 @@ class FaultSites:
         self._passed: Counter[str] = Counter()
         self._seen: set[tuple[str, tuple[str, ...]]] = set()
 
+    @property
+    def calls(self) -> int:
+        """That the run has made, if races are watched. Most of its cost is theirs."""
+        return self._calls.total()
+
     def attach(self, node: Node) -> None:
         name, interceptor = node.name, node.port.intercept()
 
@@ -118,9 +124,9 @@ class FaultSites:
             if wanted and is_candidate(call.call, call.alone):
                 self.found.append(Returned(name, calls[key], *call[:4], call.could_differ()))
 
-        def wrote(to: str | None) -> None:
+        def wrote(write: Wrote) -> None:
             calls[name,] += 1
-            self.found.append(Write(name, calls[name,]))
+            self.found.append(Write(name, calls[name,], write.by_launcher))
 
         def printed(text: str) -> None:
             if not self._is_open and watch.after and watch.after.search(text):

@@ -44,6 +44,7 @@ class Outcome(NamedTuple):
     cut_off_ns: int = 0
     met: Met = Met()
     retries_ns: int = 0  # as FaultSites found
+    calls: int = 0  # likewise
     preempted: tuple[Stack, ...] = ()
     refusals: tuple[tuple[str, Refusal], ...] = ()  # each with its node
 
@@ -170,6 +171,7 @@ def _attempt(
         meter.cut_off_ns,
         met_in(events_before_teardown(scenario, run)),
         sites.retries_ns,
+        sites.calls,
         preempted=tuple(run.result.preempted),
         refusals=tuple((n, one) for n, node in run.result.nodes.items() for one in node.refusals),
     )

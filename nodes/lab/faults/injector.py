@@ -9,7 +9,7 @@ import trio
 
 from nodes.base.errors import InputError
 from nodes.host.node import Node
-from nodes.host.races import Preemption, Races, Return, SocketHarm
+from nodes.host.races import Preemption, Races, Return, SocketHarm, Wrote
 from nodes.lab.faults.actions import ACTIONS
 from nodes.lab.faults.counts import FaultCounts, total
 from nodes.lab.faults.rules import (
@@ -217,8 +217,8 @@ class Injector:
         hit = fits and armed in self._armed and armed.takes_turn()
         return Preemption(fault.for_, fault.text) if hit else None
 
-    def _wrote(self, armed: Armed, fault: SocketFault, to: str | None) -> SocketHarm | None:
-        hit = fault.to in (None, to) and armed in self._armed and armed.takes_turn()
+    def _wrote(self, armed: Armed, fault: SocketFault, write: Wrote) -> SocketHarm | None:
+        hit = fault.to in (None, write.to) and armed in self._armed and armed.takes_turn()
         return SocketHarm(fault.by, fault.text) if hit else None
 
     # Verbs
