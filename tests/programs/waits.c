@@ -353,6 +353,37 @@ static void undisturbed_transfer(void)
 	MUST(waitpid(child, &status, 0) == child && status == 0);
 }
 
+/* TCP waits for all that is peeked at, until its peer has finished or its timeout has passed. */
+static void peeks(void)
+{
+	struct sockaddr_in at = { AF_INET, 0, { htonl(INADDR_LOOPBACK) } };
+	int listener = socket(AF_INET, SOCK_STREAM, 0), ours = socket(AF_INET, SOCK_STREAM, 0), theirs;
+	int all = MSG_WAITALL | MSG_PEEK, pair[2];
+	char got[8];
+	MUST(bind(listener, (void *)&at, sizeof(at)) == 0 && listen(listener, 1) == 0);
+	getsockname(listener, (void *)&at, &(socklen_t){ sizeof(at) });
+	MUST(connect(ours, (void *)&at, sizeof(at)) == 0 && (theirs = accept(listener, NULL, NULL)) > 0);
+	if (fork() == 0) {
+		for (char *next = "abc"; *next; next++) {
+			MUST(write(theirs, next, 1) == 1);
+			nanosleep(&moment, NULL);
+			kill(getppid(), SIGCHLD);
+			nanosleep(&moment, NULL);
+		}
+		_exit(read(theirs, got, 1) != 1 || nanosleep(&moment, NULL));
+	}
+	close(theirs);
+	MUST(recv(ours, got, 3, all) == 3 && !memcmp(got, "abc", 3));
+	MUST(recv(ours, got, 4, all | MSG_DONTWAIT) == 3);
+	MUST(setsockopt(ours, SOL_SOCKET, SO_RCVTIMEO_NEW, &(struct timeval){ 0, 50000 }, 16) == 0);
+	LASTS(0.04, recv(ours, got, 4, all) == 3);
+	MUST(setsockopt(ours, SOL_SOCKET, SO_RCVTIMEO_NEW, &(struct timeval){ 0 }, 16) == 0);
+	LASTS(0.05, write(ours, "!", 1) == 1 && recv(ours, got, 4, all) == 3);
+	MUST(recv(ours, got, 8, MSG_WAITALL) == 3 && !memcmp(got, "abc", 3));
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0 && write(pair[1], "a", 1) == 1);
+	MUST(recv(pair[0], got, 2, all) == 1);
+}
+
 static void undisturbed_epoll(void)
 {
 	struct epoll_event event = { EPOLLIN };
@@ -392,6 +423,6 @@ int main(int argc, char **argv)
 	CASE(late_timers); CASE(identities); CASE(orphans); CASE(backlog); CASE(odd_spins);
 	CASE(hogged_locks); CASE(whole_files); CASE(local_backlog); CASE(counted_spin);
 	CASE(wide_select); CASE(odd_arguments); CASE(file_signals);
-	CASE(undisturbed_transfer); CASE(undisturbed_epoll);
+	CASE(undisturbed_transfer); CASE(undisturbed_epoll); CASE(peeks);
 	return 2;
 }

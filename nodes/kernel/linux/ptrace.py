@@ -6,6 +6,7 @@ import os
 import signal
 import struct
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -75,7 +76,10 @@ def registers(tid: int) -> Registers:
     return found
 
 
-def set_registers(tid: int, new: Registers) -> None:
+def set_registers(tid: int, new: Registers, args: Sequence[int] = ()) -> None:
+    """`args` are the first arguments of a call, which are put into `new`."""
+    for name, value in zip(ARGUMENTS, args, strict=False):
+        setattr(new, name, value)
     request(SETREGS, tid, ctypes.byref(new))
 
 

@@ -1,6 +1,7 @@
 """Finishes a call that an ignored signal has cut short, since only a traced thread receives one."""
 
 import errno
+import socket
 import stat
 import struct
 import time
@@ -10,7 +11,7 @@ from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.ptrace import Registers
 from nodes.kernel.linux.syscalls import architecture, call_name, signed
-from nodes.kernel.syscalls.sockets import FLAGS_AT, pieces, rest_of, waits_for_all
+from nodes.kernel.syscalls.sockets import FLAGS_AT, flags_of, pieces, rest_of, waits_for_all
 
 _TIME = struct.Struct("qq")
 _MILLISECONDS_AT = {"epoll_wait": 3, "epoll_pwait": 3}
@@ -48,16 +49,18 @@ class Resumption:
         """Puts the thread in front of the next call."""
         regs, done = Registers.from_buffer_copy(self._regs), self._regs.rax
         regs.rax, regs.orig_rax, regs.rip = regs.orig_rax, -1, regs.rip - 2
-        if done < 0:
+        if done < 0 or self._peeks():
             args = self._with_time_left()
         elif self.name == "sendfile":
             args = [*self.args[:3], self.args[3] - done]
         else:
             name, args = rest_of(self, done)
             regs.rax = architecture().numbers[name]
-        for register, value in zip(ptrace.ARGUMENTS, args, strict=False):
-            setattr(regs, register, value)
-        ptrace.set_registers(self.tid, regs)
+        ptrace.set_registers(self.tid, regs, args)
+
+    def _peeks(self) -> bool:
+        """Then each call begins at the first byte."""
+        return self.name not in _WRITES and bool(flags_of(self) & socket.MSG_PEEK)
 
     def _with_time_left(self) -> list[int]:
         args, waited = list(self.args), time.monotonic_ns() - self._began
@@ -76,6 +79,8 @@ class Resumption:
         if self._entered:
             return True
         result, regs = ptrace.registers(self.tid).rax, self._regs
+        if result > 0 and self._peeks():  # another signal will begin another resumption
+            regs.rax, result = result, 0
         if result not in _INTERRUPTED:
             regs.rax = result if regs.rax < 0 else regs.rax + max(result, 0)
         self.end()  # first, in case the program has taken its buffers away

@@ -238,10 +238,11 @@ def flags_of(call: Transfer) -> int:
 
 def waits_for_all(call: Transfer) -> bool:
     """Whether Linux would not end a read before its last byte."""
-    if flags_of(call) & (socket.MSG_WAITALL | socket.MSG_PEEK) != socket.MSG_WAITALL:
+    if not (flags := flags_of(call)) & socket.MSG_WAITALL:
         return False
+    waiting = (b"TCP",) if flags & socket.MSG_PEEK else (b"TCP", b"UNIX-STREAM")
     path = f"/proc/{call.tid}/fd/{signed(call.args[0])}"
-    return os.getxattr(path, "system.sockprotoname").startswith((b"TCP", b"UNIX-STREAM"))
+    return os.getxattr(path, "system.sockprotoname").startswith(waiting)
 
 
 def rest_of(call: Transfer, done: int) -> tuple[str, list[int]]:

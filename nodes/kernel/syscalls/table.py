@@ -25,7 +25,7 @@ from nodes.kernel.syscalls.files import CHANGES
 from nodes.kernel.syscalls.socket_faults import SocketFaults
 from nodes.kernel.tracer.calls import clocks, identity, verbs
 from nodes.kernel.tracer.calls.addresses import Addresses
-from nodes.kernel.tracer.calls.blocking import Blocking
+from nodes.kernel.tracer.calls.blocking import TIMEOUT_OPTIONS, Blocking
 from nodes.kernel.tracer.calls.debuggers import UNTRACED, Debuggers
 from nodes.kernel.tracer.calls.temporaries import PLACES, Temporaries
 from nodes.kernel.tracer.calls.timers import Timers
@@ -218,7 +218,7 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield _row("read readv recvfrom recvmsg recvmmsg accept accept4", blocking.read)
     yield _row("write writev sendto sendmsg sendmmsg connect", blocking.write)
     yield _row("sendfile", blocking.sendfile)
-    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+    for option in TIMEOUT_OPTIONS:
         timeout = _is(1, socket.SOL_SOCKET), _is(2, option)
         yield _row("setsockopt", blocking.set_timeout, *timeout)
     yield _row("poll ppoll", blocking.poll)

@@ -72,9 +72,7 @@ class _Puppet:
         """After a successful exec, it is stopped at the program's first instruction."""
         regs, stops = self._regs, 2  # at its entry and at its exit
         regs.rax, regs.orig_rax = architecture().numbers[name], -1
-        for register, value in zip(ptrace.ARGUMENTS, (*args, *[0] * 6), strict=False):
-            setattr(regs, register, value)
-        ptrace.set_registers(self._pid, regs)
+        ptrace.set_registers(self._pid, regs, (*args, *[0] * 6))
         while stops:
             ptrace.request(ptrace.SYSCALL, self._pid)
             if (status := self._wait()) >> 16 == ptrace.EXEC:

@@ -217,9 +217,7 @@ class TracedCall(Call):
     def _load(self, number: int, args: list[int]) -> None:
         regs = Registers.from_buffer_copy(self.regs)
         regs.orig_rax = number
-        for name, value in zip(ptrace.ARGUMENTS, args, strict=False):
-            setattr(regs, name, value)
-        ptrace.set_registers(self.tid, regs)
+        ptrace.set_registers(self.tid, regs, args)
 
     def _run(self, may_block: bool) -> int:
         if may_block:

@@ -8,12 +8,14 @@ A wait is for something inside the run unless its task declares otherwise (base/
 is one of trio's own waits for a descriptor or a thread.
 """
 
+import os
 import signal
 import sysconfig
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -26,7 +28,15 @@ from nodes.base.trio_internals import AWAITING_A_SIGNAL, can_run
 from nodes.base.waiting import Waiters, declared
 from nodes.host.clock import Clock
 
-_LIBRARIES = tuple(str(Path(package.__path__[0])) for package in (trio, nodes))
+_LIBRARIES = (
+    "<attrs generated",
+    *(
+        os.path.join(found.submodule_search_locations[0], "")
+        for name in ("nodes", "wire", "scapy", "trio", "attr", "outcome", "sortedcontainers")
+        if (found := find_spec(name)) and found.submodule_search_locations
+    ),
+)
+"""Ours, and those that we or trio call on a program's behalf."""
 _PROGRAMS = tuple(
     str(Path(nodes.__path__[0], *part)) for part in (["programs"], ["lab", "scenario", "bundled"])
 )

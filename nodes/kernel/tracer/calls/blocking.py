@@ -39,6 +39,8 @@ _TIMED = {
     "mq_timedsend": (4, True, -errno.ETIMEDOUT),
     "mq_timedreceive": (4, True, -errno.ETIMEDOUT),
 }
+TIMEOUT_OPTIONS = {socket.SO_RCVTIMEO: select.POLLIN, socket.SO_SNDTIMEO: select.POLLOUT}
+TIMEOUT_OPTIONS |= {66: select.POLLIN, 67: select.POLLOUT}  # the same, with _NEW in their names
 
 Descriptions = Callable[[], Iterable[tuple[int, int]] | None]
 
@@ -146,6 +148,26 @@ class _Whole(_Attempt):
         wait.on_signal = lambda: self.call.leave(self._done) if self._done else None
         self.call.thread.scheduler.tracer.hopeful[wait] = None
         return wait
+
+
+class _Peek(_Whole):
+    """MSG_WAITALL with MSG_PEEK, each try of which begins at the first byte."""
+
+    def _make(self) -> int:
+        call = self.call
+        result = call.run(may_block=True)
+        if not 0 < result < self._length() or not self._blocks() or self._has_ended():
+            return result
+        self._done = self.on_timeout = result
+        return -ptrace.RESTART
+
+    def _has_ended(self) -> bool:
+        descriptor = self.call.thread.process.borrow(signed(self.call.args[0]))
+        try:
+            (poller := select.poll()).register(descriptor, select.POLLRDHUP)
+            return bool(poller.poll(0))
+        finally:
+            os.close(descriptor)
 
 
 class _FromFile(_Whole):
@@ -262,12 +284,14 @@ class Blocking:
         watch = [(signed(call.args[0]), event)].copy
         # Nothing shows that a Unix socket's listener has room again.
         awaited = (lambda: None) if call.name == "connect" else watch
-        (_Whole if whole else _Attempt)(call, what, awaited, timeout, expired).begin()
+        peeks = event == select.POLLIN and flags_of(call) & socket.MSG_PEEK
+        attempt = _Attempt if not whole else _Peek if peeks else _Whole
+        attempt(call, what, awaited, timeout, expired).begin()
 
     def set_timeout(self, call: TracedCall) -> None:
         """SO_RCVTIMEO and SO_SNDTIMEO"""
         if (result := call.run()) == 0:
-            event = select.POLLIN if call.args[2] == socket.SO_RCVTIMEO else select.POLLOUT
+            event = TIMEOUT_OPTIONS[signed(call.args[2])]
             inode = self._descriptors.inode(call.tid, signed(call.args[0]))
             self._timeouts[inode, event] = max(_lenient_time(call, call.args[3], US), 0)
         call.answer(result)

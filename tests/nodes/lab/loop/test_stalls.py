@@ -5,6 +5,8 @@ import socket
 import threading
 import time
 
+import attrs
+import outcome
 import pytest
 import trio
 
@@ -13,6 +15,7 @@ from nodes.base.waiting import ignored_wait, outside_wait
 from nodes.lab import StallError, run_virtually
 from nodes.lab.loop import stalls
 from tests.support.runs import passing, run, write
+from wire.analysis.formatting import count
 
 PROGRAMS = """
     import trio
@@ -97,3 +100,11 @@ def test_virtual_time_waits_with_a_task_that_waits_for_the_outside():
         return trio.current_time()
 
     assert run_virtually(main) == 0
+
+
+@pytest.mark.parametrize(
+    "inner", [outcome.capture, outcome.Value.__init__, attrs.evolve, count, trio.sleep_until]
+)
+def test_a_hang_is_not_placed_in_a_library_that_works_for_the_program(inner):
+    frames = [(inner.__code__.co_filename, 7), ("/home/kv.py", 31)]
+    assert stalls.program_line(frames) == " at kv.py:31"
