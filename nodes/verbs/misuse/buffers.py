@@ -19,7 +19,17 @@ from nodes.verbs.memory import Memory, MemoryFault
 from nodes.verbs.misuse.callers import Caller
 from nodes.verbs.misuse.intervals import Entry, Intervals
 from nodes.verbs.misuse.report import Origin
-from nodes.verbs.types import Opcode, RecvWR, SendWR, Sge, WcOpcode, WcStatus, WorkCompletion
+from nodes.verbs.types import (
+    GRH_SIZE,
+    Opcode,
+    QpType,
+    RecvWR,
+    SendWR,
+    Sge,
+    WcOpcode,
+    WcStatus,
+    WorkCompletion,
+)
 
 if TYPE_CHECKING:
     from nodes.verbs.device import Device
@@ -59,6 +69,7 @@ class _Loan:
         self.digest: int | None = None
         self.entries: Sequence[Entry[_Loan]] = ()  # none once it is no longer watched
         self.unmapped: Origin | None = None
+        self.skipped = 0  # bytes before its first part
         self.slack = b""  # the end of a large receive, which the digest leaves out
         self.spoilt_from: int | None = None  # a message that is longer meets a change there
         self.harmless_at: int | None = None  # it reached the peer, after so many retransmissions
@@ -203,6 +214,11 @@ class BufferWatch:
             posted.count += 1
             self._release(posted.loan)
         elif loan := self._lend(owner, slot):
+            # Datagrams often share one place for their GRHs, and nothing else.
+            is_ud = getattr(owner, "qp_type", QpType.UD) is QpType.UD
+            if is_ud and len(loan.parts) > 1 and loan.parts[0][2] == GRH_SIZE:
+                loan.skipped = loan.parts.pop(0)[2]
+                loan.address = slot.sg_list[1].addr
             shared = self._share(ranges := _ranges(loan.parts))
             if not shared and len(self._receives) < _MOST_RECEIVES:
                 self._watch(loan, ranges)
@@ -225,6 +241,7 @@ class BufferWatch:
         if posted := self._receives.get(key := (qp.srq or qp, tuple(slot.sg_list))):
             posted.count -= 1
             filled = wc.byte_len if wc.opcode is WcOpcode.RECV and not wc.status else 0
+            filled -= posted.loan.skipped
             if (spoilt := posted.loan.spoilt_from) is not None and filled > spoilt:
                 self._report(posted.loan)
             if not posted.count:

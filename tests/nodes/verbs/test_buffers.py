@@ -5,7 +5,7 @@ import linecache
 import pytest
 import trio
 
-from nodes.api import Access, Opcode, RecvWR, SendFlags, SendWR
+from nodes.api import Access, Opcode, QpType, RecvWR, SendFlags, SendWR
 from nodes.lab import open_lab, run_virtually
 from tests.support.pairs import pair
 
@@ -102,6 +102,24 @@ def test_a_change_at_the_end_of_a_large_receive_counts_only_if_the_message_gets_
         target.view[4000] = 1
         source = active.register(length, Access.ALL)
         active.qp.post_send(SendWR(7, Opcode.SEND, [source.sge()], SendFlags.SIGNALED))
+
+    assert len(misuses(program, prepare=lambda connection: None)) == found
+
+
+@pytest.mark.parametrize(("changed", "found"), [(0, 0), (40, 1), (48, 1), (56, 0)])
+def test_datagrams_that_share_the_place_of_their_grhs_are_watched(changed, found):
+    async def program(passive, active):
+        ends = active.qp, passive.qp
+        ours, theirs = (qp.pd.create_qp(qp.recv_cq, None, QpType.UD) for qp in ends)
+        ours.connect(), theirs.connect()
+        inbox = theirs.pd.reg_mr(64, Access.ALL)
+        for at in (40, 48, 56):
+            theirs.post_recv(RecvWR(at, [inbox.sge(0, 40), inbox.sge(at, 8)]))
+        inbox.view[changed] = 1
+        to = {"ah": active.qp.attr.ah, "remote_qpn": theirs.qp_num}
+        for at in (40, 48):
+            ours.post_send(SendWR(1, Opcode.SEND, [ours.pd.reg_mr(8).sge()], **to))
+            assert (await theirs.recv_cq.wait()).check().wr_id == at
 
     assert len(misuses(program, prepare=lambda connection: None)) == found
 
