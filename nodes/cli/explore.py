@@ -172,7 +172,7 @@ def _summary(found: Exploration, out: Path) -> list[str]:
     lines += [f"  {_coverage(level)}" for level in found.levels]
     if found.spared:
         spared = count(found.spared, "repeated preemption")
-        lines.append(f"  the runs are long, so it left out {spared}; --races tries them all")
+        lines.append(f"  the runs are long, so it left out {spared}; --races tries those too")
     if found.stopped:
         lines.append(f"  not all was tried, since {found.stopped}")
     lines += ["", *describe(found.reached, "" if found.breaks else "--breaks")]

@@ -132,6 +132,7 @@ class BufferWatch:
         self._watched: Intervals[_Loan] = Intervals()
         self._sends: dict[SendWqe, _Loan] = {}
         self._receives: dict[tuple[object, Sequence[Sge]], _Posted] = {}
+        self._surplus: dict[tuple[object, Sequence[Sge]], list[RecvWR]] = {}  # beyond the most
         self._receiving: Intervals[None] = Intervals()
         self._inline: deque[bytes] = deque(maxlen=_INLINE_KEPT)
         self._travelling: dict[QueuePair, deque[_Loan]] = {}  # the sends of ours
@@ -158,19 +159,18 @@ class BufferWatch:
 
     # Posts
 
-    def _lend(self, owner: object, wr: _Request, wqe: SendWqe | None = None) -> _Loan | None:
+    def _parts(self, wr: _Request) -> list[_Part]:
+        """None, unless all can be watched."""
         parts = []
         for sge in wr.sg_list:
             if sge.length:
                 region = self._device.regions.get(index(sge.lkey))
                 if not (region and region.memory.watchable):
-                    return None
+                    return []
                 if not region.holds(addr := index(sge.addr), length := index(sge.length)):
-                    return None
+                    return []
                 parts.append((region.memory, addr - region.origin, length))
-        if not parts:
-            return None
-        return _Loan(self, owner, wr, parts, wqe)
+        return parts
 
     def _watch(self, loan: _Loan, ranges: list[tuple[int, int]]) -> None:
         size, loan.origin = sum([end - start for start, end in ranges]), self.locate()
@@ -186,21 +186,20 @@ class BufferWatch:
             self._watched.remove(entry)
         loan.entries = ()
 
-    def _share(self, ranges: list[tuple[int, int]]) -> bool:
+    def _share(self, ranges: list[tuple[int, int]]) -> None:
         """A receive's buffer that serves another request too is the program's to fill."""
-        shared = [span for span in ranges if self._receiving.overlapping(*span)]
-        for span in shared:
-            for *_, loan in self._watched.overlapping(*span):
-                if not loan.wqe:
-                    self._release(loan)
-        return bool(shared)
+        for start, end in ranges:
+            for entry in self._watched.overlapping(start, end):
+                if not entry[3].wqe:
+                    self._release(entry[3])
 
     def posted_send(self, qp: QueuePair, wqe: SendWqe) -> None:
         if not wqe.memory.regions:  # inline data has been copied
             if wqe.memory.length and not (wqe.fetches or wqe.status):
                 self._inline.append(bytes(wqe.memory.read(0, wqe.memory.length)))
-        elif loan := self._lend(qp, wqe.wr, wqe):
-            self._share(ranges := _ranges(loan.parts))
+        elif parts := self._parts(wqe.wr):
+            loan = _Loan(self, qp, wqe.wr, parts, wqe)
+            self._share(ranges := _ranges(parts))
             self._watch(loan, ranges)
             self._sends[wqe] = loan
             if not wqe.fetches:
@@ -210,17 +209,33 @@ class BufferWatch:
         self._spend()
 
     def posted_recv(self, owner: object, slot: RecvWR) -> None:
+        has_room = len(self._receives) + len(self._surplus) < _MOST_RECEIVES
+        if has_room and self._surplus:  # what is watched from now on must be checked against them
+            surplus, self._surplus = self._surplus, {}
+            for (other, _), slots in surplus.items():
+                for earlier in slots:
+                    self._enter(other, earlier, False)
+        if has_room or (owner, slot.sg_list) in self._receives:
+            self._enter(owner, slot, True)
+        else:
+            self._surplus.setdefault((owner, slot.sg_list), []).append(slot)
+            if self._watched:
+                self._share(_ranges(self._parts(slot)))
+
+    def _enter(self, owner: object, slot: RecvWR, watch: bool) -> None:
         if posted := self._receives.get((owner, slot.sg_list)):
             posted.count += 1
             self._release(posted.loan)
-        elif loan := self._lend(owner, slot):
+        elif parts := self._parts(slot):
+            loan = _Loan(self, owner, slot, parts, None)
             # Datagrams often share one place for their GRHs, and nothing else.
             is_ud = getattr(owner, "qp_type", QpType.UD) is QpType.UD
-            if is_ud and len(loan.parts) > 1 and loan.parts[0][2] == GRH_SIZE:
-                loan.skipped = loan.parts.pop(0)[2]
-                loan.address = slot.sg_list[1].addr
-            shared = self._share(ranges := _ranges(loan.parts))
-            if not shared and len(self._receives) < _MOST_RECEIVES:
+            if is_ud and len(parts) > 1 and parts[0][2] == GRH_SIZE:
+                loan.skipped, loan.address = parts.pop(0)[2], slot.sg_list[1].addr
+            ranges = _ranges(parts)
+            if any(self._receiving.overlapping(*span) for span in ranges):
+                self._share(ranges)
+            elif watch:
                 self._watch(loan, ranges)
             entries = [self._receiving.add(start, end, None) for start, end in ranges]
             self._receives[owner, slot.sg_list] = _Posted(entries, loan)
@@ -246,6 +261,10 @@ class BufferWatch:
                 self._report(posted.loan)
             if not posted.count:
                 self._forget(key)
+        elif slots := self._surplus.get(key):
+            slots.pop()
+            if not slots:
+                del self._surplus[key]
         if not wc.status:
             self._hear()
             self._spend()
@@ -261,6 +280,8 @@ class BufferWatch:
             self._release(self._sends.pop(wqe))
         for key in [key for key in self._receives if key[0] is owner]:
             self._forget(key)
+        for key in [key for key in self._surplus if key[0] is owner]:
+            del self._surplus[key]
 
     # What happens to memory
 

@@ -7,6 +7,7 @@ import trio
 
 from nodes.api import Access, Opcode, QpType, RecvWR, SendFlags, SendWR
 from nodes.lab import open_lab, run_virtually
+from nodes.verbs.misuse import buffers
 from tests.support.pairs import pair
 
 LOST = "drop rc.send,rc.write from=client nth=1"
@@ -88,6 +89,30 @@ def test_a_receives_buffer_may_change_only_if_it_is_shared(posts, reports):
             passive.qp.post_recv(RecvWR(1, [inbox.sge()]))
         inbox.view[:1] = b"x"
         await active.send(b"hello")
+
+    assert len(misuses(program, prepare=lambda connection: None)) == reports
+
+
+@pytest.mark.pure
+@pytest.mark.parametrize(("changed", "reports"), [(0, 0), (1, 1), (3, 0), (6, 1)])
+def test_a_receive_beyond_the_most_that_are_watched_still_shares_its_buffer(
+    monkeypatch, changed, reports
+):
+    monkeypatch.setattr(buffers, "_MOST_RECEIVES", 4)
+
+    async def program(passive, active):
+        inbox = passive.register(64, Access.ALL)
+
+        async def post_and_fill(*places):
+            for place, length in places:
+                passive.qp.post_recv(RecvWR(place, [inbox.sge(8 * place, length)]))
+            if changed in dict(places):
+                inbox.view[8 * changed] += 1
+            for _ in range(4):
+                await active.send(b"hi")
+
+        await post_and_fill((0, 8), (1, 8), (2, 8), (7, 8), (0, 4), (3, 8))
+        await post_and_fill((3, 4), (6, 8))
 
     assert len(misuses(program, prepare=lambda connection: None)) == reports
 

@@ -107,3 +107,4 @@ def test_explore_takes_a_job_from_where_its_ranks_have_started(tmp_path):
     words = "explore", "job.toml", "--after", "(?s)rank.*rank", "--max-runs", 6, "--json"
     found = json.loads(rdmalab(*words, cwd=tmp_path, timeout=300).stdout)
     assert (found["runs"], found["failures"]) == (6, [])
+    assert 100 < found["levels"][1]["planned"] < 200 and found["spared"] > 50

@@ -6,7 +6,8 @@ import pytest
 
 from nodes.base.errors import InputError
 from nodes.base.timers import MS, US
-from nodes.lab.explore.races import Returned, worth_trying
+from nodes.lab.explore import search
+from nodes.lab.explore.races import Returned, at_most, worth_trying
 from nodes.lab.explore.search import Space, explore
 from nodes.lab.faults.parse import parse_fault
 from nodes.lab.scenario.model import build_scenario
@@ -42,6 +43,17 @@ def test_each_race_is_found_and_replays_and_its_fix_is_clean(name, rule):
     succeeding(document(name, "fixed", found))
     fixed = explored(name, "fixed")
     assert (fixed.failures, fixed.complete) == ([], True)
+
+
+@pytest.mark.slow
+def test_long_runs_get_one_preemption_at_each_place_unless_races_are_asked_for(monkeypatch):
+    whole = explored("adaptive", "fixed")
+    monkeypatch.setattr(search, "AFFORDABLE_CALLS", 0)
+    fewer, asked = explored("adaptive", "fixed"), explored("adaptive", "fixed", races=True)
+    assert (whole.spared, asked.spared, asked.runs) == (0, 0, whole.runs)
+    assert fewer.spared > 0 and fewer.runs + fewer.spared == whole.runs
+    found = rules_of(explored("adaptive"))
+    assert any(rule.startswith("preempt client thread=1 call=poll_cq") for rule in found)
 
 
 @pytest.mark.slow
@@ -151,7 +163,7 @@ def test_a_python_program_is_preempted_at_its_verbs(tmp_path, fixed):
 
 def sites(*calls):
     return [
-        Returned("a", nth, 1, call.rstrip("?"), call.endswith("?"), 0, call != "alone")
+        Returned("a", nth, 1, call.rstrip("?"), call.endswith("?"), ("p", 0), call != "alone")
         for nth, call in enumerate(calls, 1)
     ]
 
@@ -175,3 +187,19 @@ def test_of_a_loop_only_its_ends_are_tried_and_nothing_where_all_else_rests():
 def test_a_long_run_keeps_the_first_rounds_and_the_last_of_each_place():
     chosen = sorted(site.nth for site in worth_trying(sites(*["post_send", "poll_cq"] * 500)))
     assert chosen == [*range(1, 33), 999, 1000]
+
+
+@pytest.mark.parametrize(("most", "chosen"), [(0, [1, 2, 5, 6]), (5, [1, 2, 4, 5, 6])])
+def test_one_rank_stands_for_another_only_at_the_same_place_of_the_same_program(most, chosen):
+    calls = [
+        Returned(node, nth, 1, call, False, place, True)
+        for nth, (node, call, place) in enumerate(
+            [
+                *((node, call, ("rank", 64)) for node in "ab" for call in ("futex", "post_send")),
+                ("b", "futex", ("rank", 128)),
+                ("c", "futex", ("server", 64)),
+            ],
+            1,
+        )
+    ]
+    assert sorted(site.nth for site in at_most(most, calls)) == chosen
