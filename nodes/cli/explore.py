@@ -171,7 +171,7 @@ def _summary(found: Exploration, out: Path) -> list[str]:
     lines = [f"{found.scenario} on {found.fabric}, seed {found.seed}: {frames} with no fault added"]
     lines += [f"  {_coverage(level)}" for level in found.levels]
     if found.spared:
-        spared = count(found.spared, "repeated race")
+        spared = count(found.spared, "race")
         lines.append(f"  the runs are long, so it left out {spared}; --races tries those too")
     if found.stopped:
         lines.append(f"  not all was tried, since {found.stopped}")

@@ -98,19 +98,21 @@ class Choices(NamedTuple):
             start = next(places, len(sites))
         returns = [site for site in sites[start:] if isinstance(site, Returned)]
         calls = worth_trying(returns)
-        delays = self.socket_delays
-        if self.most_preemptions is not None and len(calls) > self.most_preemptions:
-            calls = at_most(self.most_preemptions, [site for site in returns if site in calls])
-            delays = delays[-1:]  # the longest
+        most = len(calls) if self.most_preemptions is None else self.most_preemptions
+        if sparing := len(calls) > most:
+            calls = at_most(most, [site for site in returns if site in calls])
         ranked = sorted(sites[start:], key=_rank)
         chosen = (site for site in ranked if site in calls or not isinstance(site, Returned))
-        return [step for site in chosen for step in self._at(site, delays)]
+        return [step for site in chosen for step in self._at(site, sparing)]
 
-    def _at(self, site: Site, delays: Sequence[str]) -> Iterator[Step]:
+    def _at(self, site: Site, sparing: bool) -> Iterator[Step]:
         if isinstance(site, Returned):
             yield Step(Harm("preempt"), site.node, site.nth, thread=site.thread, call=site.call)
         elif isinstance(site, Write):
-            harms = [Harm("delay socket", delay) for delay in delays if not site.by_launcher]
+            delays = self.socket_delays
+            if sparing:  # all but the longest
+                delays = () if site.by_launcher else delays[-1:]
+            harms = [Harm("delay socket", delay) for delay in delays]
             harms += [Harm("reset socket")] if "socket" in self.breaks else []
             yield from (Step(harm, site.node, site.nth) for harm in harms)
         elif not isinstance(site, Opening) and matches(self.only, site.kinds):

@@ -7,8 +7,10 @@ import pytest
 from nodes.base.errors import InputError
 from nodes.base.timers import MS, US
 from nodes.lab.explore import search
+from nodes.lab.explore.plan import Choices, Plan
 from nodes.lab.explore.races import Returned, at_most, worth_trying
 from nodes.lab.explore.search import Space, explore
+from nodes.lab.explore.sites import Write
 from nodes.lab.faults.parse import parse_fault
 from nodes.lab.scenario.model import build_scenario
 from tests.support.commands import commands, compiled, outputs, succeeding
@@ -203,3 +205,13 @@ def test_one_rank_stands_for_another_only_at_the_same_place_of_the_same_program(
         )
     ]
     assert sorted(site.nth for site in at_most(most, calls)) == chosen
+
+
+@pytest.mark.parametrize(
+    ("most", "delays"),
+    [(2, ["1 by=10ms", "1 by=1s", "2 by=10ms", "2 by=1s"]), (1, ["2 by=1s"])],
+)
+def test_a_launchers_writes_and_the_short_delays_are_spared_only_in_long_runs(most, delays):
+    found = [*sites("post_send", "post_send"), Write("a", 1, True), Write("a", 2, False)]
+    steps = Choices(socket_delays=("10ms", "1s"), most_preemptions=most).after(Plan(1), found)
+    assert [step.rule.partition("nth=")[2] for step in steps if not step.call] == delays
