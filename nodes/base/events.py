@@ -62,6 +62,7 @@ CommonEvent = Literal[
     "note",
     "listening",
     "died",
+    "exited",
     "call",
     "preempted",
     "delay-socket",

@@ -130,6 +130,7 @@ class Execution:
             scheduler = self._new_scheduler()
             stack.callback(scheduler.close)
             self._history = scheduler.history
+            scheduler.endings.is_remote = self._login is not None
             node.part(Debugger).watch(scheduler)
             usual = _VIRTUAL_CALLS if self._tracer else _REAL_CALLS
             scheduler.history.calls_left = node.env.log_limit("call", usual * self.logs_calls)

@@ -1,4 +1,5 @@
-/* allreduce [DOUBLES [ROUNDS]]: sums a vector over all ranks, and checks every element. */
+/* allreduce [DOUBLES [ROUNDS]]: sums a vector over all ranks, and checks every element.
+ * With $ABORT, that rank aborts the job. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +17,8 @@ int main(int argc, char **argv)
 	MPI_Get_processor_name(host, &length);
 	printf("rank %d on %s\n", rank, host);
 	fflush(stdout);
+	if (getenv("ABORT") && atoi(getenv("ABORT")) == rank)
+		MPI_Abort(MPI_COMM_WORLD, 3);
 	for (int round = 0; round < rounds; round++) {
 		for (int i = 0; i < count; i++)
 			mine[i] = (rank + 1.0) * (i + round);

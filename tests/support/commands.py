@@ -114,7 +114,16 @@ def cluster(script, hosts=2, **keys):
 def _allreduce():
     need_providers(), need("mpirun")
     built = _build_folder() / "allreduce"
-    command = [need("mpicc"), "-O1", "-Wall", "-Werror", "-o", built, PROGRAMS / "allreduce.c"]
+    command = [
+        need("mpicc"),
+        "-g",
+        "-O1",
+        "-Wall",
+        "-Werror",
+        "-o",
+        built,
+        PROGRAMS / "allreduce.c",
+    ]
     subprocess.run(command, check=True, timeout=120, capture_output=True)
     return built
 

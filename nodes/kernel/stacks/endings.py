@@ -7,6 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec import to_builtins
+from msgspec.structs import replace
+
 from nodes.base.stacks import Stack, folded
 from nodes.kernel.call import Call
 from nodes.kernel.linux import procfs
@@ -52,6 +55,8 @@ class Endings:
         """Tells of the other threads of its process, in virtual time, where they stand still."""
         self.before_watchdog: Callable[[], None] = lambda: None
         """In virtual time, when an alarm that nobody catches is about to end a process."""
+        self.is_remote = False
+        """Its command was started by ssh, so another host's command passes its failures on."""
 
     def exit(self, call: Call) -> None:
         thread = self._scheduler.processes.thread(call.tid)
@@ -68,6 +73,10 @@ class Endings:
         if thread and not others:
             origin = origin._replace(thread=0)
         self._latest.append(Ending(pid, code or 128 + number, [(origin, what), *others]))
+        if self.is_remote and code and origin.image.uses_verbs:
+            env, stack = self._scheduler.env, self._latest[-1].stacks()[0]
+            stack = replace(stack, program=f"{stack.program} on {env.name}")
+            env.log("kernel", "exited", status=code, why=stack.title, stacks=[to_builtins(stack)])
         if thread:
             self._scheduler.failing(thread, origin, what)
 

@@ -49,7 +49,7 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
     problems += [
         problem
         for name, report in reports.items()
-        if (problem := _program_problem(name, report, scenario.expectations))
+        if (problem := _program_problem(name, report, scenario.expectations, trace))
     ]
     problems += _deaths(scenario.expectations, reports, trace)
     problems += _bad_completions(scenario.expectations, reports, trace)
@@ -241,7 +241,7 @@ def _unfired(fault: FaultReport) -> Problem:
 
 
 def _program_problem(
-    name: str, report: NodeReport, expectations: list[Expectation]
+    name: str, report: NodeReport, expectations: list[Expectation], trace: Trace
 ) -> Problem | None:
     """A program may fail if the scenario expects that, or expects the event that made it fail."""
     if report.outcome not in _KIND_OF_OUTCOME:
@@ -265,6 +265,9 @@ def _program_problem(
     verb = "" if report.outcome == "bad-input" else f" {report.outcome}"
     # A crash behind a shell is a problem of its own, which has the stacks.
     stacks = () if report.counters.get("deaths") and not report.signal else tuple(report.stacks)
+    if report.exit:  # mpirun kills the other ranks, and gives the status of the one that failed
+        alike = (event for event in trace.events("exited") if event["status"] == report.exit)
+        stacks = (*stacks_in(next(alike, {})), *stacks)
     return Problem(_KIND_OF_OUTCOME[report.outcome], name, f"{name}{verb}: {report.error}", stacks)
 
 

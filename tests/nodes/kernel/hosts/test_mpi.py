@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import tomli_w
 
-from tests.support.commands import CLOCKS, allreduce, cluster, commands, stock, succeeding
+from tests.support.commands import CLOCKS, PROGRAMS, allreduce, cluster, commands, stock, succeeding
 from tests.support.runs import rdmalab, run
 from tests.support.tools import tshark
 
@@ -108,3 +108,12 @@ def test_explore_takes_a_job_from_where_its_ranks_have_started(tmp_path):
     found = json.loads(rdmalab(*words, cwd=tmp_path, timeout=300).stdout)
     assert (found["runs"], found["failures"]) == (6, [])
     assert 100 < found["levels"][1]["planned"] < 200 and found["spared"] > 50
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_a_report_begins_with_the_rank_that_failed_on_another_host(clock):
+    line = allreduce(16).replace("mpirun", "mpirun -x ABORT=1", 1)
+    problem = run(cluster(line), clock).result.problem_details[0]
+    first, source = problem.stacks[0], (PROGRAMS / "allreduce.c").read_text().splitlines()
+    assert (first.program, first.what) == ("allreduce on node2", "exited with status 3")
+    assert "MPI_Abort" in source[int(first.location.removeprefix("allreduce.c:")) - 1]
