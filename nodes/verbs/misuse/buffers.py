@@ -229,8 +229,7 @@ class BufferWatch:
         elif parts := self._parts(slot):
             loan = _Loan(self, owner, slot, parts, None)
             # Datagrams often share one place for their GRHs, and nothing else.
-            is_ud = getattr(owner, "qp_type", QpType.UD) is QpType.UD
-            if is_ud and len(parts) > 1 and parts[0][2] == GRH_SIZE:
+            if len(parts) > 1 and parts[0][2] == GRH_SIZE and self._takes_datagrams(owner):
                 loan.skipped, loan.address = parts.pop(0)[2], slot.sg_list[1].addr
             ranges = _ranges(parts)
             if any(self._receiving.overlapping(*span) for span in ranges):
@@ -239,6 +238,10 @@ class BufferWatch:
                 self._watch(loan, ranges)
             entries = [self._receiving.add(start, end, None) for start, end in ranges]
             self._receives[owner, slot.sg_list] = _Posted(entries, loan)
+
+    def _takes_datagrams(self, owner: object) -> bool:
+        qps = self._device.qps.values()
+        return any(qp.qp_type is QpType.UD and owner in (qp, qp.srq) for qp in qps)
 
     # Ends
 

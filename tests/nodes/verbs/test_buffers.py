@@ -149,6 +149,16 @@ def test_datagrams_that_share_the_place_of_their_grhs_are_watched(changed, found
     assert len(misuses(program, prepare=lambda connection: None)) == found
 
 
+def test_a_header_of_a_grhs_size_is_watched_on_a_connection():
+    async def program(passive, active):
+        inbox = passive.register(48, Access.ALL)
+        passive.qp.post_recv(RecvWR(1, [inbox.sge(0, 40), inbox.sge(40, 8)]))
+        inbox.view[0] = 1
+        await active.send(b"hello")
+
+    assert len(misuses(program, prepare=lambda connection: None)) == 1
+
+
 async def test_the_target_of_long_writes_stops_paying_for_the_watch(rdma_lab):
     passive, active = await pair(rdma_lab, lambda connection: connection.post_receives())
     target, watch = passive.register(17 << 20, Access.ALL), passive.qp.device.buffers
