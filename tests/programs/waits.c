@@ -373,7 +373,10 @@ static void peeks(void)
 		_exit(read(theirs, got, 1) != 1 || nanosleep(&moment, NULL));
 	}
 	close(theirs);
+	MUST(recv(ours, got, 2, all) == 2 && !memcmp(got, "ab", 2));
+	setsockopt(ours, SOL_SOCKET, SO_PEEK_OFF, &(int){ 0 }, 4); /* TCP has it from Linux 6.9 on */
 	MUST(recv(ours, got, 3, all) == 3 && !memcmp(got, "abc", 3));
+	setsockopt(ours, SOL_SOCKET, SO_PEEK_OFF, &(int){ -1 }, 4);
 	MUST(recv(ours, got, 4, all | MSG_DONTWAIT) == 3);
 	MUST(setsockopt(ours, SOL_SOCKET, SO_RCVTIMEO_NEW, &(struct timeval){ 0, 50000 }, 16) == 0);
 	LASTS(0.04, recv(ours, got, 4, all) == 3);

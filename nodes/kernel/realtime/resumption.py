@@ -1,7 +1,6 @@
 """Finishes a call that an ignored signal has cut short, since only a traced thread receives one."""
 
 import errno
-import socket
 import stat
 import struct
 import time
@@ -11,7 +10,7 @@ from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.ptrace import Registers
 from nodes.kernel.linux.syscalls import architecture, call_name, signed
-from nodes.kernel.syscalls.sockets import FLAGS_AT, flags_of, pieces, rest_of, waits_for_all
+from nodes.kernel.syscalls.sockets import FLAGS_AT, peeks_from_start, pieces, rest_of, waits_for_all
 
 _TIME = struct.Struct("qq")
 _MILLISECONDS_AT = {"epoll_wait": 3, "epoll_pwait": 3}
@@ -59,8 +58,7 @@ class Resumption:
         ptrace.set_registers(self.tid, regs, args)
 
     def _peeks(self) -> bool:
-        """Then each call begins at the first byte."""
-        return self.name not in _WRITES and bool(flags_of(self) & socket.MSG_PEEK)
+        return self.name not in _WRITES and peeks_from_start(self)
 
     def _with_time_left(self) -> list[int]:
         args, waited = list(self.args), time.monotonic_ns() - self._began

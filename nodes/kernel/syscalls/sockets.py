@@ -12,18 +12,20 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple, Protocol
 
 from nodes.base.timers import Callback
 from nodes.host.node import Node
 from nodes.kernel import sockaddr
 from nodes.kernel.call import Call
+from nodes.kernel.linux import procfs
 from nodes.kernel.linux.syscalls import signed, syscall
 from nodes.kernel.scheduler import Scheduler
 from nodes.kernel.sockaddr import Address
 from nodes.verbs.memory import MemoryFault
 
+_SO_PEEK_OFF = 42
 FLAGS_AT = {"recvfrom": 3, "sendto": 3, "recvmsg": 2, "sendmsg": 2}
 _LONGEST = 128
 _MESSAGE = struct.Struct("QI4xQQQQ8x")  # msghdr: the name, the pieces and the control data
@@ -243,6 +245,18 @@ def waits_for_all(call: Transfer) -> bool:
     waiting = (b"TCP",) if flags & socket.MSG_PEEK else (b"TCP", b"UNIX-STREAM")
     path = f"/proc/{call.tid}/fd/{signed(call.args[0])}"
     return os.getxattr(path, "system.sockprotoname").startswith(waiting)
+
+
+def peeks_from_start(call: Transfer) -> bool:
+    """Whether a read that is made again gives the same bytes. With SO_PEEK_OFF it goes on."""
+    if not flags_of(call) & socket.MSG_PEEK:
+        return False
+    with suppress(OSError), ExitStack() as stack:
+        status = procfs.status(call.tid)
+        stack.callback(os.close, pidfd := syscall("pidfd_open", status.pid if status else 0, 0))
+        with socket.socket(fileno=syscall("pidfd_getfd", pidfd, signed(call.args[0]), 0)) as copy:
+            return copy.getsockopt(socket.SOL_SOCKET, _SO_PEEK_OFF) < 0
+    return True
 
 
 def rest_of(call: Transfer, done: int) -> tuple[str, list[int]]:

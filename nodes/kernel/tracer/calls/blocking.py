@@ -17,7 +17,7 @@ from nodes.kernel.descriptors import Descriptors
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.output import Output
-from nodes.kernel.syscalls.sockets import flags_of, pieces, rest_of, waits_for_all
+from nodes.kernel.syscalls.sockets import flags_of, peeks_from_start, pieces, rest_of, waits_for_all
 from nodes.kernel.tracer.calls import terminals
 from nodes.kernel.tracer.calls.clocks import REALTIME, pack_time, read_time, usage
 from nodes.kernel.tracer.calls.identity import give_random
@@ -284,8 +284,8 @@ class Blocking:
         watch = [(signed(call.args[0]), event)].copy
         # Nothing shows that a Unix socket's listener has room again.
         awaited = (lambda: None) if call.name == "connect" else watch
-        peeks = event == select.POLLIN and flags_of(call) & socket.MSG_PEEK
-        attempt = _Attempt if not whole else _Peek if peeks else _Whole
+        peeks = whole and event == select.POLLIN and peeks_from_start(call)
+        attempt = _Peek if peeks else _Whole if whole else _Attempt
         attempt(call, what, awaited, timeout, expired).begin()
 
     def set_timeout(self, call: TracedCall) -> None:
