@@ -12,8 +12,8 @@ STEP = 20 * US  # between two looks at whether a preemption is over
 QUIET, LONGEST = 50 * US, 10 * MS
 
 
-Place = tuple[str, int]
-"""A program and a depth of the stack, which are the same each time that one line makes a call."""
+Place = tuple[str, int, int]
+"""Where in the code a call is made: a program, the depth of its stack, and a digest of callers."""
 
 
 class Return(NamedTuple):
@@ -22,7 +22,7 @@ class Return(NamedTuple):
     thread: int
     call: str
     empty: bool  # it has found nothing
-    place: Place
+    place: Callable[[], Place]
     alone: bool  # its process has no other thread
     could_differ: Callable[[], bool]  # whether anything could happen while it is set aside
 
@@ -55,6 +55,7 @@ class Races:
         """Each is given the end of what a command has printed."""
         self.named_calls: set[str] = set()  # that rules wait for, so they must be trapped
         self.has_commands = False
+        self._watches_all = False
 
     def returned(self, call: Return) -> Preemption | None:
         orders = [order for watcher in self.on_return if (order := watcher(call))]
@@ -64,8 +65,16 @@ class Races:
         harms = [harm for watcher in self.on_write if (harm := watcher(write))]
         return harms[0] if harms else None
 
-    def watch_returns(self, watcher: Callable[[Return], Preemption | None]) -> None:
+    def watches(self, call: str) -> bool:
+        return self._watches_all or call in self.named_calls
+
+    def watch_returns(
+        self, watcher: Callable[[Return], Preemption | None], call: str | None = None
+    ) -> None:
+        """If it needs only one `call`, it may not hear of others."""
         self.on_return.append(watcher)
+        self._watches_all |= call is None
+        self.named_calls.update(filter(None, [call]))
         for adapter in self._node.adapters:
             adapter.device.preemptor = self
 
@@ -82,7 +91,8 @@ class Races:
         def could_differ() -> bool:
             return env.timers.heap.next_deadline() < env.now() + LONGEST
 
-        if order := self.returned(Return(1, verb, empty, (self._node.name, 0), True, could_differ)):
+        call = Return(1, verb, empty, lambda: (self._node.name, 0, 0), True, could_differ)
+        if order := self.returned(call):
             env.log("fault", "preempted", thread=1, call=verb, why=order.why)
         return order
 

@@ -93,8 +93,45 @@ static void two_ways(struct end *end, const char *ip, int fixed)
 	complete(end);
 }
 
+static void echo_server(struct end *end, const char *ip, int fixed)
+{
+	start_listening(end, ip);
+	take_request(end);
+	receive_into(end, 0);
+	MUST(rdma_accept(end->id, retries(0)) == 0);
+	for (int i = 0; i < 4; i++) {
+		while (complete(end).opcode != IBV_WC_RECV)
+			;
+		receive_into(end, 0);
+		send_from(end, end->mr, end->slots[1]);
+	}
+	complete(end);
+	sleep(2);
+}
+
+/* Only its last send goes before the receive for the answer. */
+static void farewell(struct end *end, const char *ip, int fixed)
+{
+	resolve(end, ip);
+	MUST(rdma_connect(end->id, retries(0)) == 0);
+	await(end->channel, RDMA_CM_EVENT_ESTABLISHED);
+	for (int i = 0; i < 3 + fixed; i++) {
+		receive_into(end, 0);
+		send_from(end, end->mr, end->slots[1]);
+		complete(end), complete(end);
+	}
+	if (!fixed) {
+		send_from(end, end->mr, end->slots[1]);
+		receive_into(end, 0);
+		complete(end), complete(end);
+	}
+	sleep(1);
+}
+
 int main(int argc, char **argv)
 {
+	if (!strcmp(argv[1], "farewell"))
+		return play(argc - 1, argv + 1, echo_server, farewell);
 	if (!strcmp(argv[1], "two_ways"))
 		return play(argc - 1, argv + 1, two_ways_server, two_ways);
 	return play(argc - 1, argv + 1, quiet_server, strcmp(argv[1], "adaptive") ? slow_start : adaptive);

@@ -55,6 +55,12 @@ def state(tid: int) -> bytes:
     return read(f"/proc/{tid}/task/{tid}/stat").rpartition(b") ")[2][:1]
 
 
+def code(tid: int) -> range:
+    """The addresses of its executable's instructions."""
+    fields = read(f"/proc/{tid}/stat").rpartition(b") ")[2].split()
+    return range(int(fields[23]), int(fields[24])) if fields else range(0)
+
+
 def catches(tid: int, number: int) -> bool:
     return bool((found := status(tid)) and found.caught_signals >> number - 1 & 1)
 

@@ -20,6 +20,7 @@ from nodes.verbs.memory import MemoryFault
 ROOT = ".rdmalab-copy"
 """The name of the folder that stands for / in a copy."""
 
+_ROOT = ROOT.encode()
 _MARK = "/././."  # how a stand-in's target begins
 _SMALL = 1 << 20
 _MOST_LINKS = 40  # as in Linux
@@ -93,8 +94,9 @@ class StandIns:
         flags = call.args[places[0] + 1] if name in ("open", "openat") else 0
         for place in places:
             try:
-                path = os.fsdecode(call.path(place))
-                if path and path[0] != "/":
+                if not (given := call.path(place)) or (given[:1] == b"/" and _ROOT not in given):
+                    continue
+                if (path := os.fsdecode(given))[0] != "/":
                     has_folder = place and name not in _WITHOUT_DESCRIPTOR
                     at = signed(call.args[place - 1]) if has_folder else _AT_FDCWD
                     folder = "cwd" if at == _AT_FDCWD else f"fd/{at}"

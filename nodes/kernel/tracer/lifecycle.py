@@ -90,7 +90,8 @@ class Lifecycle:
         self._left_parent(process)
         thread.streak, process.spin_loops, thread.has_spun = None, frozenset(), False
         regs = ptrace.registers(thread.tid)
-        process.program, thread.stack_top = process.name, regs.rsp
+        process.program, process.code = process.name, procfs.code(thread.tid)
+        thread.stack_top = regs.rsp
         if regs.cs == ptrace.COMPAT_CODE:
             scheduler.obstacles.foreign(thread.tid)
             return

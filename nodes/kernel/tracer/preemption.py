@@ -4,17 +4,28 @@ from functools import partial
 
 from msgspec import to_builtins
 
-from nodes.host.races import LONGEST, QUIET, STEP, Preemption, Return
+from nodes.host.races import LONGEST, QUIET, STEP, Place, Preemption, Return
 from nodes.kernel.linux import ptrace
 from nodes.kernel.stacks.origins import NEAR
 from nodes.kernel.tracer.tracee import Tracee
 
 
 def chance(thread: Tracee, name: str, empty: bool, stack: int) -> Preemption | None:
-    place = thread.process.program, thread.stack_top - stack
-    alone = len(thread.process.threads) == 1
+    place, alone = partial(_place, thread, stack), len(thread.process.threads) == 1
     call = Return(thread.number, name, empty, place, alone, partial(_could_differ, thread))
     return thread.scheduler.races.returned(call)
+
+
+def _place(thread: Tracee, stack: int) -> Place:
+    """To unwind would cost too much, so any word that points into the program counts as a caller.
+
+    A stale one can only make two places of one. In a library, only the depth tells lines apart.
+    """
+    depth, code = thread.stack_top - stack, thread.process.code
+    memory = thread.scheduler.copier.read_some(thread.tid, stack, min(max(depth, 0), NEAR))
+    words = memoryview(memory[: len(memory) & -8]).cast("Q")
+    callers = tuple(word - code.start for word in words if word in code)
+    return thread.process.program, depth, hash(callers)
 
 
 def _could_differ(thread: Tracee) -> bool:

@@ -113,6 +113,8 @@ class LabScheduler(Scheduler):
         return _LEAST_WAKING + self.chance.getrandbits(_WAKING_BITS)
 
     def may_preempt(self, thread: Tracee, name: str, empty: bool, stack: int) -> bool:
+        if not self.races.watches(name):
+            return False
         if order := preemption.chance(thread, name, empty, stack):
             preemption.set_aside(thread, name, order)
         return order is not None
@@ -131,7 +133,7 @@ class LabScheduler(Scheduler):
         if not (self.races.on_return and streak and streak.free_polls and call):
             return False
         is_verb = call.args[5] == RETURNED.lowest
-        return not is_verb and self.may_preempt(thread, "poll_cq", True, thread.stack_top)
+        return not is_verb and self.may_preempt(thread, "poll_cq", True, call.regs.rsp)
 
     def hold(self, thread: Tracee, idle: Idle | None) -> None:
         cost, thread.unpaid = _LEAST_COST + self.chance.getrandbits(_COST_BITS), 0

@@ -48,6 +48,7 @@ class TracedProcess(Process):
         self.orphan_signal = 0  # that it has asked for at its parent's death
         self._has_device = False
         self.program: str = parent.program if parent else ""  # the file that it runs
+        self.code: range = parent.code if parent else range(0)  # the addresses of its own
 
     def opens_device(self) -> None:
         self._has_device, self.is_launcher, above = True, False, self.parent

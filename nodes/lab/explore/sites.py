@@ -122,7 +122,9 @@ class FaultSites:
             calls[key := (name, call.thread, call.call)] += 1
             wanted = self._is_open and (watch.races or races.has_commands)
             if wanted and is_candidate(call.call, call.alone):
-                self.found.append(Returned(name, calls[key], *call[:4], call.could_differ()))
+                self.found.append(
+                    Returned(name, calls[key], *call[:3], call.place(), call.could_differ())
+                )
 
         def wrote(write: Wrote) -> None:
             calls[name,] += 1

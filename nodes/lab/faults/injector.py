@@ -115,8 +115,7 @@ class Injector:
                 raise InputError(f"'{fault.text}' needs virtual time; add --virtual")
             if fault.node == node.name:
                 self._armed.append(armed)
-                node.part(Races).watch_returns(partial(self._returned, armed, fault))
-                node.part(Races).named_calls.update(filter(None, [fault.call]))
+                node.part(Races).watch_returns(partial(self._returned, armed, fault), fault.call)
         elif fault.node == node.name or _shared(fault):
             self._armed.append(armed)
             if not isinstance(fault, NodeFault):

@@ -59,6 +59,14 @@ def test_long_runs_get_one_preemption_at_each_place_unless_races_are_asked_for(m
 
 
 @pytest.mark.slow
+def test_a_long_run_tells_apart_two_lines_of_one_function(monkeypatch):
+    monkeypatch.setattr(search, "AFFORDABLE_CALLS", 0)
+    rule = "preempt client thread=1 call=post_send nth=4"
+    assert rule in rules_of(explored("farewell", harms=()))
+    assert explored("farewell", "fixed", harms=()).ok
+
+
+@pytest.mark.slow
 def test_no_races_leaves_only_the_losses():
     found = explored("adaptive", races=False)
     assert found.ok and found.runs == found.frames + 1
@@ -165,7 +173,7 @@ def test_a_python_program_is_preempted_at_its_verbs(tmp_path, fixed):
 
 def sites(*calls):
     return [
-        Returned("a", nth, 1, call.rstrip("?"), call.endswith("?"), ("p", 0), call != "alone")
+        Returned("a", nth, 1, call.rstrip("?"), call.endswith("?"), ("p", 0, 0), call != "alone")
         for nth, call in enumerate(calls, 1)
     ]
 
@@ -193,16 +201,11 @@ def test_a_long_run_keeps_the_first_rounds_and_the_last_of_each_place():
 
 @pytest.mark.parametrize(("most", "chosen"), [(0, [1, 2, 5, 6]), (5, [1, 2, 4, 5, 6])])
 def test_one_rank_stands_for_another_only_at_the_same_place_of_the_same_program(most, chosen):
+    made = [(node, call, "rank", 64) for node in "ab" for call in ("futex", "post_send")]
+    made += [("b", "futex", "rank", 128), ("c", "futex", "server", 64)]
     calls = [
-        Returned(node, nth, 1, call, False, place, True)
-        for nth, (node, call, place) in enumerate(
-            [
-                *((node, call, ("rank", 64)) for node in "ab" for call in ("futex", "post_send")),
-                ("b", "futex", ("rank", 128)),
-                ("c", "futex", ("server", 64)),
-            ],
-            1,
-        )
+        Returned(node, nth, 1, call, False, (program, depth, 0), True)
+        for nth, (node, call, program, depth) in enumerate(made, 1)
     ]
     assert sorted(site.nth for site in at_most(most, calls)) == chosen
 
