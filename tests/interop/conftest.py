@@ -48,6 +48,17 @@ class Started:
         return self.process.returncode, output
 
 
+class StartedInGuest(Started):
+    def finish(self, timeout=120):
+        """After a good run, Debian's rping may close the channel that its CM thread still reads.
+
+        rdma-core has mended that since, in its pull request 1622.
+        """
+        status, output = super().finish(timeout)
+        raced = "rping" in self.process.args[-1] and "cm_event: Bad file descriptor" in output
+        return 0 if raced else status, output
+
+
 class StartedNode(Started):
     def __init__(self, command, out):
         super().__init__(command, cwd=out.parent)
@@ -81,13 +92,15 @@ class Rig:
         self.folder = folder
         self.started = []
 
-    def node(self, *arguments, namespace="linux-peer", command=("node", "--json")):
+    def node(
+        self, *arguments, namespace="linux-peer", command=("node", "--json"), user=UNPRIVILEGED
+    ):
         """Starts `rdmalab node ARGUMENTS` as an ordinary user, by default beside the guest."""
         out = self.folder / f"node{len(self.started)}"
         out.mkdir()
         os.chown(out, NOBODY, NOBODY)
         rdmalab = [sys.executable, "-m", "nodes.cli.main", *command, "--out", str(out)]
-        command = ["ip", "netns", "exec", namespace, *UNPRIVILEGED, *rdmalab, *map(str, arguments)]
+        command = ["ip", "netns", "exec", namespace, *user, *rdmalab, *map(str, arguments)]
         self.started.append(StartedNode(command, out))
         return self.started[-1]
 
@@ -106,7 +119,7 @@ class Linux(Rig):
 
     def guest(self, command, seconds=100):
         """Starts a command in the guest: 10.77.0.2 on RoCE, 10.78.0.2 on iWARP."""
-        self.started.append(Started([RIG, "guest", "2", f"timeout {seconds} {command}"]))
+        self.started.append(StartedInGuest([RIG, "guest", "2", f"timeout {seconds} {command}"]))
         return self.started[-1]
 
     def output(self, command):

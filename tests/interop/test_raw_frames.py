@@ -12,7 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.interop.conftest import NOBODY, PORTS, UNPRIVILEGED, Rig, StartedNode, until
+from tests.interop.conftest import (
+    NOBODY,
+    PORTS,
+    UNPRIVILEGED,
+    Rig,
+    StartedNode,
+    until,
+)
 from tests.support.tools import missing, need, tshark
 from wire.analysis import explain
 
@@ -168,8 +175,10 @@ def test_a_tap_joins_a_node_on_frames_to_one_on_the_kernels_udp(rig, namespace):
     server = rig.node("--address", THEIRS, *common, "--listen", namespace=namespace)
     server.wait_for("started")
     on_tap = "--frames", "tap:tap0", "--address", OURS, *common, "--connect", THEIRS
-    client = rig.node(*on_tap, namespace=namespace)
+    # Without udev, /dev/net/tun is root's alone. The user still lacks CAP_NET_ADMIN.
+    user = [word.replace("dac_read_search", "dac_override") for word in UNPRIVILEGED]
+    client = rig.node(*on_tap, namespace=namespace, user=user)
     assert (client.result()["problems"], server.result()["problems"]) == ([], [])
     for wrong in ("tap9", "lo"):
-        refused = rig.node("--frames", f"tap:{wrong}", *on_tap[2:], namespace=namespace)
+        refused = rig.node("--frames", f"tap:{wrong}", *on_tap[2:], namespace=namespace, user=user)
         assert refused.finish()[0] == 2
