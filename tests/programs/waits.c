@@ -402,6 +402,81 @@ static void undisturbed_epoll(void)
 	kill(child, SIGKILL);
 }
 
+static void *read_word(void *number)
+{
+	return (void *)read((long)number, &word, sizeof(word));
+}
+
+static void *write_much(void *number)
+{
+	static char much[1 << 20];
+	return (void *)(long)(write((long)number, much, sizeof(much)) > 0);
+}
+
+static void *accept_none(void *number)
+{
+	return (void *)(long)(accept((long)number, NULL, NULL) < 0 ? errno : 0);
+}
+
+static void *await_event(void *number)
+{
+	return (void *)(long)epoll_wait((long)number, &(struct epoll_event){ 0 }, 1, -1);
+}
+
+static pthread_t blocked(void *(*call)(void *), long number)
+{
+	pthread_t thread;
+	pthread_create(&thread, NULL, call, (void *)number);
+	nanosleep(&moment, NULL);
+	return thread;
+}
+
+static long result_of(pthread_t thread)
+{
+	void *result;
+	pthread_join(thread, &result);
+	return (long)result;
+}
+
+static void closed_under_a_call(void)
+{
+	int pair[2], other[2], loop;
+	pthread_t thread;
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+	thread = blocked(read_word, pair[0]);
+	MUST(shutdown(pair[0], SHUT_RDWR) == 0 && close(pair[0]) == 0 && result_of(thread) == 0);
+
+	MUST(pipe(pair) == 0);
+	thread = blocked(read_word, pair[0]);
+	MUST(close(pair[0]) == 0 && pipe(other) == 0 && other[0] == pair[0]);
+	MUST(write(other[1], "a", 1) == 1 && write(pair[1], "bc", 2) == 2 && result_of(thread) == 2);
+	signal(SIGPIPE, SIG_IGN);
+	MUST(write(pair[1], "d", 1) < 0 && errno == EPIPE);
+
+	MUST(pipe(pair) == 0);
+	thread = blocked(write_much, pair[1]);
+	MUST(close(pair[1]) == 0);
+	long total = 0, got;
+	for (char some[1 << 16]; (got = read(pair[0], some, sizeof(some))) > 0;)
+		total += got;
+	MUST(total == 1 << 20 && result_of(thread) == 1);
+
+	MUST(pipe(pair) == 0);
+	sigaction(SIGPIPE, &(struct sigaction){ .sa_handler = count }, NULL);
+	thread = blocked(write_much, pair[1]);
+	MUST(close(pair[1]) == 0 && close(pair[0]) == 0 && result_of(thread) == 1 && caught == 1);
+
+	int listener = socket(AF_INET, SOCK_STREAM, 0);
+	MUST(bind(listener, address("127.0.0.1", 0), 16) == 0 && listen(listener, 1) == 0);
+	thread = blocked(accept_none, listener);
+	MUST(shutdown(listener, SHUT_RDWR) == 0 && close(listener) == 0 && result_of(thread) == EINVAL);
+
+	MUST(pipe(pair) == 0 && (loop = epoll_create1(0)) > 0);
+	MUST(epoll_ctl(loop, EPOLL_CTL_ADD, pair[0], &(struct epoll_event){ EPOLLIN }) == 0);
+	thread = blocked(await_event, loop);
+	MUST(close(loop) == 0 && write(pair[1], "e", 1) == 1 && result_of(thread) == 1);
+}
+
 static void *become_true(void *unused)
 {
 	execlp("true", "true", NULL);
@@ -427,5 +502,6 @@ int main(int argc, char **argv)
 	CASE(hogged_locks); CASE(whole_files); CASE(local_backlog); CASE(counted_spin);
 	CASE(wide_select); CASE(odd_arguments); CASE(file_signals);
 	CASE(undisturbed_transfer); CASE(undisturbed_epoll); CASE(peeks);
+	CASE(closed_under_a_call);
 	return 2;
 }

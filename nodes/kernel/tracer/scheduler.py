@@ -229,6 +229,7 @@ class LabScheduler(Scheduler):
                 descriptor = self.processes.borrow(wait.call.tid, number)
             except OSError:
                 return False
+            wait.files[number] = descriptor
             wait.on_end.append(partial(os.close, descriptor))
             with suppress(PermissionError):  # a plain file, whose state never changes
                 self.poller.watch(descriptor, events | select.EPOLLET, hopeful)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import select
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 RECEIVING = seccomp.Within(5, 0x52444D47, 0x52444D47)
 """Marks a getppid that we make in a thread's name, since only a notification can give it a file."""
 _WORD = (1 << 64) - 1
+_GET_SIGNAL_MASK, _SET_SIGNAL_MASK = 0x420A, 0x420B  # requests of ptrace
 
 
 class TracedProcess(Process):
@@ -76,6 +78,7 @@ class Parked(Wait):
     outside: bool = False  # for something that is no part of the run
     on_signal: Callback | None = None
     on_end: list[Callback] = field(default_factory=list)
+    files: dict[int, int] = field(default_factory=dict)  # our copy of each watched descriptor
 
 
 class Tracee(Thread):
@@ -246,16 +249,13 @@ class TracedCall(Call):
         ptrace.request(ptrace.SETREGS, self.tid, ctypes.byref(regs))
 
     def answer(self, value: int = 0) -> None:
-        scheduler = self.thread.scheduler
-        if self._notice:
-            seccomp.respond(scheduler.listener, self._notice)
-            self._await_result()
-        hooks, self._hooks, self._notice = self._hooks, None, 0
+        self._end_notice()
+        hooks, self._hooks = self._hooks, None
         for hook in hooks or ():
             value = hook(value)
         self.answered = True
         self.leave(value)
-        scheduler.returned(self.thread, self.idle)
+        self.thread.scheduler.returned(self.thread, self.idle)
 
     def carry_out(self) -> None:
         if self._hooks or self._patches is not None:
@@ -278,6 +278,39 @@ class TracedCall(Call):
             ptrace.request(ptrace.SYSCALL, self.tid)
             self._notice = self._await_notice(listener)
         return seccomp.add_descriptor(listener, self._notice, descriptor, cloexec, number)
+
+    def _end_notice(self) -> None:
+        if notice := self._notice:
+            self._notice = 0
+            seccomp.respond(self.thread.scheduler.listener, notice)
+            self._await_result()
+
+    @contextmanager
+    def on_file(self, descriptor: int) -> Iterator[None]:
+        """For one run, the first argument is a file of ours, which the program never sees."""
+        own, lent, mask = self.args[0], self.give(descriptor, cloexec=True), ctypes.c_int64()
+        self._end_notice()
+        # A signal such as SIGPIPE must not come between these calls.
+        ptrace.request(_GET_SIGNAL_MASK, self.tid, ctypes.byref(mask), 8)
+        ptrace.request(_SET_SIGNAL_MASK, self.tid, ctypes.byref(ctypes.c_int64(-1)), 8)
+        self._enter_again()
+        self.change(0, lent)
+        try:
+            yield
+        finally:
+            self.args[0] = own
+            self._enter_again()
+            self.run_other("close", lent, may_block=True)
+            ptrace.request(_SET_SIGNAL_MASK, self.tid, ctypes.byref(mask), 8)
+
+    def _enter_again(self) -> None:
+        if not self.entered:
+            regs = Registers.from_buffer_copy(self.regs)
+            regs.rax, regs.orig_rax, regs.rip = self.number, -1, regs.rip - 2
+            ptrace.set_registers(self.tid, regs)
+        while not self.entered:
+            ptrace.request(ptrace.CONT, self.tid)
+            self.entered = self.thread.await_stop() == ptrace.AT_FILTER
 
     def _await_notice(self, listener: int) -> int:
         """A pending signal would take the thread out of its wait before we have seen it there."""

@@ -8,14 +8,14 @@ import socket
 import stat
 import struct
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from nodes.base.timers import MS, US, Callback
 from nodes.kernel.descriptors import Descriptors
 from nodes.kernel.linux import procfs, ptrace
-from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.linux.syscalls import signed, syscall
 from nodes.kernel.output import Output
 from nodes.kernel.syscalls.sockets import flags_of, peeks_from_start, pieces, rest_of, waits_for_all
 from nodes.kernel.tracer.calls import terminals
@@ -30,6 +30,7 @@ _POLLFD = struct.Struct("ihh")
 _SELECT_EVENTS = select.POLLIN, select.POLLOUT, select.POLLPRI
 _RANDOM = os.makedev(1, 8), os.makedev(1, 9)
 _MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and their kin
+_KCMP_FILE = 0
 _WANTED = {"accept": "a connection, in accept", "accept4": "a connection, in accept"}
 _WANTED["connect"] = "its connect to be answered"
 # The place of each call's timeout, whether that is absolute, and its result when that has passed.
@@ -56,6 +57,7 @@ class _Attempt:
     on_timeout: int = 0  # the result
     expiring: Callback | None = None
     tried: Callable[[int], object] | None = None  # is told the time that is left
+    keeps_file: bool = False  # of its first argument, even if another thread closes that
 
     def begin(self) -> None:
         self._deadline = self.call.thread.scheduler.deadline(self.call, self.timeout)
@@ -64,9 +66,17 @@ class _Attempt:
     def _make(self) -> int:
         return self.call.run(may_block=True)
 
+    def _on_first_file(self) -> AbstractContextManager[None]:
+        call, wait, number = self.call, self.call.thread.wait, signed(self.call.args[0])
+        ours = wait.files.get(number) if wait and self.keeps_file else None
+        if ours is not None and _has_lost(call.tid, number, ours):
+            return call.on_file(ours)
+        return nullcontext()
+
     def again(self) -> None:
         thread = self.call.thread
-        scheduler, result = thread.scheduler, self._make()
+        with self._on_first_file():
+            scheduler, result = thread.scheduler, self._make()
         left = None if self._deadline is None else self._deadline - scheduler.tracer.now()
         if self.tried and left is not None:
             self.tried(left)
@@ -103,6 +113,14 @@ class _Attempt:
             numbers = (inner for number, _ in watch or () for inner in _members(call.tid, number))
             wait.outside = any(scheduler.is_outside(call.tid, number) for number in numbers)
         return scheduler.park(call.thread, wait, self._expire, watch)
+
+
+def _has_lost(tid: int, number: int, ours: int) -> bool:
+    """Whether its descriptor has been closed, or is now another file. Not all kernels tell."""
+    try:
+        return syscall("kcmp", tid, os.getpid(), _KCMP_FILE, number, ours) != 0
+    except OSError:
+        return procfs.descriptor(tid, number) is None
 
 
 def _members(tid: int, number: int) -> list[int]:
@@ -270,7 +288,8 @@ class Blocking:
         if file and stat.S_ISSOCK(file.st_mode):
             timeout = self._timeouts.get((file.st_ino, select.POLLOUT)) or None
             watch = [(number, select.POLLOUT)].copy
-            _FromFile(call, "room, in sendfile (socket)", watch, timeout, -errno.EAGAIN).begin()
+            what = "room, in sendfile (socket)"
+            _FromFile(call, what, watch, timeout, -errno.EAGAIN, keeps_file=True).begin()
         else:
             call.proceed()
 
@@ -286,7 +305,7 @@ class Blocking:
         awaited = (lambda: None) if call.name == "connect" else watch
         peeks = whole and event == select.POLLIN and peeks_from_start(call)
         attempt = _Peek if peeks else _Whole if whole else _Attempt
-        attempt(call, what, awaited, timeout, expired).begin()
+        attempt(call, what, awaited, timeout, expired, keeps_file=True).begin()
 
     def set_timeout(self, call: TracedCall) -> None:
         """SO_RCVTIMEO and SO_SNDTIMEO"""
@@ -334,7 +353,9 @@ class Blocking:
     def epoll(self, call: TracedCall) -> None:
         watch = [(signed(call.args[0]), select.POLLIN)].copy
         timeout = _timeout(call, 3, "epoll_wait", "epoll_pwait")
-        _Attempt(call, "a descriptor, in epoll_wait", watch, timeout).begin()
+        # A mask of its own would let signals in while the thread has a file of ours.
+        keeps = call.name == "epoll_wait" or not call.args[4]
+        _Attempt(call, "a descriptor, in epoll_wait", watch, timeout, keeps_file=keeps).begin()
 
     # Waiting for signals, children and System V's objects
 
