@@ -6,6 +6,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/sendfile.h>
@@ -149,6 +150,26 @@ static void identities(void)
 	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
 	MUST(getsockopt(pair[0], SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) }) == 0);
 	MUST(peer.pid == getpid() && clock_getcpuclockid(getpid(), &clock) == 0);
+}
+
+static void credentials(void)
+{
+	struct { struct cmsghdr head; struct ucred who; } control = {
+		{ CMSG_LEN(sizeof(struct ucred)), SOL_SOCKET, SCM_CREDENTIALS }, { getpid(), getuid(), getgid() },
+	};
+	struct msghdr message = { NULL, 0, &(struct iovec){ &word, 1 }, 1, &control, sizeof(control) };
+	struct flock lock = { F_WRLCK };
+	int pair[2], owner = getpid(), file = memfd_create("lock", 0), child, status;
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0 && fcntl(file, F_SETLK, &lock) == 0);
+	MUST(setsockopt(pair[0], SOL_SOCKET, SO_PASSCRED, &(int){ 1 }, sizeof(int)) == 0);
+	MUST(sendmsg(pair[1], &message, 0) == 1 && control.who.pid == getpid());
+	MUST(recvmsg(pair[0], &message, 0) == 1 && control.who.pid == getpid());
+	if ((child = fork()) == 0)
+		_exit(write(pair[1], "x", 1) != 1 || fcntl(file, F_GETLK, &lock) || lock.l_pid != getppid());
+	MUST(recvmsg(pair[0], &message, 0) == 1 && control.who.pid == child);
+	MUST(wait(&status) == child && status == 0);
+	MUST(ioctl(pair[0], FIOSETOWN, &owner) == 0 && fcntl(pair[0], F_GETOWN) == getpid());
+	MUST(ioctl(pair[0], FIOGETOWN, &owner) == 0 && owner == getpid());
 }
 
 static void orphans(void)
@@ -502,6 +523,6 @@ int main(int argc, char **argv)
 	CASE(hogged_locks); CASE(whole_files); CASE(local_backlog); CASE(counted_spin);
 	CASE(wide_select); CASE(odd_arguments); CASE(file_signals);
 	CASE(undisturbed_transfer); CASE(undisturbed_epoll); CASE(peeks);
-	CASE(closed_under_a_call);
+	CASE(closed_under_a_call); CASE(credentials);
 	return 2;
 }

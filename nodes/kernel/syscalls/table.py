@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 _NETLINK_RDMA, _F_SETOWN, _PR_SET_PTRACER, _PR_SET_DUMPABLE = 20, 8, 0x59616D61, 4
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _F_SETOWN_EX, _F_GETOWN_EX = 1, 36, 15, 16
+_F_GETLK, _FIOSETOWN, _SIOCSPGRP, _FIOGETOWN, _SIOCGPGRP = 5, 0x8901, 0x8902, 0x8903, 0x8904
+_OWNER, _LOCKER = 4, 24  # in f_owner_ex, and in flock
 _COMMAND_SIZED = Within(2, 12, 512), Within(2, 0, 0, 3)
 _NOT_THE_HANDOVER = Within(2, 0, 0, UNTRAPPED_SEND)
 _ONLY_IF = {
@@ -167,15 +169,22 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield _row("getpid gettid", ids.own)
     for command in (_F_SETOWN, _F_SETOWN_EX):
         yield _row("fcntl", tracer.signals.ask_for_file_signals, _is(1, command))
-    yield _row("fcntl", ids.in_new_owner, _is(1, _F_SETOWN_EX))
-    yield _row("fcntl", ids.in_owner, _is(1, _F_GETOWN_EX))
+    yield _row("ioctl", tracer.signals.ask_for_file_signals, Within(1, _FIOSETOWN, _SIOCSPGRP))
+    yield _row("ioctl", partial(ids.in_input, 2, 0), Within(1, _FIOSETOWN, _SIOCSPGRP))
+    yield _row("ioctl", partial(ids.in_output, 2, 0), Within(1, _FIOGETOWN, _SIOCGPGRP))
+    yield _row("fcntl", partial(ids.in_input, 2, _OWNER), _is(1, _F_SETOWN_EX))
+    # glibc makes this call for F_GETOWN too.
+    yield _row("fcntl", partial(ids.in_output, 2, _OWNER), _is(1, _F_GETOWN_EX))
+    yield _row("fcntl", partial(ids.in_output, 2, _LOCKER), _is(1, _F_GETLK))
     yield _row(identity.TAKES_ID, ids.in_arguments)
     yield _row(identity.GIVES_ID, ids.in_result)
     yield _row(identity.SIGINFO_AT, ids.in_siginfo)
     yield _row("timer_create", ids.in_sigevent)
     yield _row("read", ids.in_signalfd, _is(2, 0, identity.SIGNALFD_SIZE - 1))
     peer = _is(1, socket.SOL_SOCKET), _is(2, socket.SO_PEERCRED)
-    yield _row("getsockopt", ids.in_credentials, *peer)
+    yield _row("getsockopt", partial(ids.in_output, 3, 0), *peer)
+    yield _row("sendmsg sendmmsg", ids.in_sent_credentials)
+    yield _row("recvmsg recvmmsg", ids.in_received_credentials)
     yield _row("clock_getres", ids.in_clock, _is(0, 1 << 31, 1 << 31))
     yield _row("getdents getdents64", ids.in_listing)
     yield _row("sched_getaffinity sched_setaffinity", ids.affinity)

@@ -46,7 +46,7 @@ class Signals:
         call.answer(result)
 
     def ask_for_file_signals(self, call: TracedCall) -> None:
-        """F_SETOWN and F_SETOWN_EX"""
+        """F_SETOWN and its kin."""
         self.from_files = True
         call.proceed()
 

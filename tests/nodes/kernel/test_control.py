@@ -28,7 +28,7 @@ def deaths(document, clock):
         *("timeouts", "masks", "stops", "storm", "locks", "exec_from_a_thread"),
         *("late_timers", "identities", "orphans", "backlog", "hogged_locks", "whole_files"),
         *("local_backlog", "counted_spin", "wide_select", "odd_arguments", "file_signals"),
-        *("undisturbed_epoll", "undisturbed_transfer", "peeks"),
+        *("undisturbed_epoll", "undisturbed_transfer", "peeks", "credentials"),
         pytest.param("odd_spins", marks=pytest.mark.slow),
     ],
 )

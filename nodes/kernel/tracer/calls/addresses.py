@@ -95,7 +95,7 @@ class Addresses:
             self._aim(call, *call.args[4:6])
         else:
             with suppress(MemoryFault):
-                for header in _headers(call, call.args[2]):
+                for header in headers(call, call.args[2]):
                     self._aim(call, *_NAME.unpack(call.read(header, _NAME.size)))
         call.proceed()
 
@@ -113,7 +113,7 @@ class Addresses:
         places = [call.args[4 if call.name == "recvfrom" else 1]]
         if call.name.endswith("msg"):
             places = [
-                _NAME.unpack(call.read(at, _NAME.size))[0] for at in _headers(call, call.args[2])
+                _NAME.unpack(call.read(at, _NAME.size))[0] for at in headers(call, call.args[2])
             ]
         if places := list(filter(None, places)):
             call.then(translate)
@@ -124,7 +124,7 @@ def _is_ipv6(call: TracedCall, place: int) -> bool:
     return sockaddr.family_of(call.read(place, 2)) == socket.AF_INET6
 
 
-def _headers(call: TracedCall, many: int) -> range:
+def headers(call: TracedCall, many: int) -> range:
     messages = min(many & 0xFFFFFFFF, _MOST_MESSAGES) if call.name.endswith("mmsg") else 1
     return range(call.args[1], call.args[1] + messages * _MANY, _MANY)
 

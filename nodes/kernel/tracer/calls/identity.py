@@ -4,12 +4,15 @@ import errno
 import os
 import re
 import secrets
+import socket
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 
 from nodes.kernel.linux import procfs
 from nodes.kernel.linux.memory import PAGE
 from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.tracer.calls.addresses import headers
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.tracee import TracedCall
 from nodes.verbs.memory import MemoryFault
@@ -42,7 +45,7 @@ _IN_PATH = re.compile(rb"(?<=/)\d{7,9}(?=/|$)")
 _DIRENT = struct.Struct("QqH")
 _PROVIDERS = "/libibverbs.d"
 _MOST_RANDOM, _RANDOM_STEP = 0x7FFFF000, 16 * PAGE
-_OWNER = 4  # in f_owner_ex
+_CONTROL_AT, _CONTROL, _CMSG = 32, struct.Struct("QQ"), struct.Struct("Qii")  # in msghdr; cmsghdr
 
 
 class Identities:
@@ -91,7 +94,12 @@ class Identities:
 
     def _show_at(self, call: TracedCall, address: int) -> None:
         (real,) = _INT.unpack(call.read(address, _INT.size))
-        call.write(address, _INT.pack(self.shown(real)))
+        call.write(address, _INT.pack(self.shown(real) if real > 0 else -self.shown(-real)))
+
+    def _hide_at(self, call: TracedCall, address: int) -> None:
+        (shown,) = _INT.unpack(call.read(address, _INT.size))
+        if (real := self.real(shown)) != shown:
+            call.patch(address, _INT.pack(real))
 
     def in_signalfd(self, call: TracedCall) -> None:
         def show(size: int) -> int:
@@ -103,22 +111,31 @@ class Identities:
             call.then(show)
         call.proceed()
 
-    def in_credentials(self, call: TracedCall) -> None:
-        if (result := call.run()) == 0:
-            self._show_at(call, call.args[3])
-        call.answer(result)
-
-    def in_new_owner(self, call: TracedCall) -> None:
-        """F_SETOWN_EX"""
-        (shown,) = _INT.unpack(call.read(call.args[2] + _OWNER, _INT.size))
-        call.patch(call.args[2] + _OWNER, _INT.pack(self.real(shown)))
+    def in_input(self, argument: int, offset: int, call: TracedCall) -> None:
+        """In the structure that an argument points at."""
+        self._hide_at(call, call.args[argument] + offset)
         call.proceed()
 
-    def in_owner(self, call: TracedCall) -> None:
-        """F_GETOWN_EX, which glibc also makes for F_GETOWN."""
+    def in_output(self, argument: int, offset: int, call: TracedCall) -> None:
         if (result := call.run()) == 0:
-            self._show_at(call, call.args[2] + _OWNER)
+            self._show_at(call, call.args[argument] + offset)
         call.answer(result)
+
+    def in_sent_credentials(self, call: TracedCall) -> None:
+        with suppress(MemoryFault):
+            for address in _credentials(call, call.args[2]):
+                self._hide_at(call, address)
+        call.proceed()
+
+    def in_received_credentials(self, call: TracedCall) -> None:
+        def show(result: int) -> int:
+            with suppress(MemoryFault):
+                for address in _credentials(call, result) if result >= 0 else ():
+                    self._show_at(call, address)
+            return result
+
+        call.then(show)
+        call.proceed()
 
     def in_clock(self, call: TracedCall) -> None:
         """The number of a CPU clock holds the ID of its process."""
@@ -177,6 +194,20 @@ class Identities:
             cores = usual & int.from_bytes(self._cores.get(tid, b""), "little") or usual
             call.write(call.args[2], cores.to_bytes(size, "little"))
         call.answer(size)
+
+
+def _credentials(call: TracedCall, messages: int) -> Iterator[int]:
+    """The address of the process ID in each SCM_CREDENTIALS."""
+    for header in headers(call, messages):
+        at, size = _CONTROL.unpack(call.read(header + _CONTROL_AT, _CONTROL.size))
+        end = at + size
+        while at + _CMSG.size + _INT.size <= end:
+            length, level, kind = _CMSG.unpack(call.read(at, _CMSG.size))
+            if length < _CMSG.size:
+                break
+            if (level, kind) == (socket.SOL_SOCKET, socket.SCM_CREDENTIALS):
+                yield at + _CMSG.size
+            at += length + 7 & -8
 
 
 def getcpu(call: TracedCall) -> None:
