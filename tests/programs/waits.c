@@ -498,6 +498,36 @@ static void closed_under_a_call(void)
 	MUST(close(loop) == 0 && write(pair[1], "e", 1) == 1 && result_of(thread) == 1);
 }
 
+static void *spin_on_cpu_timers(void *done)
+{
+	const struct itimerval once = { { 0 }, { 2 } }, often = { { 0, 20000 }, { 0, 20000 } };
+	timer_t timer;
+	MUST(setitimer(ITIMER_VIRTUAL, &once, NULL) == 0 && sleep(3) == 0 && !caught);
+	while (!caught)
+		;
+	MUST(setitimer(ITIMER_PROF, &often, NULL) == 0);
+	while (caught < 4)
+		sched_yield();
+	MUST(setitimer(ITIMER_PROF, &(struct itimerval){ 0 }, NULL) == 0);
+	MUST(write((long)done, "x", 1) == 1 && timer_create(CLOCK_PROCESS_CPUTIME_ID, NULL, &timer) == 0);
+	caught = 0;
+	MUST(timer_settime(timer, 0, &(struct itimerspec){ { 0 }, moment }, NULL) == 0);
+	MUST(usleep(100000) == 0 && !caught);
+	while (!caught)
+		;
+	return NULL;
+}
+
+static void cpu_timers(void)
+{
+	int ends[2];
+	pthread_t thread;
+	signal(SIGVTALRM, count);
+	signal(SIGPROF, count);
+	MUST(pipe(ends) == 0 && !pthread_create(&thread, NULL, spin_on_cpu_timers, (void *)(long)ends[1]));
+	MUST(poll(&(struct pollfd){ ends[0], POLLIN }, 1, -1) == 1 && !result_of(thread));
+}
+
 static void *become_true(void *unused)
 {
 	execlp("true", "true", NULL);
@@ -523,6 +553,6 @@ int main(int argc, char **argv)
 	CASE(hogged_locks); CASE(whole_files); CASE(local_backlog); CASE(counted_spin);
 	CASE(wide_select); CASE(odd_arguments); CASE(file_signals);
 	CASE(undisturbed_transfer); CASE(undisturbed_epoll); CASE(peeks);
-	CASE(closed_under_a_call); CASE(credentials);
+	CASE(closed_under_a_call); CASE(credentials); CASE(cpu_timers);
 	return 2;
 }

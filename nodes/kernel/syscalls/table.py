@@ -204,8 +204,7 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield _row("nanosleep clock_nanosleep", clocks.sleep)
     yield _row("sched_yield", clocks.sched_yield)
     yield _row("alarm", timers.alarm)
-    for name in ("setitimer", "getitimer"):
-        yield _row(name, timers.itimer, _is(0, signal.ITIMER_REAL))
+    yield _row("setitimer getitimer", timers.itimer, Within(0, 0, signal.ITIMER_PROF))
     yield _row("timer_settime timer_gettime timer_getoverrun timer_delete", timers.posix)
     yield _row("timerfd_create", timers.timerfd_create)
     yield _row("timerfd_settime timerfd_gettime", timers.timerfd)

@@ -152,6 +152,7 @@ class Lifecycle:
         thread.delay = None
         scheduler.processes.remove(thread)
         self._tracer.threads.pop(thread.tid, None)
+        thread.process.changed()
 
     def bury(self, process: TracedProcess, status: int | None = None) -> None:
         """For a process that is dying. `status` is its own, if waitpid has given that."""

@@ -208,6 +208,7 @@ class LabScheduler(Scheduler):
     ) -> Parked:
         """It is tried again if a descriptor of `watch` shows its events; with None, always."""
         tracer, thread.wait, wait.since = self.tracer, wait, self.tracer.now()
+        thread.process.changed()
         if expire and wait.deadline is not None:
             work = partial(tracer.guard, thread, wait.call.attempt, expire)
             wait.timer = self.env.later(max(wait.deadline - tracer.now(), 0), wait.what, work)
@@ -239,6 +240,7 @@ class LabScheduler(Scheduler):
     def unpark(self, thread: Tracee) -> None:
         if wait := thread.wait:
             thread.wait = None
+            thread.process.changed()
             self.tracer.unwatched.pop(wait, None)
             if wait.timer:
                 wait.timer.stop()

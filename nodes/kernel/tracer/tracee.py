@@ -40,6 +40,7 @@ class TracedProcess(Process):
         self.parent = parent
         self.on_leaving: Callback | None = None  # lets the parent go on from vfork
         self.on_end: list[Callback] = []
+        self.on_change: list[Callback] = []  # a thread has begun or ceased to wait, or has ended
         self.cpu = self.cpu_step = 0  # the lab time that its calls have taken, and its last step
         self.spin_loops: frozenset[int] = frozenset()  # the code of loops that proved to be waits
         self.haste: Haste | None = None
@@ -51,6 +52,10 @@ class TracedProcess(Process):
         self._has_device = False
         self.program: str = parent.program if parent else ""  # the file that it runs
         self.code: range = parent.code if parent else range(0)  # the addresses of its own
+
+    def changed(self) -> None:
+        for callback in self.on_change:
+            callback()
 
     def opens_device(self) -> None:
         self._has_device, self.is_launcher, above = True, False, self.parent

@@ -39,8 +39,8 @@ def test_signals_and_timeouts_are_those_of_linux(name, clock):
         succeeding(commands(node=[compiled("waits"), name]), clock)
 
 
-@pytest.mark.parametrize("name", ["closed_under_a_call"])
-def test_what_linux_does_only_on_a_quiet_machine_holds_in_virtual_time(name):
+@pytest.mark.parametrize("name", ["closed_under_a_call", "cpu_timers"])
+def test_what_depends_on_timing_in_linux_always_holds_in_virtual_time(name):
     succeeding(commands(node=[compiled("waits"), name]))
 
 

@@ -11,7 +11,7 @@ from nodes.base.timers import SECOND, US
 from nodes.kernel.descriptors import Descriptors, Pipe
 from nodes.kernel.linux import procfs
 from nodes.kernel.linux.posix_timers import PosixTimer, posix_timer
-from nodes.kernel.linux.syscalls import signed
+from nodes.kernel.linux.syscalls import signed, syscall
 from nodes.kernel.stacks.endings import is_fatal
 from nodes.kernel.syscalls.sockets import pieces
 from nodes.kernel.tracer.calls.clocks import ABSOLUTE, PAIR, pack_time, read_time
@@ -19,7 +19,9 @@ from nodes.kernel.tracer.idling import Haste
 from nodes.kernel.tracer.scheduler import LabScheduler
 from nodes.kernel.tracer.tracee import TracedCall, TracedProcess
 
-_ALARM = -1  # beside the numbers of a process's POSIX timers
+_ALARM = ~signal.ITIMER_REAL  # interval timers have negative numbers, beside the POSIX timers
+_ON_CPU = {~signal.ITIMER_VIRTUAL: signal.SIGVTALRM, ~signal.ITIMER_PROF: signal.SIGPROF}
+_PROCESS_CLOCKS = 2, -6  # CLOCK_PROCESS_CPUTIME_ID, as /proc may show it
 _LONGEST_BENCHMARK = 10 * SECOND
 _COUNT = struct.Struct("Q")
 
@@ -69,6 +71,29 @@ class _Timer:
             self.timer.start(max(delay, 1))
 
 
+class _CpuTimer(_Timer):
+    """Its clock is the lab's, but stands still while all the threads of its process wait."""
+
+    def __init__(self, process: TracedProcess, ring: Callable[[], bool]) -> None:
+        super().__init__(process.scheduler, ring)
+        self._process, self._lab, self._now = process, self._now, self._used
+        self._rested = 0
+        self._stopped: int | None = None  # what its clock shows meanwhile
+        process.on_change.append(self._look)
+
+    def _used(self) -> int:
+        return self._lab() - self._rested if self._stopped is None else self._stopped
+
+    def _look(self) -> None:
+        if all(thread.wait for thread in self._process.threads.values()):
+            self._stopped = self._used()
+            self.timer.stop()
+        elif self._stopped is not None:
+            self._rested, self._stopped = self._lab() - self._stopped, None
+            if self._next is not None:
+                self.timer.start(max(self._next - self._used(), 0))
+
+
 class Timers:
     def __init__(self, scheduler: LabScheduler, descriptors: Descriptors) -> None:
         self._scheduler = scheduler
@@ -83,7 +108,7 @@ class Timers:
     def _set(self, call: TracedCall, timer: _Timer, clock: int, flags: int, unit: int = 1) -> None:
         new, old = call.args[1:3] if call.name == "setitimer" else call.args[2:4]
         interval, value = (read_time(call, new + at, unit) if new else 0 for at in (0, PAIR.size))
-        start = (self._scheduler.time(clock) or 0) if flags & ABSOLUTE else 0
+        start = (self._scheduler.time(clock) or call.thread.process.cpu) if flags & ABSOLUTE else 0
         if old:
             call.write(old, timer.state(unit))
         timer.set(value - start if value else None, interval)
@@ -91,15 +116,18 @@ class Timers:
 
     # Timers that send signals
 
-    def _signaller(self, process: TracedProcess, number: int) -> _Timer:
+    def _signaller(self, process: TracedProcess, number: int, on_cpu: bool = False) -> _Timer:
         def ring() -> bool:
             if not process.alive:
                 return False
             if number == _ALARM:
                 process.haste = None
-                if is_fatal(process.pid, signal.SIGALRM) and not _blocks_alarm(process.pid):
+                is_blocked = _blocks(process.pid, signal.SIGALRM)
+                if is_fatal(process.pid, signal.SIGALRM) and not is_blocked:
                     self._scheduler.endings.before_watchdog()
                 signals.signal_now(process, signal.SIGALRM)
+            elif number in _ON_CPU:
+                self._signal_runner(process, _ON_CPU[number])
             elif not (real := posix_timer(process.pid, number)):
                 return False  # exec has deleted it
             elif real.is_pending() and not self._shares_signal(real):
@@ -114,9 +142,21 @@ class Timers:
 
         signals = self._scheduler.tracer.signals
         if (process, number) not in self._signalling:
-            timer = self._signalling[process, number] = _Timer(self._scheduler, ring)
+            timer = _CpuTimer(process, ring) if on_cpu else _Timer(self._scheduler, ring)
+            self._signalling[process, number] = timer
             process.on_end.append(timer.timer.stop)
         return self._signalling[process, number]
+
+    def _signal_runner(self, process: TracedProcess, number: int) -> None:
+        """Linux prefers the thread that has used the time, so no wait ends with EINTR."""
+        for thread in process.threads.values():
+            if not thread.wait and not _blocks(thread.tid, number):
+                syscall("tgkill", process.pid, thread.tid, number)
+                break
+        else:
+            process.signal(number)
+        self._scheduler.tracer.signals.sent(process, number)
+        self._scheduler.tracer.settle()
 
     def _shares_signal(self, real: PosixTimer) -> bool:
         """Then there is no telling whose signal is pending."""
@@ -139,10 +179,12 @@ class Timers:
         call.answer(max(round(left / SECOND), 1) if left else 0)
 
     def itimer(self, call: TracedCall) -> None:
-        timer = self._signaller(call.thread.process, _ALARM)
+        number = ~signed(call.args[0])
+        timer = self._signaller(call.thread.process, number, number in _ON_CPU)
         if call.name == "setitimer":
             self._set(call, timer, 0, 0, US)
-            self._note_alarm(call, timer)
+            if number == _ALARM:
+                self._note_alarm(call, timer)
         else:
             call.write(call.args[1], timer.state(US))
             call.answer()
@@ -151,10 +193,11 @@ class Timers:
         """The program's own timer stays unarmed, and we send the signal that it would have sent."""
         process, number = call.thread.process, signed(call.args[0])
         real = posix_timer(process.pid, number)
-        if real is None or self._scheduler.time(real.clock) is None:
+        on_cpu = real is not None and real.clock in _PROCESS_CLOCKS
+        if real is None or not (on_cpu or self._scheduler.time(real.clock)):
             call.proceed()
             return
-        timer = self._signaller(process, number)
+        timer = self._signaller(process, number, on_cpu)
         if call.name == "timer_settime":
             self._set(call, timer, real.clock, call.args[1])
         elif call.name == "timer_gettime":
@@ -206,8 +249,8 @@ class Timers:
             self._set(call, file[0], file[2], call.args[1])
 
 
-def _blocks_alarm(pid: int) -> bool:
-    return bool((status := procfs.status(pid)) and status.blocked_signals >> signal.SIGALRM - 1 & 1)
+def _blocks(tid: int, number: int) -> bool:
+    return bool((status := procfs.status(tid)) and status.blocked_signals >> number - 1 & 1)
 
 
 def _read(timer: _Timer, call: TracedCall) -> None:
