@@ -18,7 +18,8 @@ int main()
 {
 	pool::Slots<int> slots;
 	int got = 0;
-	std::thread worker([&] { got = first(slots); }); /* lambda */
+	auto fetch = [&]() __attribute__((noinline)) { return first(slots); }; /* closure */
+	std::thread worker([&] { got = fetch(); }); /* lambda */
 	worker.join(); /* join */
 	return got;
 }

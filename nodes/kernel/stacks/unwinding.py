@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import struct
+import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -25,6 +26,8 @@ _SYSTEM_SOURCE = re.compile(r"^/usr/(include|lib)/|/include/(infiniband|rdma|c\+
 _PROLOGUE = re.compile(
     rb"\x55\x48\x89\xe5((?:\x41?[\x50-\x57])*)(?:\x48\x83\xec(.)|\x48\x81\xec(....))?", re.DOTALL
 )
+_PLACE = re.compile(r"(.*)\n(.*):([1-9]\d*).*\n")  # as addr2line prints it
+_ELF_TYPE, _FIXED = 16, 2  # where a file says that its addresses are absolute
 _WORD = struct.Struct("Q")
 _KEPT = "rbx", "rbp", "r12", "r13", "r14", "r15"  # across a call
 _MOST_FRAMES = 48
@@ -73,7 +76,7 @@ class _Unwinder:
     def __init__(self, binaries: tuple[_Binary, ...]) -> None:
         self._binaries = binaries
         self._loaded: set[_Binary] = set()
-        self._frames: dict[tuple[int, int], Frame] = {}
+        self._frames: dict[tuple[int, int], list[Frame]] = {}
         self._start, self._memory = 0, b""
         self._program = program = drgn.Program(drgn.host_platform)
         program.set_enabled_debug_info_finders(["standard"])  # and not debuginfod
@@ -148,12 +151,13 @@ class _Unwinder:
             if not any(self._read(pc, 16)):  # a shim, which lies where the file has only padding
                 return self._caller(_registers(frame), pushed_at(frame.pc, binary.end))
             if (pc, inlined) not in self._frames:
-                self._frames[pc, inlined] = _describe(frame, pc, binary)
-            frames.append(self._frames[pc, inlined])
+                self._frames[pc, inlined] = _with_inlined(frame, pc, binary)
+            frames += self._frames[pc, inlined]
             inlined = inlined + 1 if frame.is_inline else 0
         last = _registers(known[-1], pc)
         if not (regs.rbp or last.rbp) and (found := self._frame_pointer(last)):
-            while frames and frames[-1] in [self._frames.get((pc, n)) for n in range(len(trace))]:
+            own = [one for n in range(len(trace)) for one in self._frames.get((pc, n), ())]
+            while frames and frames[-1] in own:
                 frames.pop()
             last.rbp = found
             return last
@@ -194,14 +198,40 @@ def _describe(frame: drgn.StackFrame, pc: int, binary: _Binary) -> Frame:
     with suppress(LookupError):
         if not frame.is_inline and ((name := frame.symbol().name)[:2] == "_Z" or not function):
             function = _demangled(name.partition("@")[0])
-    system = bool(_RUNTIME.match(library) or _RDMA_CORE.match(library))
     with suppress(LookupError):
         file, line, _ = frame.source()
         if line:
-            file = os.path.normpath(file)
-            system |= bool(_SYSTEM_SOURCE.search(file))
-            return Frame(function, f"{os.path.basename(file)}:{line}", file, line, library, system)
-    return Frame(function, f"{library}+{pc - binary.base:#x}", "", 0, library, system)
+            return _in_source(function, file, line, library)
+    return Frame(function, f"{library}+{pc - binary.base:#x}", "", 0, library, _is_system(library))
+
+
+def _is_system(library: str) -> bool:
+    return bool(_RUNTIME.match(library) or _RDMA_CORE.match(library))
+
+
+def _in_source(function: str, file: str, line: int, library: str) -> Frame:
+    file = os.path.normpath(file)
+    system = _is_system(library) or bool(_SYSTEM_SOURCE.search(file))
+    return Frame(function, f"{os.path.basename(file)}:{line}", file, line, library, system)
+
+
+def _with_inlined(frame: drgn.StackFrame, pc: int, binary: _Binary) -> list[Frame]:
+    """drgn misses what gcc has inlined into a lambda, so binutils is asked, if it is there."""
+    outer, printed = _describe(frame, pc, binary), ""
+    if outer.line and not frame.function_name:
+        with suppress(OSError, subprocess.SubprocessError), open(binary.path, "rb") as file:
+            address = pc if file.read(_ELF_TYPE + 1)[_ELF_TYPE] == _FIXED else pc - binary.base
+            words = ["addr2line", "--inlines", "--functions", "-e", binary.path, hex(address)]
+            printed = os.fsdecode(subprocess.run(words, capture_output=True, timeout=30).stdout)
+    if len(places := _PLACE.findall(printed)) < 2:
+        return [outer]
+    # For a static function it may give the name of the one around it.
+    names = [_demangled(name) for name, _, _ in places[:-1]]
+    names = [*("" if name == outer.function else name for name in names), outer.function]
+    return [
+        _in_source(name, path, int(line), outer.library)
+        for name, (_, path, line) in zip(names, places, strict=True)
+    ]
 
 
 def _trimmed(frames: list[Frame]) -> tuple[Frame, ...]:

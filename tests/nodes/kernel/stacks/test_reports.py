@@ -100,7 +100,8 @@ def test_without_debug_information_frames_have_a_library_and_a_symbol():
 def test_frames_of_cpp_are_demangled_and_inlined_ones_are_there():
     done = run(commands(node=compiled("throws", debug=True, level=2)))
     worker, main = done.result.problem_details[0].stacks
-    assert own(worker) == [place("throws", mark) for mark in ("at", "inlined", "lambda")]
+    marks = "at", "inlined", "closure", "lambda"
+    assert own(worker) == [place("throws", mark) for mark in marks]
     assert "pool::Slots<int>::take" in [frame.function for frame in worker.frames]
     assert main.location == place("throws", "join")
 
