@@ -46,7 +46,7 @@ def diagnose(
         )
     violations = [Violation(misuse.kind, misuse.message) for misuse in checks.close()]
     if not clean_error:
-        problems.sort(key=lambda problem: _remoteness(problem, result))
+        problems.sort(key=lambda problem: (_remoteness(problem, result), _failed_at(problem, run)))
         violations += _classified(problems, result, cut_off)
         violations.sort(key=lambda violation: violation.kind != "misuse")
     violations += [
@@ -128,6 +128,14 @@ def _remoteness(problem: Problem, result: Result) -> int:
     if report.cause == _FLUSHED:
         return 2
     return int(_lost_its_connection(report))
+
+
+def _failed_at(problem: Problem, run: Run) -> int:
+    """Of two programs that fail, the later has often only lost its peer, as by TCP."""
+    has_failed = problem.kind is ProblemKind.PROGRAM_FAILED
+    ends = run.trace.events("ended", problem.node) if has_failed else []
+    times = (end["time_ns"] for end in ends if end.get("outcome") == "failed")
+    return int(next(times, run.result.duration_ns))
 
 
 def _classified(problems: list[Problem], result: Result, cut_off: bool) -> Iterator[Violation]:

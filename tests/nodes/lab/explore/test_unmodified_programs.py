@@ -68,6 +68,13 @@ def test_an_exit_after_a_break_is_clean_but_an_abort_is_not():
     assert any("died of SIGABRT" in failure.text for failure in found.failures)
 
 
+def test_a_failure_is_named_after_the_command_that_failed_first():
+    late = {"command": ["sh", "-c", "echo up; sleep 2; exit 3"], "ready": "up"}
+    nodes = commands(late=late, early=["sh", "-c", "sleep 1; exit 4"])
+    outcome = attempt(build_scenario("test", nodes, Path.cwd()), Plan(1, ()))
+    assert [violation.text.split()[0] for violation in outcome.violations] == ["early", "late"]
+
+
 def test_a_connection_that_is_established_on_a_failed_qp_is_no_recovery():
     lines = (f"{compiled('established')} {role} {{server}}" for role in ("server", "client"))
     outcome = attempt(pair(*lines, faults=["fail-qp server on=cm.rep nth=1"]), Plan(1, ()))
