@@ -53,9 +53,11 @@ class Lifecycle:
         if not os.path.exists(f"/proc/{process.pid}/task/{tid}"):
             process = TracedProcess(tid, thread.scheduler, thread.process)
             process.spin_loops = thread.process.spin_loops
-        self.add(tid, process).stack_top = (
+        child = self.add(tid, process)
+        child.stack_top = (
             ptrace.registers(tid).rsp if process is thread.process else thread.stack_top
         )
+        child.cores = thread.cores
         if event == ptrace.VFORK:  # the kernel would hold the parent, out of our reach
             process.on_leaving = partial(self._tracer.guard, thread, self._finish_clone, thread)
         else:

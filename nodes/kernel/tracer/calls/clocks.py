@@ -153,7 +153,7 @@ def answer_rdtsc(thread: Tracee) -> bool:
     cycles = (UPTIME + now) * _cycles_in_a_microsecond() // US
     regs.rdx, regs.rax = divmod(cycles, 1 << 32)
     if code == _RDTSCP:
-        regs.rcx = 0
+        regs.rcx = min(thread.cores)
     regs.rip += len(_RDTSCP if code == _RDTSCP else _RDTSC)
     ptrace.set_registers(tid, regs)
     return True

@@ -55,7 +55,6 @@ class Identities:
         self._shown = {os.getpid(): FIRST_ID}
         self._real = [os.getpid()]
         self.tag = b"~" + secrets.token_hex(3).encode()  # see temporaries.py
-        self._cores: dict[int, bytes] = {}  # by thread, if it has chosen its own
 
     def add(self, tid: int) -> None:
         self._shown[tid] = FIRST_ID + len(self._real)
@@ -184,14 +183,17 @@ class Identities:
         """All threads share our core, but a program sizes its pools by what it would have had."""
         tid = self.real(signed(call.args[0])) or call.tid
         size = min(call.args[1] & 0xFFFFFFFF, 1024)
+        tracer = call.thread.scheduler.tracer
+        thread = tracer.threads.get(tid)
         if call.name == "sched_setaffinity":
-            self._cores[tid] = call.read(call.args[2], size)
+            wanted = int.from_bytes(call.read(call.args[2], size), "little")
+            if thread:
+                thread.cores = {core for core in tracer.cores if wanted >> core & 1} or tracer.cores
             call.answer()
             return
         call.change(0, tid)
         if (size := call.run()) > 0:
-            usual = sum(1 << core for core in call.thread.scheduler.tracer.cores)
-            cores = usual & int.from_bytes(self._cores.get(tid, b""), "little") or usual
+            cores = sum(1 << core for core in (thread or tracer).cores)
             call.write(call.args[2], cores.to_bytes(size, "little"))
         call.answer(size)
 
@@ -212,7 +214,7 @@ def _credentials(call: TracedCall, messages: int) -> Iterator[int]:
 
 def getcpu(call: TracedCall) -> None:
     with suppress(MemoryFault):
-        call.write(call.args[0], _INT.pack(min(call.thread.scheduler.tracer.cores)))
+        call.write(call.args[0], _INT.pack(min(call.thread.cores)))
     with suppress(MemoryFault):
         call.write(call.args[1], _INT.pack(0))
     call.idle = Idle(call.number)
