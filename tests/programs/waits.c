@@ -1,6 +1,7 @@
 /* Signals and timeouts as Linux has them. It needs no device, so it also runs on Linux itself. */
 #include "common.h"
 #include <linux/futex.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/epoll.h>
@@ -498,6 +499,51 @@ static void closed_under_a_call(void)
 	MUST(close(loop) == 0 && write(pair[1], "e", 1) == 1 && result_of(thread) == 1);
 }
 
+static void tcp_pair(int *pair)
+{
+	struct sockaddr *at = address("127.0.0.1", 0);
+	int listener = socket(AF_INET, SOCK_STREAM, 0);
+	MUST(bind(listener, at, 16) == 0 && listen(listener, 1) == 0);
+	MUST(getsockname(listener, at, &(socklen_t){ 16 }) == 0);
+	MUST(connect(pair[0] = socket(AF_INET, SOCK_STREAM, 0), at, 16) == 0);
+	pair[1] = accept(listener, NULL, NULL);
+}
+
+static void tcp_options(void)
+{
+	static char some[1 << 20];
+	int pair[2];
+	for (int reads = 0; reads < 2; reads++) {
+		tcp_pair(pair);
+		setsockopt(pair[reads], SOL_SOCKET, reads ? SO_RCVBUF : SO_SNDBUF, &(int){ 4096 }, sizeof(int));
+		pthread_t thread = blocked(write_much, pair[0]);
+		MUST(recv(pair[1], some, sizeof(some), MSG_WAITALL) == sizeof(some) && result_of(thread));
+	}
+	tcp_pair(pair);
+	for (int i = 0; i < 40; i++) {
+		setsockopt(pair[i % 2], SOL_TCP, TCP_NODELAY, &(int){ 0 }, sizeof(int));
+		MUST(write(pair[i % 2], "a", 1) == 1 && write(pair[i % 2], "b", 1) == 1);
+		MUST(recv(pair[1 - i % 2], some, 2, MSG_WAITALL) == 2);
+	}
+}
+
+static void *own_core(void *unused)
+{
+	return (void *)(long)sched_getcpu();
+}
+
+static void pinned(void)
+{
+	cpu_set_t all, one;
+	MUST(sched_getaffinity(0, sizeof(all), &all) == 0);
+	for (int core = 0; core < CPU_SETSIZE; core++) {
+		CPU_ZERO(&one);
+		CPU_SET(core, &one);
+		if (CPU_ISSET(core, &all) && sched_setaffinity(0, sizeof(one), &one) == 0)
+			MUST(sched_getcpu() == core && result_of(blocked(own_core, 0)) == core);
+	}
+}
+
 static void *spin_on_cpu_timers(void *done)
 {
 	const struct itimerval once = { { 0 }, { 2 } }, often = { { 0, 20000 }, { 0, 20000 } };
@@ -553,6 +599,6 @@ int main(int argc, char **argv)
 	CASE(hogged_locks); CASE(whole_files); CASE(local_backlog); CASE(counted_spin);
 	CASE(wide_select); CASE(odd_arguments); CASE(file_signals);
 	CASE(undisturbed_transfer); CASE(undisturbed_epoll); CASE(peeks);
-	CASE(closed_under_a_call); CASE(credentials); CASE(cpu_timers);
+	CASE(closed_under_a_call); CASE(credentials); CASE(cpu_timers); CASE(tcp_options); CASE(pinned);
 	return 2;
 }

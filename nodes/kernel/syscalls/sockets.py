@@ -202,6 +202,17 @@ class Sockets:
             call.proceed()
         return sent
 
+    def keep_window(self, call: Call) -> None:
+        """With a smaller SO_RCVBUF a connection drops data, and resends it by the wall's clock."""
+        wanted, size = int.from_bytes(call.read(call.args[3], 4), "little"), 0
+        with self.borrowed(call) as borrowed, suppress(OSError):
+            if borrowed and borrowed.type == socket.SOCK_STREAM and borrowed.getpeername():
+                size = borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
+        if 2 * wanted < size:  # Linux doubles it
+            call.answer()
+        else:
+            call.proceed()
+
     def hurry(self, borrowed: socket.socket | None) -> None:
         """Nagle's delay is on the wall's clock, and the lab's would run on meanwhile."""
         if self._virtual and borrowed:

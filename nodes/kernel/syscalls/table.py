@@ -229,6 +229,8 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     for option in TIMEOUT_OPTIONS:
         timeout = _is(1, socket.SOL_SOCKET), _is(2, option)
         yield _row("setsockopt", blocking.set_timeout, *timeout)
+    receive_buffer = _is(1, socket.SOL_SOCKET), _is(2, socket.SO_RCVBUF)
+    yield _row("setsockopt", kernel.sockets.keep_window, *receive_buffer)
     yield _row("poll ppoll", blocking.poll)
     yield _row("select pselect6", blocking.select)
     yield _row("epoll_wait epoll_pwait epoll_pwait2", blocking.epoll)

@@ -28,7 +28,7 @@ def deaths(document, clock):
         *("timeouts", "masks", "stops", "storm", "locks", "exec_from_a_thread"),
         *("late_timers", "identities", "orphans", "backlog", "hogged_locks", "whole_files"),
         *("local_backlog", "counted_spin", "wide_select", "odd_arguments", "file_signals"),
-        *("undisturbed_epoll", "undisturbed_transfer", "peeks", "credentials"),
+        *("undisturbed_epoll", "undisturbed_transfer", "peeks", "credentials", "pinned"),
         pytest.param("odd_spins", marks=pytest.mark.slow),
     ],
 )
@@ -39,7 +39,7 @@ def test_signals_and_timeouts_are_those_of_linux(name, clock):
         succeeding(commands(node=[compiled("waits"), name]), clock)
 
 
-@pytest.mark.parametrize("name", ["closed_under_a_call", "cpu_timers"])
+@pytest.mark.parametrize("name", ["closed_under_a_call", "cpu_timers", "tcp_options"])
 def test_what_depends_on_timing_in_linux_always_holds_in_virtual_time(name):
     succeeding(commands(node=[compiled("waits"), name]))
 

@@ -30,7 +30,7 @@ _POLLFD = struct.Struct("ihh")
 _SELECT_EVENTS = select.POLLIN, select.POLLOUT, select.POLLPRI
 _RANDOM = os.makedev(1, 8), os.makedev(1, 9)
 _MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and their kin
-_KCMP_FILE = 0
+_KCMP_FILE, _ON = 0, struct.pack("i", 1)
 _WANTED = {"accept": "a connection, in accept", "accept4": "a connection, in accept"}
 _WANTED["connect"] = "its connect to be answered"
 # The place of each call's timeout, whether that is absolute, and its result when that has passed.
@@ -58,6 +58,7 @@ class _Attempt:
     expiring: Callback | None = None
     tried: Callable[[int], object] | None = None  # is told the time that is left
     keeps_file: bool = False  # of its first argument, even if another thread closes that
+    reads_socket: bool = False
 
     def begin(self) -> None:
         self._deadline = self.call.thread.scheduler.deadline(self.call, self.timeout)
@@ -77,6 +78,8 @@ class _Attempt:
         thread = self.call.thread
         with self._on_first_file():
             scheduler, result = thread.scheduler, self._make()
+            if self.reads_socket:
+                _acknowledge(self.call)
         left = None if self._deadline is None else self._deadline - scheduler.tracer.now()
         if self.tried and left is not None:
             self.tried(left)
@@ -113,6 +116,16 @@ class _Attempt:
             numbers = (inner for number, _ in watch or () for inner in _members(call.tid, number))
             wait.outside = any(scheduler.is_outside(call.tid, number) for number in numbers)
         return scheduler.park(call.thread, wait, self._expire, watch)
+
+
+def _acknowledge(call: TracedCall) -> None:
+    """A writer with a small buffer would wait for TCP's delayed ACK, by the wall's clock."""
+    with suppress(OSError):
+        descriptor = call.thread.process.borrow(signed(call.args[0]))
+        try:
+            syscall("setsockopt", descriptor, socket.SOL_TCP, socket.TCP_QUICKACK, _ON, len(_ON))
+        finally:
+            os.close(descriptor)
 
 
 def _has_lost(tid: int, number: int, ours: int) -> bool:
@@ -305,7 +318,8 @@ class Blocking:
         awaited = (lambda: None) if call.name == "connect" else watch
         peeks = whole and event == select.POLLIN and peeks_from_start(call)
         attempt = _Peek if peeks else _Whole if whole else _Attempt
-        attempt(call, what, awaited, timeout, expired, keeps_file=True).begin()
+        reads = event == select.POLLIN and kind == "socket"
+        attempt(call, what, awaited, timeout, expired, keeps_file=True, reads_socket=reads).begin()
 
     def set_timeout(self, call: TracedCall) -> None:
         """SO_RCVTIMEO and SO_SNDTIMEO"""
