@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import select
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -291,9 +290,8 @@ class TracedCall(Call):
             seccomp.respond(self.thread.scheduler.listener, notice)
             self._await_result()
 
-    @contextmanager
-    def on_file(self, descriptor: int) -> Iterator[None]:
-        """For one run, the first argument is a file of ours, which the program never sees."""
+    def on_file(self, descriptor: int, make: Callable[[], int]) -> int:
+        """While `make` runs the call, its first argument is this file of ours."""
         own, lent, mask = self.args[0], self.give(descriptor, cloexec=True), ctypes.c_int64()
         self._end_notice()
         # A signal such as SIGPIPE must not come between these calls.
@@ -302,7 +300,7 @@ class TracedCall(Call):
         self._enter_again()
         self.change(0, lent)
         try:
-            yield
+            return make()
         finally:
             self.args[0] = own
             self._enter_again()

@@ -8,7 +8,7 @@ import socket
 import stat
 import struct
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -67,19 +67,22 @@ class _Attempt:
     def _make(self) -> int:
         return self.call.run(may_block=True)
 
-    def _on_first_file(self) -> AbstractContextManager[None]:
+    def _make_and_acknowledge(self) -> int:
+        result = self._make()
+        if self.reads_socket:
+            _acknowledge(self.call)
+        return result
+
+    def _make_on_first_file(self) -> int:
         call, wait, number = self.call, self.call.thread.wait, signed(self.call.args[0])
         ours = wait.files.get(number) if wait and self.keeps_file else None
         if ours is not None and _has_lost(call.tid, number, ours):
-            return call.on_file(ours)
-        return nullcontext()
+            return call.on_file(ours, self._make_and_acknowledge)
+        return self._make_and_acknowledge()
 
     def again(self) -> None:
         thread = self.call.thread
-        with self._on_first_file():
-            scheduler, result = thread.scheduler, self._make()
-            if self.reads_socket:
-                _acknowledge(self.call)
+        scheduler, result = thread.scheduler, self._make_on_first_file()
         left = None if self._deadline is None else self._deadline - scheduler.tracer.now()
         if self.tried and left is not None:
             self.tried(left)
