@@ -36,6 +36,7 @@ from wire.ib.opcodes import (
 )
 
 _FOREVER: Final = 7  # an rnr_retry of 7 has no limit
+_RNRS_TO_DOUBLE: Final = 256
 _FENCE: Final = SendFlags.FENCE.value
 _READ: Final = Opcode.RDMA_READ
 _ACK: Final = Operation.ACK
@@ -70,6 +71,7 @@ class Requester:
         self._round_trips: deque[tuple[int, int]] | None = deque() if scheduler.rate else None
         """On a timed link: each PSN that has asked for an ACK on its first try, and when."""
         self._ack_timer = env.timer("an ACK", self._on_timeout)
+        self._rnr_psn, self._rnrs = -1, 0  # of the latest RNR NAK, and how many it had before
         self._rnr_timer = env.timer("the end of an RNR delay", self._pump)
 
     def _configure(self, out: Outbound) -> None:
@@ -357,6 +359,10 @@ class Requester:
             self._rnr_retries -= 1
         # The peer is alive, so a long RNR stall must not add up stray timeouts.
         self._retries = qp.attr.retry_cnt
+        self._rnrs = self._rnrs + 1 if self._rnr_psn == self._una else 0
+        self._rnr_psn = self._una
+        # The NAK gives the least wait. If that never grew, an hour would take millions of tries.
+        delay <<= self._rnrs // _RNRS_TO_DOUBLE
         self._go_back("rnr_nak", f"{why}; waiting {format_duration(delay)}")
         self._rnr_timer.start(delay)
 

@@ -1,6 +1,7 @@
 """The RC requester against a scripted responder."""
 
 import sys
+from itertools import pairwise
 
 import pytest
 import trio
@@ -164,6 +165,22 @@ async def test_each_rnr_code_gives_its_delay_and_seven_retries_never_end(rdma_la
         again = await rig.peer.gets("rc.send.only", psn=psn(0))
         assert again.time - last.time - 10e-6 == pytest.approx(milliseconds / 1000, abs=1e-7)
         last = again
+
+
+async def test_a_long_rnr_stall_doubles_the_wait_for_that_packet_alone(rdma_lab):
+    rig = Rig(rdma_lab, rnr_retry=7)
+
+    async def waits(number, count):
+        rig.post()
+        times = [(await rig.peer.gets("rc.send.only", psn=psn(number))).time]
+        for _ in range(count):
+            rig.peer.sends(ack(number, RNR | 12))
+            times.append((await rig.peer.gets("rc.send.only", psn=psn(number))).time)
+        rig.peer.sends(ack(number))
+        return [round((later - time - 10e-6) * 1000, 2) for time, later in pairwise(times)]
+
+    assert await waits(0, 257) == [0.64] * 256 + [1.28]
+    assert await waits(1, 1) == [0.64]
 
 
 @pytest.mark.parametrize("retries", [0, 2, 6])
