@@ -1,5 +1,6 @@
 """Judges a finished run."""
 
+from collections.abc import Iterator
 from functools import cache, partial
 from importlib import metadata
 
@@ -57,7 +58,7 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
     if ending.lost:
         problems.append(ending.lost)
     elif not any(report.outcome in FATAL for report in reports.values()):
-        problems += _cut_short(scenario, ending)
+        problems += _cut_short(scenario, ending, trace)
         problems += [_unfired(fault) for fault in faults if not fault.ok]
         problems += _unmet(scenario.expectations, expectations, trace)
         problems += _misnamed_fields(scenario.expectations, expectations, trace)
@@ -107,7 +108,7 @@ def _passed_by(reports: dict[str, NodeReport], scenario: Scenario) -> list[str]:
     ]
 
 
-def _cut_short(scenario: Scenario, ending: Ending) -> list[Problem]:
+def _cut_short(scenario: Scenario, ending: Ending, trace: Trace) -> list[Problem]:
     """An early end is no problem if the scenario expects it of every program that it stopped."""
     reports = ending.reports
     foreseen = {(e.node, e.outcome) for e in scenario.expectations if e.accepts(1)}
@@ -121,12 +122,26 @@ def _cut_short(scenario: Scenario, ending: Ending) -> list[Problem]:
     why = ending.cut_short
     if ending.network and ending.network.deadlock:
         why = replace(why, text=f"{why.text}; {describe_deadlock(ending.network.deadlock)}")
+    if starved := next(_without_receives(ending, trace), None):
+        why = replace(why, text=f"{why.text}; {starved}")
     daemons = [name for name, report in reports.items() if report.outcome == "ok" and report.waits]
     return [why] + [
         problem
         for name in [*unforeseen, *daemons][:_WAITING_NODES]
         for problem in _waiting(name, reports[name])
     ]
+
+
+def _without_receives(ending: Ending, trace: Trace) -> Iterator[str]:
+    """The QPs that were still answering RNR NAKs for one packet as the run ended."""
+    for name, report in ending.reports.items():
+        retries = trace.events("retry", name) if report.qp_counters.get("rnr_naks_received") else []
+        latest: dict[tuple[int, int], int] = {}
+        for retry in (retry for retry in retries if retry.get("cause") == "rnr_nak"):
+            now, packet = retry["time_ns"], (retry["qp"], retry["psn"])
+            if ending.duration_ns - now < 2 * (now - latest.get(packet, now)):
+                yield f"QP {packet[0]:#x} of {name} keeps retrying, as its peer posts no receive"
+            latest[packet] = now
 
 
 def _waiting(name: str, report: NodeReport) -> list[Problem]:

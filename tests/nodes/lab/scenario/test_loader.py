@@ -52,6 +52,13 @@ PROGRAMS = """
 
     def plain(node):
         pass
+
+    async def late_receiver(node, after: float):
+        with api.listen(node, 7000) as listener:
+            async with await listener.accept(receives=0) as connection:
+                await trio.sleep(after)
+                connection.post_receives(1, 64)
+                await trio.sleep(60)
 """
 
 
@@ -91,6 +98,16 @@ def test_a_stall_says_who_waits_for_what_and_what_leaked(folder, clock):
     assert result.problems[1:] == ["a: mine.py:31 in waits waits for a completion on CQ 1"]
     assert len(result.nodes["a"].leaks) == 1
     assert result.duration_ns == SECOND // 4 or clock != "virtual"
+
+
+@pytest.mark.parametrize(("after", "blamed"), [(60, True), (2, False)])
+def test_a_run_that_ends_amid_rnr_retries_says_so(folder, after, blamed):
+    hub = {"program": "mine.py:late_receiver", "args": {"after": after}}
+    nodes = {"hub": hub, "c": {"program": "mine.py:client", "args": {"peer": "hub"}}}
+    result = run({"nodes": nodes, "time_limit": "9s"}, base=folder).result
+    blame = "; QP 0x11 of c keeps retrying, as its peer posts no receive"
+    assert result.problems[0] == "the run reached its time_limit of 9s" + blame * blamed
+    assert result.nodes["c"].qp_counters["rnr_naks_received"] > 2
 
 
 def test_a_stall_may_be_expected(folder):
