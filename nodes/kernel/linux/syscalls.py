@@ -47,6 +47,16 @@ execveat=322/281 futex_waitv=449/449 fchmodat2=452/452
 """
 
 
+MILLISECONDS_AT = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
+"""Which argument is a call's timeout."""
+TIMEOUT_AT = {
+    **dict.fromkeys(("ppoll", "rt_sigtimedwait"), 2),
+    **dict.fromkeys(("futex", "epoll_pwait2", "semtimedop"), 3),
+    **dict.fromkeys(("select", "pselect6", "mq_timedsend", "mq_timedreceive"), 4),
+}
+"""The same where that is a pointer, to the seconds and a fraction."""
+
+
 class Architecture(NamedTuple):
     name: str
     audit: int  # as a seccomp filter sees it

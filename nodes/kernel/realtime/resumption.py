@@ -9,12 +9,10 @@ from nodes.base.timers import MS, SECOND
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.memory import Copier
 from nodes.kernel.linux.ptrace import Registers
-from nodes.kernel.linux.syscalls import architecture, call_name, signed
+from nodes.kernel.linux.syscalls import MILLISECONDS_AT, TIMEOUT_AT, architecture, call_name, signed
 from nodes.kernel.syscalls.sockets import FLAGS_AT, peeks_from_start, pieces, rest_of, waits_for_all
 
 _TIME = struct.Struct("qq")
-_MILLISECONDS_AT = {"epoll_wait": 3, "epoll_pwait": 3}
-_TIME_AT = {"epoll_pwait2": 3, "rt_sigtimedwait": 2, "semtimedop": 3}
 _WRITES = "write", "writev", "sendto", "sendmsg", "sendfile"
 _INTERRUPTED = -errno.EINTR, -ptrace.RESTART
 
@@ -62,9 +60,9 @@ class Resumption:
 
     def _with_time_left(self) -> list[int]:
         args, waited = list(self.args), time.monotonic_ns() - self._began
-        if (at := _MILLISECONDS_AT.get(self.name)) and signed(args[at]) > 0:
+        if (at := MILLISECONDS_AT.get(self.name)) and signed(args[at]) > 0:
             args[at] = max(signed(args[at]) - waited // MS, 0)
-        elif (at := _TIME_AT.get(self.name)) and args[at]:
+        elif (at := TIMEOUT_AT.get(self.name)) and args[at]:
             seconds, fraction = _TIME.unpack(self.read(args[at], _TIME.size))
             left = divmod(max(seconds * SECOND + fraction - waited, 0), SECOND)
             args[at] = ptrace.below_stack(self._regs, _TIME.size)

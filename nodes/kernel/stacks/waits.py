@@ -11,7 +11,7 @@ from nodes.base.stacks import Stack, folded
 from nodes.base.timers import SECOND
 from nodes.kernel.descriptors import Descriptors
 from nodes.kernel.linux import procfs
-from nodes.kernel.linux.syscalls import call_name, signed
+from nodes.kernel.linux.syscalls import MILLISECONDS_AT, TIMEOUT_AT, call_name, signed
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.stacks.history import Destroy
 from nodes.kernel.stacks.origins import Origin
@@ -26,8 +26,6 @@ from wire.analysis.formatting import count
 
 _POLLFD = struct.Struct("ih2x")
 _MEMBER = re.compile(rb"^tfd: +(\d+) events: +(\w+)", re.MULTILINE)
-_TIMEOUT_AT = {"futex": 3, "ppoll": 2, "select": 4, "pselect6": 4, "epoll_pwait2": 3}
-_MILLISECONDS_AT = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
 _WEEK = 7 * 24 * 3600  # in seconds
 _INPUT = select.POLLIN | select.POLLRDNORM  # which epoll has too
 _LEAST_NEGLECT, _LONG_RUN = 10 * SECOND, 600 * SECOND
@@ -103,9 +101,9 @@ class Waits:
 
     def _is_timed(self, tid: int, name: str, args: list[int]) -> bool:
         """A timeout such as INT_MAX stands for none. That of a futex may be a date."""
-        if name in _MILLISECONDS_AT:
-            return 0 <= signed(args[_MILLISECONDS_AT[name]]) < 1000 * _WEEK
-        if name not in _TIMEOUT_AT or not (address := args[_TIMEOUT_AT[name]]):
+        if name in MILLISECONDS_AT:
+            return 0 <= signed(args[MILLISECONDS_AT[name]]) < 1000 * _WEEK
+        if name not in TIMEOUT_AT or not (address := args[TIMEOUT_AT[name]]):
             return False
         seconds = int.from_bytes(self._scheduler.copier.read_some(tid, address, 8), "little")
         return name == "futex" or seconds < _WEEK

@@ -15,7 +15,7 @@ from functools import partial
 from nodes.base.timers import MS, US, Callback
 from nodes.kernel.descriptors import Descriptors
 from nodes.kernel.linux import procfs, ptrace
-from nodes.kernel.linux.syscalls import signed, syscall
+from nodes.kernel.linux.syscalls import MILLISECONDS_AT, TIMEOUT_AT, signed, syscall
 from nodes.kernel.output import Output
 from nodes.kernel.syscalls.sockets import flags_of, peeks_from_start, pieces, rest_of, waits_for_all
 from nodes.kernel.tracer.calls import terminals
@@ -33,13 +33,6 @@ _MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and their kin
 _KCMP_FILE, _ON = 0, struct.pack("i", 1)
 _WANTED = {"accept": "a connection, in accept", "accept4": "a connection, in accept"}
 _WANTED["connect"] = "its connect to be answered"
-# The place of each call's timeout, whether that is absolute, and its result when that has passed.
-_TIMED = {
-    "rt_sigtimedwait": (2, False, -errno.EAGAIN),
-    "semtimedop": (3, False, -errno.EAGAIN),
-    "mq_timedsend": (4, True, -errno.ETIMEDOUT),
-    "mq_timedreceive": (4, True, -errno.ETIMEDOUT),
-}
 TIMEOUT_OPTIONS = {socket.SO_RCVTIMEO: select.POLLIN, socket.SO_SNDTIMEO: select.POLLOUT}
 TIMEOUT_OPTIONS |= {66: select.POLLIN, 67: select.POLLOUT}  # the same, with _NEW in their names
 
@@ -346,7 +339,7 @@ class Blocking:
             return [(number, events & 0x3FFF) for number, events, _ in entries if number >= 0]
 
         count = call.args[1] & 0xFFFFFFFF
-        attempt = _Attempt(call, "a descriptor, in poll", watch, _timeout(call, 2, "poll"))
+        attempt = _Attempt(call, "a descriptor, in poll", watch, _timeout(call))
         if call.name == "ppoll":
             attempt.tried = partial(_tell_left, call, call.args[2], 1)
         attempt.begin()
@@ -369,10 +362,11 @@ class Blocking:
 
     def epoll(self, call: TracedCall) -> None:
         watch = [(signed(call.args[0]), select.POLLIN)].copy
-        timeout = _timeout(call, 3, "epoll_wait", "epoll_pwait")
         # A mask of its own would let signals in while the thread has a file of ours.
         keeps = call.name == "epoll_wait" or not call.args[4]
-        _Attempt(call, "a descriptor, in epoll_wait", watch, timeout, keeps_file=keeps).begin()
+        _Attempt(
+            call, "a descriptor, in epoll_wait", watch, _timeout(call), keeps_file=keeps
+        ).begin()
 
     # Waiting for signals, children and System V's objects
 
@@ -391,11 +385,11 @@ class Blocking:
         _Attempt(call, "a child to end", timeout=0 if options & os.WNOHANG else None).begin()
 
     def timed(self, call: TracedCall) -> None:
-        at, absolute, expired = _TIMED[call.name]
-        timeout = read_time(call, call.args[at]) if call.args[at] else None
-        if timeout is not None and absolute:
+        timeout, is_queue = _timeout(call), call.name.startswith("mq_")
+        expired = -errno.ETIMEDOUT if is_queue else -errno.EAGAIN
+        if timeout is not None and is_queue:  # which takes a date
             timeout = max(timeout - (self._scheduler.time(REALTIME) or 0), 0)
-            call.change(at, 0)  # by the wall's clock it has long passed
+            call.change(TIMEOUT_AT[call.name], 0)  # by the wall's clock it has long passed
         if call.name == "rt_sigtimedwait":
             _Attempt(call, "a signal", tuple, timeout, expired).begin()
         else:
@@ -410,10 +404,11 @@ def _may_block(file: os.stat_result) -> bool:
     return not is_file or file.st_dev == procfs.anonymous_device()
 
 
-def _timeout(call: TracedCall, at: int, *in_milliseconds: str) -> int | None:
-    if call.name in in_milliseconds:
+def _timeout(call: TracedCall) -> int | None:
+    if at := MILLISECONDS_AT.get(call.name):
         return signed(call.args[at]) * MS if signed(call.args[at]) >= 0 else None
-    return read_time(call, call.args[at]) if call.args[at] else None
+    address = call.args[TIMEOUT_AT[call.name]]
+    return read_time(call, address) if address else None
 
 
 def _lenient_time(call: TracedCall, address: int, unit: int) -> int:
