@@ -3,11 +3,12 @@
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
-from numbers import Real
+from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
 from nodes.base.errors import InputError, unknown
-from nodes.link.congestion import USUAL_ACK_INTERVAL, CongestionControl
+from nodes.link.congestion import CongestionControl
 
 _METHODS = {
     "on_send": ("now", "size"),
@@ -16,7 +17,7 @@ _METHODS = {
     "on_mark": ("now",),
     "on_cnp": ("now",),
 }
-_LEAST_RATE = 1000
+_LEAST_RATE, _MOST_RATE = 1000, 1e15
 
 
 def check_class(kind: object, args: Mapping[str, Any]) -> None:
@@ -55,22 +56,22 @@ class UsersControl(CongestionControl):
     ) -> None:
         self._kind, self._fail = kind, fail
         self._control: Any = None
-        try:
-            self._control = kind(line_rate, **args)
-        except (Exception, SystemExit) as error:
-            self._raised("__init__", error)
-        self.ack_interval = getattr(self._control, "ack_interval", USUAL_ACK_INTERVAL)
-        if not (isinstance(self.ack_interval, int) and self.ack_interval > 0):
-            self._stop("", f"ack_interval is {self.ack_interval!r}, and not a count of packets")
-            self.ack_interval = USUAL_ACK_INTERVAL
+        self._control = self._try("__init__", partial(kind, line_rate, **args))
+        interval = self._try("ack_interval", getattr, self._control, "ack_interval", None)
+        if isinstance(interval, Integral) and int(interval) > 0:
+            self.ack_interval = int(interval)
+        elif interval is not None:
+            self._stop("", f"ack_interval is {interval!r}, and not a count of packets")
 
-    def _call(self, method: str, *args: int, default: object = None) -> Any:
-        if (function := getattr(self._control, method, None)) is None:
-            return default
+    def _try(self, member: str, function: Callable[..., object], *args: object) -> Any:
         try:
             return function(*args)
         except (Exception, SystemExit) as error:
-            self._raised(method, error)
+            self._raised(member, error)
+
+    def _call(self, method: str, *args: int, default: object = None) -> Any:
+        function = getattr(self._control, method, None)
+        return default if function is None else self._try(method, function, *args)
 
     def _raised(self, method: str, error: BaseException) -> None:
         frames = traceback.extract_tb(error.__traceback__)[1:]
@@ -86,11 +87,13 @@ class UsersControl(CongestionControl):
         rate = self._call("on_send", now, size)
         if rate is None:
             return None
-        if isinstance(rate, Real) and float(rate) >= _LEAST_RATE:
-            return float(rate)
-        code = self._control.on_send.__code__
+        is_number = isinstance(rate, Real)
+        if is_number and rate >= _LEAST_RATE:
+            return float(min(rate, _MOST_RATE))
+        code = getattr(inspect.unwrap(self._control.on_send), "__code__", None)
+        where = f"{code.co_filename}, line {code.co_firstlineno}: " if code else ""
         what = f"on_send returned {rate!r}, and not None or at least {_LEAST_RATE:,} bits a second"
-        self._stop(f"{code.co_filename}, line {code.co_firstlineno}: ", what)
+        self._stop(where, what)
         return None
 
     def on_ack(self, now: int, rtt: int) -> None:
@@ -100,7 +103,7 @@ class UsersControl(CongestionControl):
         self._call("on_loss", now)
 
     def on_mark(self, now: int) -> bool:
-        return bool(self._call("on_mark", now, default=True))
+        return bool(self._try("on_mark", bool, self._call("on_mark", now, default=True)))
 
     def on_cnp(self, now: int) -> None:
         self._call("on_cnp", now)

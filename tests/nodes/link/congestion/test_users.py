@@ -34,6 +34,13 @@ def test_it_sets_the_rate(tmp_path, op):
     assert flow.goodput_bps == pytest.approx(9.8e9, rel=0.01)
 
 
+def test_any_integer_will_do(tmp_path):
+    source = FIXED.replace("line_rate * share", "10**400; self.ack_interval = numpy.int64(4)")
+    write(tmp_path / "mine.py", "\n    import numpy" + source)
+    network = passing(incast(congestion="mine.py"), base=tmp_path).result.network
+    assert network.flows[0].slowdown == pytest.approx(1, abs=0.01)
+
+
 async def test_it_hears_of_round_trips_marks_and_losses(autojump_clock):
     heard = {"rtts": [], "cnps": 0, "losses": 0}
 
@@ -76,6 +83,16 @@ async def test_it_hears_of_round_trips_marks_and_losses(autojump_clock):
         ("return self.rate", "return 0", "line 5: Control.on_send returned 0"),
         ("return self.rate", "return float('nan')", "line 5: Control.on_send returned nan"),
         ("return self.rate", "return '1G'", "line 5: Control.on_send returned '1G'"),
+        (
+            "def on_ack(self, now, rtt):",
+            "ack_interval = property(lambda self: 1 // 0)\n        def on_ack(self, now, rtt):",
+            "line 8: Control.ack_interval raised ZeroDivisionError",
+        ),
+        (
+            "def on_send(self, now, size):\n            return self.rate",
+            "@__import__('functools').cache\n        def on_send(self, now, size): return 0",
+            "line 5: Control.on_send returned 0",
+        ),
     ],
 )
 def test_an_error_names_its_file_and_line(tmp_path, old, new, error):
