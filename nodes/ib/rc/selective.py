@@ -59,6 +59,7 @@ class SelectiveResponder(Responder):
     ) -> None:
         super().__init__(qp, out, scheduler, at_end_of_burst, recovery)
         self._window = recovery.selective.window
+        self._patience = recovery.selective.reorder_window or 0
         self._early: dict[int, Incoming] = {}
 
     def stop(self) -> None:
@@ -76,9 +77,23 @@ class SelectiveResponder(Responder):
         return not self._early and super().on_middles(operation, psn, data, starts, size)
 
     def _on_unexpected(self, packet: Incoming) -> None:
+        if self._nak_sent or not 0 < psn_difference(packet.psn, self._expected) < self._window:
+            super()._on_unexpected(packet)
+        elif self._patience and (self._backlog or self._latency.armed):
+            # A selective NAK cannot pass the responses, so the gap gets its time to close here.
+            kept = self._early[packet.psn] = _copy(packet)
+            overdue = partial(self._on_overdue, kept)
+            self._qp.device.env.later(self._patience, "a packet that may be late", overdue)
+        else:
+            self._on_early(packet)
+
+    def _on_overdue(self, kept: Incoming) -> None:
+        if self._early.get(kept.psn) is kept:
+            self._on_early(kept)
+
+    def _on_early(self, packet: Incoming) -> None:
         psn, qp = packet.psn, self._qp
-        busy = self._nak_sent or self._backlog or self._latency.armed
-        if busy or not 0 < psn_difference(psn, self._expected) < self._window:
+        if self._nak_sent or self._backlog or self._latency.armed:
             super()._on_unexpected(packet)
             return
         if not self._early:
@@ -108,6 +123,7 @@ class SelectiveRequester(Requester):
         self._asked_again: dict[int, int] = {}  # when, by the response's PSN
         self._repair_time = 0  # that the last of those took to come
         self._repairs = False  # whether the responder can send one response alone
+        self._expects = self._una  # the highest PSN that a selective NAK has asked for
         self._slowed_at = self._una  # losses below belong to one that has been reacted to
 
     def stop(self) -> None:
@@ -146,7 +162,8 @@ class SelectiveRequester(Requester):
         if self._fetching and self._repairs and not self._went_back and self._keep(packet, is_ack):
             self._go_on()
             return
-        if self._fetching or not (is_ack and packet.ackreq):
+        goes_back = self._fetching and (self._went_back or not self._patience)
+        if goes_back or not (is_ack and packet.ackreq):
             super().on_response(packet)
             return
         syndrome, msn = self._out.headers.read_whole_aeth(packet.data, BTH_SIZE)
@@ -154,9 +171,22 @@ class SelectiveRequester(Requester):
         if syndrome != _SEQUENCE or not expected < early < self._fresh:
             super().on_response(packet)
             return
+        if self._fetching:
+            self._expects = max(self._expects, expected)
+            overdue = partial(self._on_overdue, self._round, expected, _copy(packet))
+            self._env.later(self._patience, "a packet that may be late", overdue)
+            return
         if self._answered_below(expected) and self._una <= early < self._next:
             self._on_arrival(early)
         self._go_on()
+
+    def _on_overdue(self, round_: int, expected: int, nak: Incoming) -> None:
+        """Heeds a NAK that came during a fetch, unless its gap has closed since."""
+        if round_ == self._round and max(self._una, self._heard, self._expects) <= expected:
+            if self._fetching:
+                super().on_response(nak)
+            else:
+                self.on_response(nak)
 
     def _on_arrival(self, early: int) -> None:
         """Whatever left before `early` and is still missing may be lost, a second try too."""

@@ -59,6 +59,30 @@ def test_a_packet_that_is_only_late_is_not_sent_again():
     assert places(late, selective_repeat={"reorder_window": "20us"}) == [0, 1, 2, 3, 4]
 
 
+def sprayed(operations, *faults, out=None):
+    """One of three spines is 5 us further away, which is well within the reorder window."""
+    links = [{"between": ["leaf1", "spine2"], "latency": "6us"}]
+    network = {"topology": "leaf-spine", "spines": 3, "routing": "spray", "links": links}
+    args = {"connect": "server", "count": 60, "size": 9000, "window": 8, "operations": operations}
+    nodes = {"client": {"args": args}, "server": {"args": {"listen": True}}}
+    nodes = {name: node | {"program": "mixed-ops"} for name, node in nodes.items()}
+    settings = {"mtu": 1024, "retransmission": SELECTIVE, "cm": {"ack_timeout": 7}}
+    document = {"network": network | {"rate": "10G"}, "nodes": nodes, "faults": faults, **settings}
+    return passing(document, out=out).result.nodes["client"].qp_counters
+
+
+@pytest.mark.parametrize("operations", [["read"], ["read", "write"], ["fetch-add", "send"]])
+def test_a_request_that_is_only_late_during_a_fetch_is_not_sent_again(tmp_path, operations):
+    assert not sprayed(operations, out=tmp_path).get("retransmitted_psns")
+    assert {one.severity for one in explain(tmp_path).findings} <= {"info"}
+
+
+@pytest.mark.parametrize("kind", ["rc.read.request", "rc.write", "rc.atomic"])
+def test_a_request_that_is_lost_during_a_fetch_needs_no_timeout(kind):
+    counters = sprayed(["read", "write", "fetch-add"], f"drop {kind} nth=3")
+    assert counters["retransmitted_psns"] and not counters.get("timeouts")
+
+
 @pytest.mark.parametrize("old", ["server", "client"])
 def test_with_an_older_peer_it_goes_back_once(old):
     nodes = {old: {"retransmission": "go-back-n"}}

@@ -125,6 +125,10 @@ class _LossWriter(Writer):
             f"{', the first' if naks.count > 1 else ''} because PSN {naks.psn & PSN_MASK} from "
             f"{self._sender} had not arrived before later ones."
         )
+        recovery, settled = self._recovery, requests.acked == requests.next
+        if psns_hold and recovery.selective and not recovery.has_resent and settled:
+            text += " It kept those, and nothing was sent again: the packets were only overtaken."
+            return self._finding("rc-sequence-nak", "info", naks, text, naks.psn, lost_frame=None)
         if psns_hold:
             text += f" {self._where_lost(naks)}"
             text += "Check the drop counters and PFC settings along the path."
