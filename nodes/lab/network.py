@@ -17,7 +17,7 @@ from nodes.host.clock import Clock
 from nodes.host.fabrics import Fabric
 from nodes.host.node import Node
 from nodes.host.settings import Settings
-from nodes.lab.faults.actions import set_port
+from nodes.lab.faults.actions import update_port
 from nodes.lab.faults.network_injector import NetworkInjector
 from nodes.lab.remote_shell import RemoteShells
 from nodes.lab.results.captures import make_recorder, node_captures
@@ -206,7 +206,7 @@ class Network:
         if timed and self.timed and self.injector:
             self._meters.append(FlowMeter(node, self.timed, mtu_of(self.fabric, settings)))
             self.injector.attach(node, partial(self.fabric.framing, host, self.directory, settings))
-            timed.on_carrier = partial(set_port, node)
+            timed.on_carrier = partial(update_port, node)
             timed.watch_network = self.injector.add_watcher
             node.device.port_active = timed.linked
         return node

@@ -18,6 +18,7 @@ from nodes.lab.faults.rules import (
     WorkFault,
 )
 from nodes.link.faults.spec import PacketFault
+from nodes.link.network.host_port import NetworkMedium
 from nodes.link.network.outages import Outages
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import AsyncEventType, QpState
@@ -74,7 +75,12 @@ def _fail_qps(stage: Stage, fault: NodeFault) -> None:
         stage.missed(fault)
 
 
-def set_port(node: Node, active: bool, why: str) -> None:
+def update_port(node: Node, why: str) -> None:
+    """It is active only while neither a node's rule nor the timed network has its link down."""
+    medium = node.port.medium
+    carrier = not isinstance(medium, NetworkMedium) or medium.linked
+    if (active := carrier and node.port.is_linked(node.name)) == node.device.port_active:
+        return
     node.device.port_active = active
     if not active:
         node.env.counters["link_downs"] += 1
@@ -93,7 +99,7 @@ def _set_link(down: bool, stage: Stage, fault: NodeFault) -> None:
             node.env.log("fault", "link-down", for_ns=fault.for_, why=fault.text)
         else:
             node.env.log("fault", "link-up", why=fault.text)
-        set_port(node, not down, fault.text)
+        update_port(node, fault.text)
         if fault.at is None:
             node.port.liveness.announce()
 

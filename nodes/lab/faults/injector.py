@@ -70,6 +70,7 @@ class Injector:
         self._kill = kill
         self._rules: list[Rule | Armed] = []
         self._armed: list[Armed] = []
+        self._holding: list[NodeFault] = []  # those that have acted, and are yet to be undone
 
     def add(self, faults: Sequence[Fault], counts: Sequence[FaultCounts] = ()) -> None:
         """`counts` carry the rules' counts over a restart."""
@@ -185,15 +186,25 @@ class Injector:
             return
         if fault.node != node.name:
             armed.fired = 0  # it is counted where the link is
-        if apply := ACTIONS[fault.action].apply:
-            apply(self, fault)
+        row = ACTIONS[fault.action]
+        if row.undo:
+            self._holding.append(fault)
+        for ended in self._held(fault.node, row.apply):  # as link-up ends each link-down
+            self._holding.remove(ended)
+        if row.apply:
+            row.apply(self, fault)
         if fault.for_ is not None:
             start = node.env.now() if fault.at is None else fault.at
             self._at(start + fault.for_, partial(self._undo, fault))
 
     def _undo(self, fault: NodeFault) -> None:
-        if undo := ACTIONS[fault.action].undo:
+        """Of rules that overlap, only the last to end undoes anything."""
+        self._holding = [other for other in self._holding if other is not fault]
+        if (undo := ACTIONS[fault.action].undo) and not self._held(fault.node, undo):
             undo(self, fault)
+
+    def _held(self, node: str, undo: object) -> list[NodeFault]:
+        return [f for f in self._holding if f.node == node and ACTIONS[f.action].undo is undo]
 
     def missed(self, fault: Fault) -> None:
         for armed in self._armed:

@@ -13,7 +13,7 @@ from nodes.host.fabrics import Fabric, load_fabric
 from nodes.host.settings import Settings
 from nodes.kernel.command import Command, parse_command
 from nodes.lab.faults.parse import parse_fault
-from nodes.lab.faults.rules import Fault, NodeFault
+from nodes.lab.faults.rules import Fault, NetworkFault, NodeFault
 from nodes.lab.scenario.expectations import Expectation, check_expectation, check_measure
 from nodes.lab.scenario.files import BUNDLED, find_scenario, override, read_document
 from nodes.lab.scenario.loader import Program, load_hook, load_program, staying_in_place
@@ -167,6 +167,7 @@ def build_scenario(
         for index, rule in enumerate(as_list(parsed.faults), 1)
     ]
     _check_restarts(faults)
+    _check_link_ups(faults)
     if fabric.name != "roce" and (
         rule := next((f for f in faults if f.action == "change-gids"), None)
     ):
@@ -319,6 +320,20 @@ def _is_address(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _check_link_ups(faults: list[Fault]) -> None:
+    """`link-down a` is the node's to end, and `link-down a-leaf1` the network's."""
+    downs = [f for f in faults if isinstance(f, NodeFault) and f.action == "link-down"]
+    for up in (f for f in faults if isinstance(f, NodeFault) and f.action == "link-up"):
+        related = [down for down in downs if _ends(down) <= _ends(up) or _ends(up) <= _ends(down)]
+        if related and all(_ends(down) != _ends(up) for down in related):
+            why = f"to end '{related[0].text}', name the link as that does: {related[0].node}"
+            raise at(f"fault {up.text!r}", why)
+
+
+def _ends(fault: NodeFault) -> set[str]:
+    return set(fault.place if isinstance(fault, NetworkFault) else [fault.node])
 
 
 def _check_restarts(faults: list[Fault]) -> None:

@@ -61,7 +61,7 @@ class HostPort(LinkPort):
         before = self.outage
         LinkPort.set_outage(self, now, outage)
         if self.medium and (changed := outage or before) and not (outage and before):
-            self.medium.on_carrier(not outage, changed.rule)
+            self.medium.on_carrier(changed.rule)
 
     # Sending
 
@@ -168,7 +168,7 @@ class NetworkMedium(Medium):
         self._last_address, self._last_envelope = "", PLAIN
         self._last_route: Route | None = None
         self._routes: dict[tuple[str, bytes, Envelope, int, bool], Route] = {}
-        self.on_carrier: Callable[[bool, str], None] = lambda up, why: None
+        self.on_carrier: Callable[[str], None] = lambda why: None
         self._ect = ECT if ecn else 0
         self._resumed = env.timer("the end of a pause", self._go_on)
         port.plug(self)

@@ -43,6 +43,17 @@ def test_a_paused_node_loses_nothing_and_answers_late(clock):
     assert done.trace.count("cm.req") > 1 and times(done, "dropped") == []
 
 
+@pytest.mark.parametrize(("action", "end"), [("pause", "resumed"), ("link-down", "link-up")])
+def test_rules_that_overlap_last_until_the_last_one_ends(action, end):
+    rules = [f"{action} server {when}" for when in ("at=1s for=3s", "at=2s for=1s", "at=3s for=2s")]
+    assert times(passing(pings(*rules, client={"start": 6})), end) == [5 * SECOND]
+
+
+def test_a_link_up_ends_every_link_down_before_it():
+    rules = "link-down server at=0", "link-up server at=1s", "link-down server at=2s for=1s"
+    assert times(passing(pings(*rules, client={"start": 6})), "link-up") == [SECOND, 3 * SECOND]
+
+
 @both_clocks
 def test_a_killed_node_sends_nothing_more(clock):
     done = run(pings("kill server on=rc.send nth=3", cm={"ack_timeout": 13}), clock)
