@@ -46,6 +46,7 @@ class _Story:
     details: dict[str, object]
     count: int = 1
     frame: int = 0  # its own frame, or else the last one before it
+    comment: str = ""  # with which the trace marks its own frame
 
 
 def run_findings(run: RunFolder, report: Report, window: tuple[int, int]) -> Iterator[Finding]:
@@ -135,7 +136,8 @@ def _trouble(event: NodeEvent, unanswered: bool) -> tuple[_Subject, _Story] | No
     else:
         return None
     subject = _Subject(code, severity, node, event.qp, tuple(details.values()))
-    return subject, _Story(event.time_ns, text, details)
+    comment = event.why if event.event == "dropped" else ""
+    return subject, _Story(event.time_ns, text, details, comment=comment)
 
 
 def _never_carried_out(
@@ -178,12 +180,17 @@ def _find_frames(run: RunFolder, stories: list[_Story]) -> None:
     if not stories or not run.trace.is_file():
         return
     times, latest = [story.time_ns for story in stories], [0] * len(stories)
+    comments = {story.comment for story in stories if story.comment}
+    marked: dict[str, int] = {}
     for packet in read_packets(run.trace):
+        if packet.comment and (comment := packet.comment.partition("; ")[0]) in comments:
+            marked.setdefault(comment, packet.number)
         if (index := bisect_right(times, packet.time_ns - 1)) < len(times):
             latest[index] = packet.number
     frame = 1
     for story, number in zip(stories, latest, strict=True):
-        story.frame = frame = max(frame, number)
+        frame = max(frame, number)
+        story.frame = marked.get(story.comment, frame)
 
 
 def _finding(run: RunFolder, report: Report, subject: _Subject, story: _Story) -> Finding:

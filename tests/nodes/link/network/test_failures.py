@@ -104,6 +104,33 @@ def test_a_link_is_up_only_when_every_rule_lets_it():
     assert flow_of(passing(across(*rules)).result.network, "x").completion_ns > 5000 * US
 
 
+@pytest.mark.parametrize("rules", [("x", "x"), ("x", "x-a"), ("x-a", "x")])
+@pytest.mark.parametrize(("lasts", "end"), [("20us", 250), ("100us", 300)])
+def test_a_port_is_active_only_when_every_rule_lets_it(rules, lasts, end):
+    first, second = (f"link-down {name}" for name in rules)
+    trace = passing(across(f"{first} at=150us for=100us", f"{second} at=200us for={lasts}")).trace
+    events = [*trace.events("PORT_ERR"), *trace.events("PORT_ACTIVE")]
+    assert [event["time_ns"] for event in events] == [150 * US, end * US]
+
+
+@pytest.mark.parametrize(("down", "up"), [("x", "x-a"), ("x-a", "x")])
+def test_a_link_up_that_would_miss_its_link_down_is_refused(down, up):
+    document = across(f"link-down {down} at=1us", f"link-up {up} at=2us")
+    with pytest.raises(InputError, match=f"name the link as that does: {down}$"):
+        build_scenario("test", document, Path())
+
+
+@pytest.mark.parametrize("op", ["write", "read"])
+def test_explain_gives_a_lost_frame_and_the_time_that_an_outage_cost(tmp_path, op):
+    before = flow_of(passing(across(args={"op": op})).result.network, "x").completion_ns
+    document = across("link-down a-b-1 at=150us for=80us", args={"op": op}, capture=True)
+    done = passing(document, out=tmp_path)
+    cost, report = flow_of(done.result.network, "x").completion_ns - before, explain(tmp_path)
+    assert report.connections[0].stalled_ns == pytest.approx(cost, abs=10 * US)
+    first = next(packet.number for packet in done.trace.packets() if packet.fate)
+    assert report.find("link-down")[0].frames == [first]
+
+
 def test_routes_return_to_a_link_that_has_come_back():
     document = transfers({"x": "y"}, LEAVES, {"size": "2M", "ack_timeout": 5})
     (spine,) = flow_of(passing(document).result.network, "x").path[1:2]

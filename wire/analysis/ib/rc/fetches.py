@@ -32,6 +32,7 @@ class SeenMtu(NamedTuple):
 class _Response:
     psn: int
     frame: int
+    time_ns: int
 
 
 def packets_for(length: int, mtu: int) -> int:
@@ -148,6 +149,11 @@ class Fetches:
     def response_frame(self, psn: int) -> int | None:
         return next((seen.frame for seen in reversed(self._responses) if seen.psn == psn), None)
 
+    def reached_ns(self, psn: int) -> int | None:
+        """When the responses last got as far as this PSN, or to the one before it."""
+        near = (seen.time_ns for seen in reversed(self._responses) if 0 <= psn - seen.psn <= 1)
+        return next(near, None)
+
     def pass_over(self, packet: Packet, psn: int) -> None:
         """`packet` answers `psn`, so the responses before that should have come."""
         awaited = self.awaited
@@ -158,9 +164,9 @@ class Fetches:
             if oldest.end <= psn:
                 awaited.popleft()
 
-    def arrive(self, psn: int, frame: int) -> bool:
+    def arrive(self, psn: int, frame: int, time_ns: int) -> bool:
         """Takes a response that carries data. False if it has come before."""
-        self._responses.append(_Response(psn, frame))
+        self._responses.append(_Response(psn, frame, time_ns))
         awaited = self.awaited
         if awaited and (oldest := awaited[0]).start == psn:
             oldest.start += 1

@@ -125,7 +125,7 @@ class Flow(Traffic):
             sized = not fetches.unsized and (fetches.responder_mtu or opcode not in FULL)
             if not (sized and awaited and awaited[0].start == psn):
                 return False
-            fetches.arrive(psn, frame.number)
+            fetches.arrive(psn, frame.number, frame.time_ns)
             self.bytes_read += length
         self._advance(psn + 1, frame.time_ns)
         self.recovery.progress_ns, self.last_frame = frame.time_ns, frame.number
@@ -290,7 +290,7 @@ class Flow(Traffic):
         else:
             self._note_msn(reached, msn)
         self.fetches.pass_over(packet, psn if carries_data else reached)
-        if carries_data and self.fetches.arrive(psn, packet.number):
+        if carries_data and self.fetches.arrive(psn, packet.number, packet.time_ns):
             self.bytes_read += packet.length
         elif carries_data:
             packet.offer_remark(Remark.RESENT)

@@ -119,8 +119,12 @@ class Recovery:
         known = hole or original
         sent_ns = known.time_ns if known else self._requests.last_ns
         attempt = self.attempt
-        stall = max(now - max(sent_ns, self.progress_ns, attempt.resent_ns if attempt else 0), 0)
+        since_ns = max(sent_ns, attempt.resent_ns if attempt else 0)
+        stall = interval = max(now - max(since_ns, self.progress_ns), 0)
         cause = self._cause(packet, psn, stall)
+        wasted = cause is Cause.RESPONSE_LOST and not asks_for_one_response(packet)
+        if wasted and (reached_ns := self._fetches.reached_ns(psn)) is not None:
+            stall = max(now - max(since_ns, reached_ns), stall)  # later responses were no progress
         free = self.selective and cause in (Cause.SEQUENCE_NAK, Cause.RESPONSE_LOST)
         if attempt is None or attempt.psn != psn or free:
             attempt = self.attempt = Attempt(
@@ -130,7 +134,7 @@ class Recovery:
         from_start = packet.opcode in STARTS and packet.opcode in FULL
         if from_start and self.nak and not self.nak.wait_ns and psn < self.nak.psn:
             attempt.restarts += 1
-        attempt.cause, attempt.interval_ns, attempt.resent_ns = cause, stall, now
+        attempt.cause, attempt.interval_ns, attempt.resent_ns = cause, interval, now
         attempt.moved_on, self.nak, self.has_resent = False, None, True
         tally = self.rnr_naks if cause is Cause.RNR_NAK else self.resends
         tally.stalled_ns += stall
