@@ -25,7 +25,7 @@ def allreduce(ranks: int, seconds: float) -> Figures:
         size = MIB
     command = ["sh", "-c", f"{_MPIRUN} {Path('allreduce').absolute()} {size // 8} 3"]
     nodes = {"first": {"command": command}, "other": {"copies": ranks - 1}}
-    network = {"topology": "leaf-spine", "nodes_per_leaf": 4}
+    network = {"topology": "leaf-spine", "nodes_per_leaf": 4, "ecn": True}
     before = cpu_seconds()
     result = run(nodes, network=network, congestion="dcqcn")
     packets = sum(node.counters["tx_packets"] for node in result.nodes.values())

@@ -82,7 +82,9 @@ def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
         nodes=reports,
         faults=faults,
         expectations=expectations,
-        warnings=_passed_by(reports, scenario) + ([] if problems else expired),
+        warnings=_passed_by(reports, scenario)
+        + _unmarked(scenario)
+        + ([] if problems else expired),
     )
 
 
@@ -93,6 +95,13 @@ def _expired(network: NetworkReport | None) -> list[str]:
         f"{network.expired[0]}. Raise grh.hop_limit in the program's address vector (64 is "
         "usual), or put both nodes on one switch"
     ]
+
+
+def _unmarked(scenario: Scenario) -> list[str]:
+    network, nodes = scenario.options.network, scenario.nodes.values()
+    if not network or network.marking or all(n.settings.congestion != "dcqcn" for n in nodes):
+        return []
+    return ["DCQCN could slow no flow, since no switch marks packets; set network.ecn = true"]
 
 
 def _passed_by(reports: dict[str, NodeReport], scenario: Scenario) -> list[str]:

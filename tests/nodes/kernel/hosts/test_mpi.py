@@ -61,7 +61,7 @@ def test_a_rank_may_print_more_than_its_terminal_holds():
 def test_mpi_wtime_agrees_with_the_links_rate():
     """An allreduce must send 2 (N - 1) / N of the vector from each host."""
     doubles, rate = 65536, 10e9
-    network = {"topology": "leaf-spine", "rate": "10Gbps", "uplink_rate": "40Gbps"}
+    network = {"topology": "leaf-spine", "rate": "10Gbps", "uplink_rate": "40Gbps", "ecn": True}
     document = cluster(allreduce(doubles, 2), hosts=8, network=network, congestion="dcqcn")
     output = succeeding(document | {"capture": False}).trace.output("node1")
     took = float(re.search(r"8 ranks, 0 wrong sums, .* ([\d.]+) us", output)[1]) / 1e6

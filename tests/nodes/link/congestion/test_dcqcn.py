@@ -22,6 +22,12 @@ def test_one_cnp_nearly_halves_the_rate_which_then_recovers_by_halves():
     assert point.rate(3600 * 10**9) == LINE
 
 
+@pytest.mark.parametrize("ecn", [False, True])
+def test_a_run_warns_that_dcqcn_is_idle_without_marks(ecn):
+    warnings = passing(incast(network={"ecn": ecn}, congestion="dcqcn")).result.warnings
+    assert ["network.ecn" in text for text in warnings] == ([] if ecn else [True])
+
+
 def by_the_microsecond(cnps, end):
     """The rules as written, with a tick for each timer. CNPs come between ticks, from time 0."""
     rate = target = LINE
