@@ -168,6 +168,11 @@ class LabScheduler(Scheduler):
             self.tracer.ready(thread, hold)
 
     def stir(self) -> None:
+        self.tracer.lull.end()
+        self.rouse()
+
+    def rouse(self) -> None:
+        """For what a mere heartbeat does too: a thread has run, or has a signal."""
         self.tracer.stirred = now = self.tracer.now()
         if self.idlers:
             for thread in self.idlers:
@@ -209,9 +214,11 @@ class LabScheduler(Scheduler):
         """It is tried again if a descriptor of `watch` shows its events; with None, always."""
         tracer, thread.wait, wait.since = self.tracer, wait, self.tracer.now()
         thread.process.changed()
+        tracer.lull.count_wait(thread)
         if expire and wait.deadline is not None:
             work = partial(tracer.guard, thread, wait.call.attempt, expire)
             wait.timer = self.env.later(max(wait.deadline - tracer.now(), 0), wait.what, work)
+            tracer.lull.delay(wait.timer, thread, self.env)
         if watch is None or not self._watch(wait, watch):
             tracer.unwatched[wait] = None
         if wait.outside:

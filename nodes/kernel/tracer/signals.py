@@ -65,7 +65,7 @@ class Signals:
         if number == signal.SIGKILL and process.alive:
             tracer.lifecycle.bury(process)
         if number:
-            process.scheduler.stir()
+            process.scheduler.rouse()
         for thread in list(process.threads.values()):  # the main thread first, as in Linux
             if number == signal.SIGCONT:
                 self.release(thread)
@@ -79,7 +79,7 @@ class Signals:
                 tracer.guard(thread, self.retry, thread)
             elif pending & ~status.blocked_signals:
                 thread.may_be_signalled = True
-                process.scheduler.stir()
+                process.scheduler.rouse()
 
     def retry(self, thread: Tracee) -> None:
         """Has a parked thread make its call again, unless a signal takes it out of that."""

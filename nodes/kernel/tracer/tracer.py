@@ -20,6 +20,7 @@ from nodes.kernel.tracer.calls.futexes import Futexes
 from nodes.kernel.tracer.calls.identity import Identities
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.lifecycle import Lifecycle
+from nodes.kernel.tracer.lull import Lull
 from nodes.kernel.tracer.outside import Outside
 from nodes.kernel.tracer.running import TICK, run
 from nodes.kernel.tracer.signals import Signals
@@ -58,6 +59,7 @@ class Tracer:
         self.unwatched: dict[Parked, None] = {}
         """Calls that are tried after every turn, since nothing would tell us of a change."""
         self.stirred = 0  # when a thread, a completion or an event last changed anything
+        self.lull = Lull(self.now)
         self.inherited: set[tuple[int, int]] = set()
         """The files that we have passed on from our own caller, by device and inode."""
         self.started = 0  # commands so far
@@ -148,7 +150,8 @@ class Tracer:
         progressed, thread.progressed = thread.progressed, False
         status = run(thread)
         if progressed:
-            thread.scheduler.stir()
+            thread.scheduler.rouse()
+            self.lull.progressed(thread)
         if status is not None:
             self.stopped(thread, status)
 

@@ -30,6 +30,7 @@ class _Timer:
     def __init__(self, scheduler: LabScheduler, ring: Callable[[], bool]) -> None:
         """`ring` returns whether it should ring for the next expiry too."""
         self._now, self._ring = scheduler.tracer.now, ring
+        self._lull, self._env = scheduler.tracer.lull, scheduler.env
         self.timer = scheduler.env.timer("a program's timer", self._fire)
         self._next: int | None = None  # its first expiry that has not been counted
         self._interval = self._expiries = 0
@@ -51,8 +52,13 @@ class _Timer:
         expiries, self._expiries = self._expiries, 0
         self.timer.stop()
         if self._next is not None:
-            self.timer.start(self._next - self._now())
+            self._start(self._next - self._now())
         return expiries
+
+    def _start(self, delay: int) -> None:
+        self.timer.start(delay)
+        self._lull.count(self.timer)
+        self._lull.delay(self.timer, self.timer, self._env)
 
     def state(self, unit: int = 1) -> bytes:
         """An itimerspec, or an itimerval."""
@@ -68,7 +74,7 @@ class _Timer:
         self._expiries = self.overruns = 0
         self.timer.stop()
         if delay is not None:
-            self.timer.start(max(delay, 1))
+            self._start(max(delay, 1))
 
 
 class _CpuTimer(_Timer):
