@@ -119,6 +119,10 @@ class Scheduler(ABC):
     def stir(self) -> None:
         """Something has changed that a spinning thread may be looking for."""
 
+    def rouse(self) -> None:
+        """The same, for what an idle loop does too, and so is no sign of progress."""
+        self.stir()
+
     def notify_runnable(self) -> None:  # noqa: B027
         """We have made a descriptor ready, on which a thread may be blocked."""
 

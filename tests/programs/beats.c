@@ -40,6 +40,26 @@ static void alarms(void)
 		pause();
 }
 
+static void arms(void)
+{
+	struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
+	struct ibv_cq *cq = ibv_create_cq(context, 1, NULL, channel, 0);
+	while (!ibv_req_notify_cq(cq, 0) && !ibv_poll_cq(cq, 1, &(struct ibv_wc){ 0 }))
+		poll(&(struct pollfd){ channel->fd, POLLIN }, 1, 1);
+}
+
+static void connects(void)
+{
+	struct sockaddr_in own = { AF_INET, 0, { htonl(INADDR_LOOPBACK) } };
+	int deaf = socket(AF_INET, SOCK_STREAM, 0), caller;
+	MUST(!bind(deaf, &own, sizeof(own)) && !getsockname(deaf, &own, &(socklen_t){ sizeof(own) }));
+	while (connect(caller = socket(AF_INET, SOCK_STREAM, 0), &own, sizeof(own))) {
+		close(caller);
+		usleep(1000);
+	}
+}
+
 static void *answer(void *unused)
 {
 	while (!asked)
@@ -80,6 +100,7 @@ int main(int argc, char **argv)
 {
 	MUST(pipe(ends) == 0);
 #define CASE(name) if (!strcmp(argv[1], #name)) return name(), 0
-	CASE(sleeps); CASE(polls); CASE(timer); CASE(alarms); CASE(asks); CASE(counts); CASE(talks);
+	CASE(sleeps); CASE(polls); CASE(timer); CASE(alarms); CASE(arms); CASE(connects);
+	CASE(asks); CASE(counts); CASE(talks);
 	return 2;
 }

@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from nodes.base.env import Env
-from nodes.base.timers import Timer
+from nodes.base.timers import SECOND, Timer
 from nodes.kernel.tracer.tracee import Tracee
 
 _MOST_WAITS = 100_000  # on time, for a loop that may end after a count
 _UNCOUNTED = 5  # the weight of any other wait
 _FRACTION = 1024  # of the lull so far, by which a timeout is late
+_LATEST = SECOND  # so that a longer time_limit lets any count run out
 _STACK = 1024  # bytes, in which a loop's count is looked for
 
 
@@ -45,7 +46,7 @@ class Lull:
         if not self._is_drowsy(owner):
             return
         due, now = timer.deadline, self._now()
-        timer.start(due - now + (now - self._since) // _FRACTION)
+        timer.start(due - now + min((now - self._since) // _FRACTION, _LATEST))
         self._late[timer] = due, timer.deadline
         if not self._noted:
             self._noted = True

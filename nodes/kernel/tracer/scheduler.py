@@ -172,7 +172,6 @@ class LabScheduler(Scheduler):
         self.rouse()
 
     def rouse(self) -> None:
-        """For what a mere heartbeat does too: a thread has run, or has a signal."""
         self.tracer.stirred = now = self.tracer.now()
         if self.idlers:
             for thread in self.idlers:

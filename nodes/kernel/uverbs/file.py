@@ -96,7 +96,10 @@ class UverbsFile(DeviceFile):
             scheduler.found_nothing(call, f"a change, calling {command.name} in a loop", finish)
         else:
             finish()
-            scheduler.stir()
+            if command.name == "req_notify_cq":
+                scheduler.rouse()
+            else:
+                scheduler.stir()
 
 
 def _extended(data: bytes, in_words: int, out_words: int) -> tuple[int, bytes, bytes, int, int]:

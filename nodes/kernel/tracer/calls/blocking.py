@@ -286,7 +286,10 @@ class Blocking:
         else:
             self._transfer(call, file, select.POLLOUT, call.name not in ("connect", "sendmmsg"))
             for command in self._scheduler.tracer.commands:
-                command.stir()
+                if call.name == "connect":
+                    command.rouse()
+                else:
+                    command.stir()
 
     def sendfile(self, call: TracedCall) -> None:
         file = procfs.descriptor(call.tid, number := signed(call.args[0]))

@@ -12,9 +12,10 @@ from tests.support.runs import run
 def _short_patience(monkeypatch):
     monkeypatch.setattr(lull, "_MOST_WAITS", 500)
     monkeypatch.setattr(lull, "_FRACTION", 16)
+    monkeypatch.setattr(lull, "_LATEST", 60 * SECOND)
 
 
-@pytest.mark.parametrize("name", ["sleeps", "polls", "timer", "alarms"])
+@pytest.mark.parametrize("name", ["sleeps", "polls", "timer", "alarms", "arms", "connects"])
 def test_an_endless_beat_reaches_the_time_limit_in_few_rounds(name):
     done = run(commands(node=[compiled("beats"), name]))
     assert done.result.problems[0] == "the run reached its time_limit of 3600s"
