@@ -27,6 +27,7 @@ _PROLOGUE = re.compile(
     rb"\x55\x48\x89\xe5((?:\x41?[\x50-\x57])*)(?:\x48\x83\xec(.)|\x48\x81\xec(....))?", re.DOTALL
 )
 _PLACE = re.compile(r"(.*)\n(.*):([1-9]\d*).*\n")  # as addr2line prints it
+_RUST_START, _RUST_HASH = "__rust_begin_short_backtrace", re.compile(r"::h[0-9a-f]{16}$")
 _ELF_TYPE, _FIXED = 16, 2  # where a file says that its addresses are absolute
 _WORD = struct.Struct("Q")
 _KEPT = "rbx", "rbp", "r12", "r13", "r14", "r15"  # across a call
@@ -236,8 +237,8 @@ def _with_inlined(frame: drgn.StackFrame, pc: int, binary: _Binary) -> list[Fram
 
 def _trimmed(frames: list[Frame]) -> tuple[Frame, ...]:
     """Without the code that starts a program or a thread."""
-    names = [frame.function for frame in frames]
-    for last, more in (("main", 1), ("__libc_start_main", 0)):
+    names = [_RUST_START if _RUST_START in frame.function else frame.function for frame in frames]
+    for last, more in ((_RUST_START, 0), ("main", 1), ("__libc_start_main", 0)):
         if last in names:
             frames = frames[: names.index(last) + more]
             break
@@ -253,5 +254,6 @@ def _demangled(name: str) -> str:
         demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
         demangle.restype = ctypes.c_char_p
         if name[:2] == "_Z" and (text := demangle(name.encode(), None, None, None)):
-            return re.sub(r"\((?:[^()]|\([^()]*\))*\)( const)?$", "", text.decode())
+            name = _RUST_HASH.sub("", text.decode())
+            return re.sub(r"\((?:[^()]|\([^()]*\))*\)( const)?$", "", name)
     return name

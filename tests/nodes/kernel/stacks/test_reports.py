@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from xml.etree import ElementTree
 
 import pytest
@@ -104,6 +105,15 @@ def test_frames_of_cpp_are_demangled_and_inlined_ones_are_there():
     assert own(worker) == [place("throws", mark) for mark in marks]
     assert "pool::Slots<int>::take" in [frame.function for frame in worker.frames]
     assert main.location == place("throws", "join")
+
+
+@pytest.mark.slow
+def test_a_stack_of_rust_ends_at_its_own_main(tmp_path):
+    (tmp_path / "parks.rs").write_text("fn main() { loop { std::thread::park() } }")
+    subprocess.run([need("rustc"), "-g", "parks.rs"], cwd=tmp_path, check=True, timeout=120)
+    (waiting,) = problems(run(commands(node=str(tmp_path / "parks"))), "waiting")
+    last = waiting.stacks[0].frames[-1]
+    assert (last.function, last.line) == ("parks::main", 1)
 
 
 @both_clocks
