@@ -86,6 +86,14 @@ static void counts(void)
 	MUST(time(NULL) == began);
 }
 
+static void counts_as_python(void)
+{
+	time_t began = time(NULL);
+	for (int round = 0; round < 400 && time(NULL); round++)
+		usleep(1000);
+	MUST(time(NULL) == began);
+}
+
 static void talks(void)
 {
 	time_t began = time(NULL);
@@ -101,6 +109,6 @@ int main(int argc, char **argv)
 	MUST(pipe(ends) == 0);
 #define CASE(name) if (!strcmp(argv[1], #name)) return name(), 0
 	CASE(sleeps); CASE(polls); CASE(timer); CASE(alarms); CASE(arms); CASE(connects);
-	CASE(asks); CASE(counts); CASE(talks);
+	CASE(asks); CASE(counts); CASE(counts_as_python); CASE(talks);
 	return 2;
 }

@@ -31,7 +31,7 @@ class Lull:
 
     def count_wait(self, thread: Tracee) -> None:
         waits, state = self._waits, 0
-        if thread.call and waits[thread] and not (thread.streak and thread.streak.reads_clock):
+        if thread.call and waits[thread] and not _goes_by_clock(thread, thread.call.name):
             regs = thread.call.regs
             stack = thread.scheduler.copier.read_some(thread.tid, regs.rsp, _STACK)
             state = hash((stack, regs.rbx, regs.rbp, regs.r12, regs.r13, regs.r14, regs.r15))
@@ -51,8 +51,8 @@ class Lull:
         if not self._noted:
             self._noted = True
             why = (
-                "a program kept waking while nothing else happened, so until something did, "
-                "its sleeps and timeouts ended ever later"
+                "a program kept waking while nothing else happened, so its sleeps and timeouts "
+                "ended ever later; if it counts them, it may need a longer time_limit"
             )
             env.log("kernel", "note", why=why)
 
@@ -73,3 +73,10 @@ class Lull:
             self._release()
             self._waits.clear()
             self._states.clear()
+
+
+def _goes_by_clock(thread: Tracee, call: str) -> bool:
+    """Python reads it for every sleep, so a main thread that only sleeps may still be counting."""
+    if not (streak := thread.streak) or not streak.reads_clock:
+        return False
+    return bool(streak.what) or "sleep" not in call or thread.tid != thread.process.pid

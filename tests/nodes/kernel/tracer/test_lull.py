@@ -28,6 +28,6 @@ def test_a_thread_that_has_long_slept_in_vain_still_answers_in_time():
     assert succeeding(commands(node=[compiled("beats"), "asks"])).trace.events("note", "node")
 
 
-@pytest.mark.parametrize("name", ["counts", "talks"])
+@pytest.mark.parametrize("name", ["counts", "counts_as_python", "talks"])
 def test_a_loop_that_counts_or_does_something_keeps_its_pace(name):
     assert not succeeding(commands(node=[compiled("beats"), name])).trace.events("note", "node")
