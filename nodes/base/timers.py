@@ -100,6 +100,7 @@ class TimerHeap:
         """
         self.ends_burst = False  # a callback sets it, so that trio has a turn before the next
         self.fired = 0
+        self.fired_in_vain = 0  # of those, for programs that only woke to wait again
         self._entries: list[_Entry] = []
         self._order = count()
         self._sweep_at = 1024

@@ -86,14 +86,6 @@ static void counts(void)
 	MUST(time(NULL) == began);
 }
 
-static void counts_as_python(void)
-{
-	time_t began = time(NULL);
-	for (int round = 0; round < 400 && time(NULL); round++)
-		usleep(1000);
-	MUST(time(NULL) == began);
-}
-
 static void talks(void)
 {
 	time_t began = time(NULL);
@@ -104,11 +96,30 @@ static void talks(void)
 	MUST(answered > 900);
 }
 
+/* Looks for its connection, and a lost REQ takes thousands of looks. */
+static void awaits(const char *role, const char *ip)
+{
+	struct end end = { 0 };
+	if (!strcmp(role, "server")) {
+		start_listening(&end, ip);
+		take_request(&end);
+		MUST(rdma_accept(end.id, NULL) == 0);
+	} else {
+		resolve(&end, ip);
+		MUST(rdma_connect(end.id, NULL) == 0);
+	}
+	while (!poll(&(struct pollfd){ end.channel->fd, POLLIN }, 1, 0))
+		usleep(1000);
+	await(end.channel, RDMA_CM_EVENT_ESTABLISHED);
+}
+
 int main(int argc, char **argv)
 {
+	if (argc == 3)
+		return awaits(argv[1], argv[2]), 0;
 	MUST(pipe(ends) == 0);
 #define CASE(name) if (!strcmp(argv[1], #name)) return name(), 0
 	CASE(sleeps); CASE(polls); CASE(timer); CASE(alarms); CASE(arms); CASE(connects);
-	CASE(asks); CASE(counts); CASE(counts_as_python); CASE(talks);
+	CASE(asks); CASE(counts); CASE(talks);
 	return 2;
 }

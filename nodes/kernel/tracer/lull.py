@@ -6,37 +6,31 @@ again as soon as anything else happens.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from nodes.base.env import Env
-from nodes.base.timers import SECOND, Timer
-from nodes.kernel.tracer.tracee import Tracee
+from nodes.base.timers import SECOND, Timer, Timers
 
-_MOST_WAITS = 100_000  # on time, for a loop that may end after a count
-_UNCOUNTED = 5  # the weight of any other wait
+_FEW_WAITS = 1000  # that make no lull yet
+_MOST_WAITS = 100_000  # on time, since a loop may end after a count
 _FRACTION = 1024  # of the lull so far, by which a timeout is late
 _LATEST = SECOND  # so that a longer time_limit lets any count run out
-_STACK = 1024  # bytes, in which a loop's count is looked for
 
 
 class Lull:
-    def __init__(self, now: Callable[[], int]) -> None:
-        self._now, self._since, self._noted = now, 0, False
+    def __init__(self, timers: Timers) -> None:
+        self._now, self._heap = timers.now, timers.heap
+        self._since = self._fired = 0
+        self._noted = False
         self._waits: Counter[Hashable] = Counter()  # by thread or timer
-        self._states: dict[Hashable, int] = {}
         self._late: dict[Timer, tuple[int, int]] = {}  # when each was due, and when it is now
 
-    def count(self, timer: Timer) -> None:
-        self._waits[timer] += _UNCOUNTED
-
-    def count_wait(self, thread: Tracee) -> None:
-        waits, state = self._waits, 0
-        if thread.call and waits[thread] and not _goes_by_clock(thread, thread.call.name):
-            regs = thread.call.regs
-            stack = thread.scheduler.copier.read_some(thread.tid, regs.rsp, _STACK)
-            state = hash((stack, regs.rbx, regs.rbp, regs.r12, regs.r13, regs.r14, regs.r15))
-        waits[thread] += _UNCOUNTED if state == self._states.get(thread) else 1
-        self._states[thread] = state
+    def count(self, owner: Hashable) -> None:
+        """It begins a wait."""
+        self._waits[owner] += 1
+        if _FEW_WAITS < self._waits[owner] <= _MOST_WAITS:
+            self._heap.fired_in_vain += self._heap.fired - self._fired
+        self._fired = self._heap.fired
 
     def _is_drowsy(self, owner: Hashable) -> bool:
         return self._waits.get(owner, 0) > _MOST_WAITS
@@ -56,7 +50,7 @@ class Lull:
             )
             env.log("kernel", "note", why=why)
 
-    def progressed(self, thread: Tracee) -> None:
+    def progressed(self, thread: Hashable) -> None:
         """It may have changed memory that a drowsy one looks at."""
         if self._late and not self._is_drowsy(thread):
             self._release()
@@ -72,11 +66,3 @@ class Lull:
         if self._waits:
             self._release()
             self._waits.clear()
-            self._states.clear()
-
-
-def _goes_by_clock(thread: Tracee, call: str) -> bool:
-    """Python reads it for every sleep, so a main thread that only sleeps may still be counting."""
-    if not (streak := thread.streak) or not streak.reads_clock:
-        return False
-    return bool(streak.what) or "sleep" not in call or thread.tid != thread.process.pid

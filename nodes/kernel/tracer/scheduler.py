@@ -213,7 +213,7 @@ class LabScheduler(Scheduler):
         """It is tried again if a descriptor of `watch` shows its events; with None, always."""
         tracer, thread.wait, wait.since = self.tracer, wait, self.tracer.now()
         thread.process.changed()
-        tracer.lull.count_wait(thread)
+        tracer.lull.count(thread)
         if expire and wait.deadline is not None:
             work = partial(tracer.guard, thread, wait.call.attempt, expire)
             wait.timer = self.env.later(max(wait.deadline - tracer.now(), 0), wait.what, work)

@@ -59,7 +59,7 @@ class Tracer:
         self.unwatched: dict[Parked, None] = {}
         """Calls that are tried after every turn, since nothing would tell us of a change."""
         self.stirred = 0  # when a thread, a completion or an event last changed anything
-        self.lull = Lull(self.now)
+        self.lull = Lull(timers)
         self.inherited: set[tuple[int, int]] = set()
         """The files that we have passed on from our own caller, by device and inode."""
         self.started = 0  # commands so far

@@ -105,7 +105,7 @@ class Loop:
             else:
                 continue
             self.ticks += 1 + clock.heap.fired - before
-            if spins(trio_now()) or self.ticks >= self.budget:
+            if spins(trio_now()) or self.ticks - clock.heap.fired_in_vain >= self.budget:
                 return Stop.SPINNING
         return Stop.DONE
 

@@ -1,9 +1,14 @@
 """Programs that keep waking while nothing happens."""
 
+from pathlib import Path
+
 import pytest
 
 from nodes.base.timers import SECOND
 from nodes.kernel.tracer import lull
+from nodes.lab.explore.plan import Plan
+from nodes.lab.explore.trial import attempt
+from nodes.lab.scenario.model import build_scenario
 from tests.support.commands import commands, compiled, succeeding
 from tests.support.runs import run
 
@@ -28,6 +33,16 @@ def test_a_thread_that_has_long_slept_in_vain_still_answers_in_time():
     assert succeeding(commands(node=[compiled("beats"), "asks"])).trace.events("note", "node")
 
 
-@pytest.mark.parametrize("name", ["counts", "counts_as_python", "talks"])
+@pytest.mark.parametrize("name", ["counts", "talks"])
 def test_a_loop_that_counts_or_does_something_keeps_its_pace(name):
     assert not succeeding(commands(node=[compiled("beats"), name])).trace.events("note", "node")
+
+
+def test_explore_does_not_call_a_program_busy_that_polls_until_a_retry(monkeypatch):
+    monkeypatch.setattr(lull, "_MOST_WAITS", 100_000)
+    monkeypatch.setattr(lull, "_FEW_WAITS", 10)
+    lines = {role: f"{compiled('beats')} {role} {{server}}" for role in ("server", "client")}
+    document = commands(**lines) | {"faults": ["drop cm.req nth=1"]}
+    outcome = attempt(build_scenario("test", document, Path.cwd()), Plan(1, ()), budget=2000)
+    assert not outcome.violations
+    assert outcome.ticks > 8000
