@@ -17,7 +17,7 @@ from nodes.kernel.linux.syscalls import last_error, libc, syscall
 TRACEME, CONT, SINGLESTEP, GETREGS, SETREGS, GETFPREGS = 0, 7, 9, 12, 13, 14
 ATTACH, DETACH, SYSCALL = 16, 17, 24
 GETEVENTMSG, GETSIGINFO, SETSIGINFO, GETREGSET = 0x4201, 0x4202, 0x4203, 0x4204
-SEIZE, INTERRUPT, LISTEN = 0x4206, 0x4207, 0x4208
+SEIZE, INTERRUPT, LISTEN, GETSIGMASK, SETSIGMASK = 0x4206, 0x4207, 0x4208, 0x420A, 0x420B
 
 FORK, VFORK, CLONE, EXEC, EXIT, SECCOMP, STOP = 1, 2, 3, 4, 6, 7, 128
 """The events, which are `status >> 16` of a stop."""
@@ -81,6 +81,13 @@ def set_registers(tid: int, new: Registers, args: Sequence[int] = ()) -> None:
     for name, value in zip(ARGUMENTS, args, strict=False):
         setattr(new, name, value)
     request(SETREGS, tid, ctypes.byref(new))
+
+
+def before_call(regs: Registers, number: int) -> Registers:
+    """For a thread that has stopped at a call: those with which it makes this one from there."""
+    new = Registers.from_buffer_copy(regs)
+    new.rax, new.orig_rax, new.rip = number, -1, regs.rip - 2
+    return new
 
 
 def below_stack(regs: Registers, length: int) -> int:

@@ -44,8 +44,7 @@ class Resumption:
 
     def begin(self) -> None:
         """Puts the thread in front of the next call."""
-        regs, done = Registers.from_buffer_copy(self._regs), self._regs.rax
-        regs.rax, regs.orig_rax, regs.rip = regs.orig_rax, -1, regs.rip - 2
+        regs, done = ptrace.before_call(self._regs, self._regs.orig_rax), self._regs.rax
         if done < 0 or self._peeks():
             args = self._with_time_left()
         elif self.name == "sendfile":

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 RECEIVING = seccomp.Within(5, 0x52444D47, 0x52444D47)
 """Marks a getppid that we make in a thread's name, since only a notification can give it a file."""
 _WORD = (1 << 64) - 1
-_GET_SIGNAL_MASK, _SET_SIGNAL_MASK = 0x420A, 0x420B  # requests of ptrace
 
 
 class TracedProcess(Process):
@@ -133,8 +132,7 @@ class Tracee(Thread):
         if status != ptrace.AT_FILTER:
             return status
         regs = ptrace.registers(self.tid)
-        regs.rax, regs.orig_rax, regs.rip = regs.orig_rax, -1, regs.rip - 2
-        ptrace.set_registers(self.tid, regs)
+        ptrace.set_registers(self.tid, ptrace.before_call(regs, regs.orig_rax))
         status = ptrace.INTERRUPTED
         while status in (ptrace.INTERRUPTED, ptrace.STEPPED):
             ptrace.request(ptrace.CONT, self.tid)
@@ -295,8 +293,8 @@ class TracedCall(Call):
         own, lent, mask = self.args[0], self.give(descriptor, cloexec=True), ctypes.c_int64()
         self._end_notice()
         # A signal such as SIGPIPE must not come between these calls.
-        ptrace.request(_GET_SIGNAL_MASK, self.tid, ctypes.byref(mask), 8)
-        ptrace.request(_SET_SIGNAL_MASK, self.tid, ctypes.byref(ctypes.c_int64(-1)), 8)
+        ptrace.request(ptrace.GETSIGMASK, self.tid, ctypes.byref(mask), 8)
+        ptrace.request(ptrace.SETSIGMASK, self.tid, ctypes.byref(ctypes.c_int64(-1)), 8)
         self._enter_again()
         self.change(0, lent)
         try:
@@ -305,13 +303,11 @@ class TracedCall(Call):
             self.args[0] = own
             self._enter_again()
             self.run_other("close", lent, may_block=True)
-            ptrace.request(_SET_SIGNAL_MASK, self.tid, ctypes.byref(mask), 8)
+            ptrace.request(ptrace.SETSIGMASK, self.tid, ctypes.byref(mask), 8)
 
     def _enter_again(self) -> None:
         if not self.entered:
-            regs = Registers.from_buffer_copy(self.regs)
-            regs.rax, regs.orig_rax, regs.rip = self.number, -1, regs.rip - 2
-            ptrace.set_registers(self.tid, regs)
+            ptrace.set_registers(self.tid, ptrace.before_call(self.regs, self.number))
         while not self.entered:
             ptrace.request(ptrace.CONT, self.tid)
             self.entered = self.thread.await_stop() == ptrace.AT_FILTER
