@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from nodes.base.errors import InputError, unknown
-from nodes.link.congestion import CongestionControl
+from nodes.link.congestion import USUAL_ACK_INTERVAL, CongestionControl
 
 _METHODS = {
     "on_send": ("now", "size"),
@@ -57,10 +57,11 @@ class UsersControl(CongestionControl):
         self._kind, self._fail = kind, fail
         self._control: Any = None
         self._control = self._try("__init__", partial(kind, line_rate, **args))
-        interval = self._try("ack_interval", getattr, self._control, "ack_interval", None)
+        name = "ack_interval"
+        interval = self._try(name, getattr, self._control, name, USUAL_ACK_INTERVAL)
         if isinstance(interval, Integral) and int(interval) > 0:
             self.ack_interval = int(interval)
-        elif interval is not None:
+        elif self._control is not None:  # or it has raised, and that has been told
             self._stop("", f"ack_interval is {interval!r}, and not a count of packets")
 
     def _try(self, member: str, function: Callable[..., object], *args: object) -> Any:

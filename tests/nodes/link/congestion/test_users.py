@@ -34,6 +34,12 @@ def test_it_sets_the_rate(tmp_path, op):
     assert flow.goodput_bps == pytest.approx(9.8e9, rel=0.01)
 
 
+def test_an_ack_interval_that_is_no_count_is_refused(tmp_path):
+    write(tmp_path / "mine.py", FIXED.replace("line_rate * share", "1e9; self.ack_interval = None"))
+    result = run(incast(congestion="mine.py"), base=tmp_path).result
+    assert "Control.ack_interval is None, and not a count of packets" in result.bad_input
+
+
 def test_any_integer_will_do(tmp_path):
     source = FIXED.replace("line_rate * share", "10**400; self.ack_interval = numpy.int64(4)")
     write(tmp_path / "mine.py", "\n    import numpy" + source)
