@@ -56,7 +56,7 @@ class StartedInGuest(Started):
         """
         status, output = super().finish(timeout)
         raced = "rping" in self.process.args[-1] and "cm_event: Bad file descriptor" in output
-        return 0 if raced else status, output
+        return 0 if raced and status == 255 else status, output
 
 
 class StartedNode(Started):

@@ -12,14 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.interop.conftest import (
-    NOBODY,
-    PORTS,
-    UNPRIVILEGED,
-    Rig,
-    StartedNode,
-    until,
-)
+from tests.interop.conftest import NOBODY, PORTS, UNPRIVILEGED, Rig, StartedNode, until
 from tests.support.tools import missing, need, tshark
 from wire.analysis import explain
 
