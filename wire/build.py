@@ -29,14 +29,18 @@ COMPILED = """
     nodes.link.network.line_rate nodes.link.network.ports nodes.link.network.switch
     nodes.link.network.link_layer nodes.link.network.timeline
     nodes.kernel.call nodes.kernel.scheduler nodes.kernel.services nodes.kernel.kernel
-    nodes.kernel.pinning.memory nodes.kernel.stacks.origins nodes.kernel.syscalls.files
+    nodes.kernel.linux.copier nodes.kernel.linux.procfs nodes.kernel.linux.stand_ins
+    nodes.kernel.linux.syscalls nodes.kernel.pinning.memory nodes.kernel.stacks.history
+    nodes.kernel.stacks.origins nodes.kernel.syscalls.files nodes.kernel.ucma.file
     nodes.kernel.realtime.call nodes.kernel.realtime.scheduler
-    nodes.kernel.tracer.running nodes.kernel.tracer.scheduler nodes.kernel.tracer.signals
-    nodes.kernel.tracer.tracee nodes.kernel.tracer.tracer
-    nodes.kernel.tracer.calls.blocking nodes.kernel.tracer.calls.futexes
-    nodes.kernel.tracer.calls.verbs
-    nodes.kernel.uverbs.completions nodes.kernel.uverbs.data_path nodes.kernel.uverbs.file
-    nodes.kernel.uverbs.receives nodes.kernel.uverbs.rings nodes.kernel.uverbs.sends
+    nodes.kernel.tracer.idling nodes.kernel.tracer.running
+    nodes.kernel.tracer.scheduler nodes.kernel.tracer.signals nodes.kernel.tracer.tracee
+    nodes.kernel.tracer.tracer nodes.kernel.tracer.calls.blocking nodes.kernel.tracer.calls.futexes
+    nodes.kernel.tracer.calls.temporaries nodes.kernel.tracer.calls.verbs
+    nodes.kernel.uverbs.completions nodes.kernel.uverbs.context nodes.kernel.uverbs.cq_commands
+    nodes.kernel.uverbs.data_path nodes.kernel.uverbs.file nodes.kernel.uverbs.memory_commands
+    nodes.kernel.uverbs.qp_commands nodes.kernel.uverbs.receives nodes.kernel.uverbs.rings
+    nodes.kernel.uverbs.sends nodes.kernel.uverbs.srq_commands
     nodes.verbs.device nodes.verbs.pd nodes.verbs.qp nodes.verbs.queues.send nodes.verbs.scatter
     nodes.verbs.misuse.buffers nodes.lab.checks.completions nodes.lab.checks.memory
     wire.analysis.ib.bulk_shortcut wire.analysis.ib.rc.flow wire.analysis.ib.rc.requests

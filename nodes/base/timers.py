@@ -99,6 +99,8 @@ class TimerHeap:
         It refuses if anything else must happen first, and then the callback starts a timer.
         """
         self.ends_burst = False  # a callback sets it, so that trio has a turn before the next
+        self.after_burst: list[Callback] | None = None
+        """While a virtual clock fires timers in a row, what must be done before trio's turn."""
         self.fired = 0
         self.fired_in_vain = 0  # of those, for programs that only woke to wait again
         self._entries: list[_Entry] = []

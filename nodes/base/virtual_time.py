@@ -86,7 +86,7 @@ class VirtualTime:
     def fire_timers(self) -> bool:
         """Those that are due, and later ones while nothing else comes first. False if none."""
         heap, now = self.heap, self.now()
-        self.firing = True
+        self.firing, heap.after_burst = True, []
         try:
             for fired in range(_BURST):
                 if (due := heap.next_deadline()) > now:
@@ -101,5 +101,7 @@ class VirtualTime:
                     heap.ends_burst = False
                     break
         finally:
-            self.firing = False
+            due_now, self.firing, heap.after_burst = heap.after_burst, False, None
+            for work in due_now or ():
+                work()
         return True

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from nodes.base.timers import Callback
-from nodes.kernel.linux.memory import Copier
+from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.seccomp import Trap, compile_filter
 from nodes.kernel.linux.syscalls import architecture
 from nodes.verbs.memory import MemoryFault
@@ -44,6 +44,14 @@ def _compile(rows: tuple[tuple[Trap, ...], ...], usual: int) -> tuple[dict[int, 
             if not trap.action:
                 steps.setdefault(architecture().numbers[trap.name], []).append((trap, place))
     return steps, compile_filter(chain(*rows), usual)
+
+
+def holds(trap: Trap, args: list[int]) -> bool:
+    """As the filter has it."""
+    for one in trap.conditions:
+        if not one.lowest <= args[one.argument] & one.mask <= one.highest:
+            return False
+    return True
 
 
 class Call(ABC):
@@ -87,7 +95,7 @@ class Call(ABC):
     def proceed(self) -> None:
         """Leaves the call to its next row, or after the last to the real kernel."""
         for trap, place in self.steps:
-            if not trap.conditions or trap.holds(self.args):
+            if holds(trap, self.args):
                 self.rows[place].handler(self)
                 return
         self.carry_out()

@@ -3,15 +3,14 @@
 import select
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
 
 from nodes.base.env import Env
 from nodes.base.stacks import Stack
 from nodes.base.timers import Callback, Timer
 from nodes.kernel.call import Call, Rows
 from nodes.kernel.deaths import Deaths
+from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.launch import Child, Launch
-from nodes.kernel.linux.memory import Copier
 from nodes.kernel.obstacles import Obstacles
 from nodes.kernel.processes import Process, ProcessTable, Thread
 from nodes.kernel.stacks.endings import Endings
@@ -48,14 +47,14 @@ class Poller:
         return bool(ready)
 
 
-@dataclass(eq=False)
 class Wait:
     """A call that is held."""
 
-    call: Call
-    what: str  # for a report, as in "waits for an rdma_cm event"
-    resume: Callback  # answers the call, or holds it again
-    timer: Timer | None = None
+    def __init__(self, call: Call, what: str, resume: Callback) -> None:
+        self.call = call
+        self.what = what  # for a report, as in "waits for an rdma_cm event"
+        self.resume = resume  # answers the call, or holds it again
+        self.timer: Timer | None = None
 
 
 class Scheduler(ABC):

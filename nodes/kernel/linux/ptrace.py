@@ -36,6 +36,7 @@ ARGUMENTS = "rdi", "rsi", "rdx", "r10", "r8", "r9"
 ALL_CHILDREN, OWN_CHILDREN = 0x40000000, 0x20000000
 _SIGINFO = struct.Struct("iii4xi108x")
 _SIGEV_THREAD_ID = 4
+_ptrace, _waitpid, _byref = libc().ptrace, libc().waitpid, ctypes.byref
 _TICK_SIGNAL = 61  # a real-time signal, near the end that programs take last
 
 
@@ -59,20 +60,14 @@ class Signal(NamedTuple):
     sender: int
 
 
-@cache
-def _ptrace() -> Any:
-    function = libc().ptrace
-    function.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p
-    return function
-
-
-def request(what: int, tid: int, data: Any = None, address: Any = None) -> None:
-    if _ptrace()(what, tid, address, data):
+def request(what: int, tid: int, data: Any = None, address: int | None = None) -> None:
+    """A number must fit a C int: declaring the arguments' types would double the cost."""
+    if _ptrace(what, tid, address, data):
         raise Gone(tid) if ctypes.get_errno() == errno.ESRCH else last_error()
 
 
 def registers(tid: int) -> Registers:
-    request(GETREGS, tid, ctypes.byref(found := Registers()))
+    request(GETREGS, tid, _byref(found := Registers()))
     return found
 
 
@@ -124,7 +119,7 @@ def set_sender(tid: int, sender: int) -> None:
 def wait(tid: int, options: int = 0) -> int | None:
     """A thread's next status. None if a signal came first, or with WNOHANG if there is none."""
     status = ctypes.c_int()
-    if (found := libc().waitpid(tid, ctypes.byref(status), ALL_CHILDREN | options)) > 0:
+    if (found := _waitpid(tid, _byref(status), ALL_CHILDREN | options)) > 0:
         return status.value
     if found and ctypes.get_errno() == errno.ECHILD:
         raise Gone(tid)
@@ -162,9 +157,11 @@ class Ticker:
         event = struct.pack("8xiii44x", _TICK_SIGNAL, _SIGEV_THREAD_ID, threading.get_native_id())
         syscall("timer_create", 1, event, number := bytearray(4))
         self._number = int.from_bytes(number, "little")
+        self.period = 0
 
     def set(self, period: int) -> None:
         """In nanoseconds, below a second. 0 stops it."""
+        self.period = period
         libc().syscall(223, self._number, 0, struct.pack("8xq8xq", period, period), None)
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import gc
 import os
 import socket
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -47,14 +47,8 @@ class Trap(NamedTuple):
     """A call is trapped if all the conditions hold."""
 
     name: str
-    conditions: Sequence[Within] = ()
+    conditions: tuple[Within, ...] = ()
     action: int = 0  # in place of the filter's usual one
-
-    def holds(self, args: Sequence[int]) -> bool:
-        for argument, lowest, highest, mask in self.conditions:
-            if not lowest <= args[argument] & mask <= highest:
-                return False
-        return True
 
 
 def compile_filter(traps: Iterable[Trap], usual: int) -> bytes:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from nodes.kernel.linux.memory import Copier, Mapping, mappings_within
+from nodes.kernel.linux.copier import Copier
+from nodes.kernel.linux.memory import Mapping, mappings_within
 from nodes.kernel.pinning.pages import FilePages, LivePages, copy_of, mapped_file
 from nodes.kernel.processes import Process
 from nodes.verbs.memory import Memory

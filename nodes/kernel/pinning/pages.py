@@ -9,7 +9,8 @@ from glob import glob
 from typing import Any, TypeVar
 
 from nodes.kernel.linux import procfs
-from nodes.kernel.linux.memory import Copier, Mapping, mappings_within
+from nodes.kernel.linux.copier import Copier
+from nodes.kernel.linux.memory import Mapping, mappings_within
 from nodes.kernel.processes import Process
 from nodes.verbs.memory import BufferMemory, Memory, MemoryFault
 from wire.buffer import Buffer

@@ -15,7 +15,7 @@ from functools import partial
 from nodes.base.timers import Callback
 from nodes.kernel.deaths import Deaths
 from nodes.kernel.linux import procfs, ptrace
-from nodes.kernel.linux.memory import Copier
+from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.ptrace import Gone, Registers
 from nodes.kernel.linux.syscalls import architecture
 from nodes.kernel.realtime.resumption import Resumption

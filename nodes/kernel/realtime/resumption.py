@@ -7,7 +7,7 @@ import time
 
 from nodes.base.timers import MS, SECOND
 from nodes.kernel.linux import procfs, ptrace
-from nodes.kernel.linux.memory import Copier
+from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.ptrace import Registers
 from nodes.kernel.linux.syscalls import MILLISECONDS_AT, TIMEOUT_AT, architecture, call_name, signed
 from nodes.kernel.syscalls.sockets import FLAGS_AT, peeks_from_start, pieces, rest_of, waits_for_all

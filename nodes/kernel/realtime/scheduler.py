@@ -13,7 +13,7 @@ from typing import cast
 from nodes.base.descendants import Descendants
 from nodes.base.timers import MS, Callback
 from nodes.host.node import Node
-from nodes.kernel.call import Call
+from nodes.kernel.call import Call, holds
 from nodes.kernel.linux import launch, procfs, ptrace, seccomp
 from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.linux.scheduling import ask_for_short_turns, give_way
@@ -113,7 +113,7 @@ class LinuxScheduler(Scheduler):
     def _is_false_interrupt(self, tid: int, regs: ptrace.Registers) -> bool:
         """In the monitor's thread."""
         args = [getattr(regs, name) for name in ptrace.ARGUMENTS]
-        if not any(trap.holds(args) for trap, _ in self.table.steps.get(regs.orig_rax, ())):
+        if not any(holds(trap, args) for trap, _ in self.table.steps.get(regs.orig_rax, ())):
             return False
         call = self._latest.get(tid)
         if not call or (call.number, call.args) != (regs.orig_rax, args):

@@ -71,7 +71,7 @@ class Endings:
         what = f"died of {signal_name(number)}" if number else f"exited with status {code}"
         others = self.others(thread) if thread else []
         if thread and not others:
-            origin = origin._replace(thread=0)
+            origin = origin.numbered(0)
         self._latest.append(Ending(pid, code or 128 + number, [(origin, what), *others]))
         if self.is_remote and code and origin.image.uses_verbs:
             env, stack = self._scheduler.env, self._latest[-1].stacks()[0]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nodes.base.env import Env
 from nodes.base.stacks import Refusal
 from nodes.kernel.call import Call
-from nodes.kernel.linux.memory import Copier
+from nodes.kernel.linux.copier import Copier
 from nodes.kernel.processes import Thread
 from nodes.kernel.stacks.origins import Origin, Origins
 from nodes.verbs.memory import MemoryFault

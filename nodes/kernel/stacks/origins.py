@@ -7,7 +7,8 @@ from typing import NamedTuple
 from nodes.base.stacks import Stack, stack_of
 from nodes.kernel.call import Call
 from nodes.kernel.linux import procfs, ptrace
-from nodes.kernel.linux.memory import PAGE, Copier
+from nodes.kernel.linux.copier import Copier
+from nodes.kernel.linux.memory import PAGE
 from nodes.kernel.linux.ptrace import Registers
 from nodes.kernel.processes import Process, ProcessTable, Thread
 
@@ -26,13 +27,19 @@ class Image(NamedTuple):
         return b"/libibverbs" in self.maps or b"/memfd:uverbs" in self.maps
 
 
-class Origin(NamedTuple):
+class Origin:
     """It stays good after its process has ended."""
 
-    thread: int
-    image: Image
-    registers: Registers | tuple[int, int]  # or only the stack pointer and the program counter
-    memory: bytes  # from the stack pointer up
+    def __init__(
+        self, thread: int, image: Image, registers: Registers | tuple[int, int], memory: bytes
+    ) -> None:
+        self.thread, self.image = thread, image
+        self.registers = registers  # or only the stack pointer and the program counter
+        self.memory = memory  # from the stack pointer up
+
+    def numbered(self, thread: int) -> "Origin":
+        """0 is for a thread that is alone in its process."""
+        return Origin(thread, self.image, self.registers, self.memory)
 
     def stack(self, what: str) -> Stack:
         """The first takes some 0.1 s, and later ones of the same binaries 1 ms."""

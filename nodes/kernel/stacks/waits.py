@@ -65,9 +65,9 @@ class Waits:
         for thread, what in doings:
             origin = self._scheduler.whereabouts(thread)
             if not origin.image.uses_verbs and self._awaits_child(thread):
-                origin = origin._replace(memory=b"")  # a shell's stack tells nothing
+                origin.memory = b""  # a shell's stack tells nothing
             if sum(other.process is thread.process for other, _ in doings) == 1:
-                origin = origin._replace(thread=0)
+                origin = origin.numbered(0)
             found.append(self._closer(Standing(thread, what, origin)))
         return found
 
@@ -180,7 +180,7 @@ class Waits:
         if engine.armed is None and any(other.engine.armed is not None for other in waiter.cqs):
             return
         if (cq.armed or waiter.endless) and has_lasted(engine.device.env, cq.touched):
-            origin = waiter.origin._replace(thread=waiter.thread.number)
+            origin = waiter.origin.numbered(waiter.thread.number)
             report_missed(engine, len(cq.completions), origin, cq.polled, cq.armed)
 
     def _check_destroy(self, waiter: Standing, destroy: Destroy, unaided: bool) -> None:
@@ -199,7 +199,7 @@ class Waits:
                     f"{destroy.verb} waits for ever, since the program took "
                     f"{count(takes.taken, takes.kind)} of {destroy.name} and acknowledged {done}"
                 )
-                origin = waiter.origin._replace(thread=thread.number)
+                origin = waiter.origin.numbered(thread.number)
                 took = dict.fromkeys(origin.stack(took) for origin, took in owed)
                 stacks = origin.stack("waits"), *list(took)[:_MOST_NAMED]
                 destroy.misuses.report("unacked-events", what, *stacks)

@@ -251,7 +251,7 @@ def flags_of(call: Transfer) -> int:
 
 def waits_for_all(call: Transfer) -> bool:
     """Whether Linux would not end a read before its last byte."""
-    if not (flags := flags_of(call)) & socket.MSG_WAITALL:
+    if not (flags := flags_of(call)) or not flags & socket.MSG_WAITALL:
         return False
     waiting = (b"TCP",) if flags & socket.MSG_PEEK else (b"TCP", b"UNIX-STREAM")
     path = f"/proc/{call.tid}/fd/{signed(call.args[0])}"

@@ -5,10 +5,8 @@ Whatever it may be looking for ends the hold at once. So the holds matter only t
 timeouts, and to loops that end after a count, which is why they grow no faster than a square root.
 """
 
-from collections import Counter
 from collections.abc import Hashable
 from math import isqrt
-from typing import NamedTuple
 
 from nodes.base.env import Env
 from nodes.base.timers import SECOND, US
@@ -24,13 +22,15 @@ _QUICKEST_POLL, _SLOWEST_POLL, _POLL_FRACTION = 250, 8 * US, 1 << 13
 _UNHURRIED, _MOST_HASTE, _PACKETS_IN_A_STEP = 4096, 128, 8
 
 
-class Idle(NamedTuple):
+class Idle:
     """A call that has achieved nothing."""
 
-    key: Hashable  # the same for each round of a loop
-    what: str = ""  # that it looked for, if anything
-    reads_clock: bool = False
-    context: int = 0  # for an empty poll, the address of its ibv_context
+    def __init__(
+        self, key: Hashable, what: str = "", reads_clock: bool = False, context: int = 0
+    ) -> None:
+        self.key = key  # the same for each round of a loop
+        self.what, self.reads_clock = what, reads_clock  # what it looked for, if anything
+        self.context = context  # for an empty poll, the address of its ibv_context
 
 
 class Streak:
@@ -41,7 +41,7 @@ class Streak:
         self.last: Idle | None = None
         self.what = ""
         self.reads_clock = False
-        self.tries: Counter[Hashable] = Counter()
+        self.tries: dict[Hashable, int] = {}
         self.polls = 0  # empty polls in a row, with no other call between them
         self.free_polls = 0  # that the thread may make next without a stop
         self.context = 0  # the address of the ibv_context that counts them down
@@ -52,8 +52,8 @@ class Streak:
         self.what, self.last = idle.what or self.what, idle
         if idle.reads_clock:
             self.reads_clock, self.clock_read = True, now
-        self.tries[idle.key] += 1
-        if self.tries[idle.key] <= _FREE_TRIES:
+        tries = self.tries[idle.key] = self.tries.get(idle.key, 0) + 1
+        if tries <= _FREE_TRIES:
             return 0
         if idle.what and now - self.clock_read > GIVE_UP:
             return None

@@ -5,7 +5,6 @@ Linux may end any timeout late, so those that have long led to nothing end ever 
 again as soon as anything else happens.
 """
 
-from collections import Counter
 from collections.abc import Hashable
 
 from nodes.base.env import Env
@@ -22,13 +21,13 @@ class Lull:
         self._now, self._heap = timers.now, timers.heap
         self._since = self._fired = 0
         self._noted = False
-        self._waits: Counter[Hashable] = Counter()  # by thread or timer
+        self._waits: dict[Hashable, int] = {}  # by thread or timer
         self._late: dict[Timer, tuple[int, int]] = {}  # when each was due, and when it is now
 
     def count(self, owner: Hashable) -> None:
         """It begins a wait."""
-        self._waits[owner] += 1
-        if _FEW_WAITS < self._waits[owner] <= _MOST_WAITS:
+        waits = self._waits[owner] = self._waits.get(owner, 0) + 1
+        if _FEW_WAITS < waits <= _MOST_WAITS:
             self._heap.fired_in_vain += self._heap.fired - self._fired
         self._fired = self._heap.fired
 

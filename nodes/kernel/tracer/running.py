@@ -254,9 +254,10 @@ class _Watch:
         ptrace.request(ptrace.SYSCALL, thread.tid)
         call = thread.call = TracedCall(thread, regs)
         call.name = call_name(call.number)
-        wait = Parked(call, f"the end of {call.name}", lambda: _see_to_sleeper(thread), asleep=True)
+        wait = Parked(call, f"the end of {call.name}", lambda: _see_to_sleeper(thread))
+        wait.asleep = True
         wait.outside = any(self._scheduler.is_outside(thread.tid, n) for n in call.args[:3])
-        wait.outside |= regs.cs == ptrace.COMPAT_CODE  # whose timeouts are the wall's
+        wait.outside |= call.is_compat  # whose timeouts are the wall's
         self._scheduler.park(thread, wait, watch=None)
         return True
 

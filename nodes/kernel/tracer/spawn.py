@@ -16,8 +16,9 @@ from functools import cache
 
 from nodes.base.errors import InputError
 from nodes.kernel.linux import launch, ptrace, seccomp
+from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.launch import Child, Launch
-from nodes.kernel.linux.memory import Copier, overwrite_code
+from nodes.kernel.linux.memory import overwrite_code
 from nodes.kernel.linux.syscalls import architecture
 
 _NO_RANDOM_ADDRESSES, _PR_SET_TSC, _TSC_TRAPS = 0x40000, 26, 2

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import select
+import struct
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from nodes.base.progress import note_progress
@@ -27,10 +27,12 @@ if TYPE_CHECKING:
 RECEIVING = seccomp.Within(5, 0x52444D47, 0x52444D47)
 """Marks a getppid that we make in a thread's name, since only a notification can give it a file."""
 _WORD = (1 << 64) - 1
+_CALL = struct.Struct("56x3Q16x3Qq8xQ")  # in Registers, whose fields are slow to get one by one
 
 
 class TracedProcess(Process):
     threads: dict[int, Tracee]  # type: ignore[assignment]
+    alive: bool
 
     def __init__(self, pid: int, scheduler: LabScheduler, parent: TracedProcess | None) -> None:
         super().__init__(pid)
@@ -69,19 +71,25 @@ class FreePosts(NamedTuple):
     take: Callback
 
 
-@dataclass(eq=False)
 class Parked(Wait):
-    """`resume` tries the call again."""
+    """`resume` tries the call again, and `restart` is what a signal makes of it."""
 
-    restart: int = ptrace.RESTART  # what a signal makes of the call
-    deadline: int | None = None
-    since: int = 0
-    tried: bool = False  # only the real kernel knows whether it would still block
-    asleep: bool = False  # in the real kernel, in a call that we do not play
-    outside: bool = False  # for something that is no part of the run
-    on_signal: Callback | None = None
-    on_end: list[Callback] = field(default_factory=list)
-    files: dict[int, int] = field(default_factory=dict)  # our copy of each watched descriptor
+    def __init__(
+        self,
+        call: Call,
+        what: str,
+        resume: Callback,
+        restart: int = ptrace.RESTART,
+        deadline: int | None = None,
+    ) -> None:
+        super().__init__(call, what, resume)
+        self.restart, self.deadline, self.since = restart, deadline, 0
+        self.tried = False  # only the real kernel knows whether it would still block
+        self.asleep = False  # in the real kernel, in a call that we do not play
+        self.outside = False  # for something that is no part of the run
+        self.on_signal: Callback | None = None
+        self.on_end: list[Callback] = []
+        self.files: dict[int, int] = {}  # our copy of each watched descriptor
 
 
 class Tracee(Thread):
@@ -143,14 +151,15 @@ class Tracee(Thread):
 class TracedCall(Call):
     """Handlers may change `args`; the program gets its own registers back."""
 
-    __slots__ = ("_hooks", "_notice", "_patches", "entered", "idle", "regs", "thread")
+    __slots__ = ("_hooks", "_notice", "_patches", "entered", "idle", "is_compat", "regs", "thread")
 
     def __init__(self, thread: Tracee, regs: Registers) -> None:
         self.thread, self.regs = thread, regs
         thread.calls += 1
         self.tid, self.copier = thread.tid, thread.scheduler.copier
-        self.number = regs.orig_rax
-        self.args = [regs.rdi, regs.rsi, regs.rdx, regs.r10, regs.r8, regs.r9]
+        r10, r9, r8, rdx, rsi, rdi, self.number, segment = _CALL.unpack_from(regs)
+        self.args = [rdi, rsi, rdx, r10, r8, r9]
+        self.is_compat = segment == ptrace.COMPAT_CODE
         self.answered = False
         self.entered = True  # the thread stands before the call, and not behind it
         self.idle: Idle | None = None  # set before the answer, if the call has achieved nothing

@@ -64,7 +64,7 @@ class Tracer:
         """The files that we have passed on from our own caller, by device and inode."""
         self.started = 0  # commands so far
         self._current: Tracee | None = None
-        self._busy = False
+        self._busy = self._ticking = False
         self._soon = Timer(timers, "the commands' threads", self.settle)
 
     def join(self, command: "LabScheduler") -> None:
@@ -87,6 +87,7 @@ class Tracer:
         self.next.clear()
         self._held.close()
         self.ticker.close()
+        self._ticking = False
         self.poller.epoll.close()
         self.outside.close()
         with suppress(OSError):
@@ -105,14 +106,27 @@ class Tracer:
         thread.scheduler.idlers.pop(thread, None)
         for buffers in thread.scheduler.buffers:
             buffers.catch_up()
-        self.ticker.set(TICK)
+        self._start_ticks()
         try:
             self.guard(thread, self._go_on, thread)
         finally:
-            self.ticker.set(0)
             self._current, self._busy = None, False
+            self._stop_ticks()
             if self.next or not thread.process.alive:
                 self.notify_runnable()
+
+    def _start_ticks(self) -> None:
+        if not self._ticking and self.heap.after_burst is not None:
+            self.heap.after_burst.append(self._stop_ticks)
+        if not self._ticking or self.ticker.period != TICK:
+            self._ticking = True
+            self.ticker.set(TICK)
+
+    def _stop_ticks(self) -> None:
+        """They must not interrupt the calls of a user's task. Other timers do not mind them."""
+        if self._ticking and self.heap.after_burst is None:
+            self._ticking = False
+            self.ticker.set(0)
 
     def guard(self, thread: Tracee, work: Callable[..., object], *args: object) -> None:
         try:
@@ -172,7 +186,7 @@ class Tracer:
         call = thread.call = TracedCall(thread, ptrace.registers(thread.tid))
         row = call.begin(thread.scheduler.table)
         # The first is for the program's own filter, which has asked for a tracer.
-        if not row or call.regs.cs == ptrace.COMPAT_CODE:
+        if not row or call.is_compat:
             self.ready(thread, 0)
             return
         thread.free_calls = thread.free_calls + 1 if row.free else 0
@@ -198,12 +212,12 @@ class Tracer:
         if self._busy or not self.commands:
             return
         self._busy = True
-        self.ticker.set(TICK)
+        self._start_ticks()
         try:
             self._settle()
         finally:
-            self.ticker.set(0)
             self._busy = False
+            self._stop_ticks()
 
     def _settle(self) -> None:
         """Signals come first: our own look at a program's epoll would disarm a signalfd in it."""

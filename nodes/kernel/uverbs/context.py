@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from nodes.kernel.call import Call
 from nodes.kernel.descriptors import Pipe, SharedFile
@@ -74,7 +74,7 @@ class EventFile:
 class Object(Generic[T]):
     """What a handle stands for. `engine` is the node's own object."""
 
-    kind = "object"
+    kind: ClassVar[str] = "object"
     order = 0  # of destruction, when the context goes
     place: Any = None
     acknowledged_at = 0  # where in its structure libibverbs counts its asynchronous events

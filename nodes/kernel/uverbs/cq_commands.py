@@ -1,7 +1,7 @@
 """Completion queues and their channels."""
 
 import struct
-from typing import Any
+from typing import Any, ClassVar
 
 from nodes.kernel.call import Call
 from nodes.kernel.linux import provider_fixes
@@ -20,7 +20,8 @@ _ACKNOWLEDGED_AT = 120  # comp_events_completed, in ibv_cq
 
 
 class Cq(Object[CompletionQueue]):
-    kind, order = "CQ", 3
+    kind: ClassVar[str] = "CQ"
+    order = 3
     _fixed = False
     acknowledged_at = 124
     # For the report of a wait on its channel
@@ -33,7 +34,7 @@ class Cq(Object[CompletionQueue]):
         super().__init__(cq, request.fields.user_handle)
         self._context = context = request.context
         self._process = context.services.processes.thread(request.call.tid).process
-        self.channel = channel
+        self.channel, self.awaited = channel, f"a completion, polling {cq}"
         self.takes = Takes("completion event", self.user_handle + _ACKNOWLEDGED_AT)
         self.completions = RingCompletions(cq, context.services.scheduler.stir, context.shared)
         cq.sink, cq.handler = self.completions.push, self._notify

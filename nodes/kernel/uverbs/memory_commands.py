@@ -1,7 +1,7 @@
 """Protection domains, regions, windows and address handles."""
 
 import errno
-from typing import Any
+from typing import Any, ClassVar
 
 from nodes.base.path import Path
 from nodes.host.node import Node
@@ -24,7 +24,8 @@ _TRANSLATION, _NEW_PD, _NEW_ACCESS = 1, 2, 4
 
 
 class Pd(Object[ProtectionDomain]):
-    kind, order = "PD", 6
+    kind: ClassVar[str] = "PD"
+    order = 6
     address_handles = 0
 
     def destroy(self) -> None:
@@ -34,15 +35,18 @@ class Pd(Object[ProtectionDomain]):
 
 
 class Mr(Object[MemoryRegion]):
-    kind, order = "region", 4
+    kind: ClassVar[str] = "region"
+    order = 4
 
 
 class Mw(Object[MemoryWindow]):
-    kind, order = "window", 0
+    kind: ClassVar[str] = "window"
+    order = 0
 
 
 class Ah(Object[Path]):
-    kind, order = "address handle", 5
+    kind: ClassVar[str] = "address handle"
+    order = 5
 
     def __init__(self, path: Path, pd: Pd) -> None:
         super().__init__(path)

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 from nodes.base.timers import MS, US
 from nodes.kernel.linux import provider_fixes
@@ -37,7 +37,8 @@ _BITS = {
 
 
 class Qp(Object[QueuePair]):
-    kind, order = "QP", 1
+    kind: ClassVar[str] = "QP"
+    order = 1
     acknowledged_at = 152
     sends: RingSends
     receives: RingReceives | None = None  # with an SRQ it has none

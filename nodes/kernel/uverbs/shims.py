@@ -8,10 +8,11 @@ then, and is held there, since the nodes need the core that it would spin on.
 import errno
 import struct
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from nodes.kernel.call import Call
-from nodes.kernel.linux.memory import mappings, overwrite_code
+from nodes.kernel.linux.memory import mappings, mappings_within, overwrite_code
 from nodes.kernel.linux.seccomp import Within
 from nodes.kernel.linux.syscalls import architecture
 from nodes.verbs.memory import MemoryFault
@@ -112,8 +113,9 @@ def _pointer(call: Call, address: int) -> int:
 def _find_room(call: Call, provider: int) -> int:
     """In the padding behind some library's code: the provider's own, if that has enough."""
     mark = b"rdmalab\0"
-    code = [mapping for mapping in mappings(call.tid) if mapping.rights == b"r-xp" and mapping.name]
-    for mapping in sorted(code, key=lambda mapping: not mapping.start <= provider < mapping.end):
+    for mapping in chain(mappings_within(call.tid, provider, provider + 1), mappings(call.tid)):
+        if mapping.rights != b"r-xp" or not mapping.name:
+            continue
         start = mapping.end - _ROOM - len(mark)
         tail = call.read(start - 16, _ROOM + len(mark) + 16)
         if tail.endswith(mark) or not any(tail):

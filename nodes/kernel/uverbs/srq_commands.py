@@ -2,7 +2,7 @@
 
 import struct
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.context import Command, Context, Object, Request
@@ -18,7 +18,8 @@ _ADDRESS = struct.Struct("Q")
 
 
 class Srq(Object[SharedReceiveQueue]):
-    kind, order = "SRQ", 2
+    kind: ClassVar[str] = "SRQ"
+    order = 2
     acknowledged_at = 120
     ring: RingReceives
 

@@ -158,6 +158,7 @@ def test_a_receive_that_is_posted_after_the_error_is_flushed(clock):
     assert printed(case("drain"), clock) == "1 7 5"
 
 
+@pytest.mark.pure
 def test_real_time_never_stops_looking_for_such_a_receive(monkeypatch):
     monkeypatch.setattr("nodes.kernel.uverbs.qp_commands._LAST_LOOK", 100_000)  # the first is last
     assert printed(case("drain") | {"time_limit": 20}, "udp") == "1 7 5"

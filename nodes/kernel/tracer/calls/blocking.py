@@ -9,7 +9,6 @@ import stat
 import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from nodes.base.timers import MS, US, Callback
@@ -39,19 +38,24 @@ TIMEOUT_OPTIONS |= {66: select.POLLIN, 67: select.POLLOUT}  # the same, with _NE
 Descriptions = Callable[[], Iterable[tuple[int, int]] | None]
 
 
-@dataclass
 class _Attempt:
     """`watch` gives the descriptors and events to wait for, or None if there is no telling."""
 
-    call: TracedCall
-    what: str
-    watch: Descriptions = tuple
-    timeout: int | None = None
-    on_timeout: int = 0  # the result
-    expiring: Callback | None = None
-    tried: Callable[[int], object] | None = None  # is told the time that is left
-    keeps_file: bool = False  # of its first argument, even if another thread closes that
-    reads_socket: bool = False
+    def __init__(
+        self,
+        call: TracedCall,
+        what: str,
+        watch: Descriptions = tuple,
+        timeout: int | None = None,
+        on_timeout: int = 0,  # the result
+        expiring: Callback | None = None,
+        tried: Callable[[int], object] | None = None,  # is told the time that is left
+        keeps_file: bool = False,  # of its first argument, even if another thread closes that
+        reads_socket: bool = False,
+    ) -> None:
+        self.call, self.what, self.watch, self.timeout = call, what, watch, timeout
+        self.on_timeout, self.expiring, self.tried = on_timeout, expiring, tried
+        self.keeps_file, self.reads_socket, self._done = keeps_file, reads_socket, 0
 
     def begin(self) -> None:
         self._deadline = self.call.thread.scheduler.deadline(self.call, self.timeout)
@@ -106,7 +110,8 @@ class _Attempt:
     def _park(self, result: int) -> Parked:
         call, scheduler = self.call, self.call.thread.scheduler
         restart = ptrace.RESTART if result == -ptrace.RESTART else ptrace.RESTART_UNLESS_HANDLED
-        wait = Parked(call, self.what, self.again, None, restart, self._deadline, tried=True)
+        wait = Parked(call, self.what, self.again, restart, self._deadline)
+        wait.tried = True
         watch = None if (wanted := self.watch()) is None else list(wanted)
         if scheduler.has_outside:
             numbers = (inner for number, _ in watch or () for inner in _members(call.tid, number))
@@ -140,8 +145,6 @@ def _members(tid: int, number: int) -> list[int]:
 
 class _Whole(_Attempt):
     """A write, or a read with MSG_WAITALL, which Linux would not end before its last byte."""
-
-    _done = 0
 
     def _make(self) -> int:
         call = self.call

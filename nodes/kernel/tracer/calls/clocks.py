@@ -123,7 +123,7 @@ def sleep(call: TracedCall) -> None:
         scheduler.found_nothing(call, "its turn", call.answer)
         return
     what = f"the end of a sleep of {format_duration(delay)}"
-    wait = Parked(call, what, call.answer, None, ptrace.RESTART_UNLESS_HANDLED, end)
+    wait = Parked(call, what, call.answer, ptrace.RESTART_UNLESS_HANDLED, end)
     wait.on_signal = interrupted
     scheduler.park(thread, wait, call.answer)
 

@@ -96,7 +96,7 @@ class Futexes:
         else:
             restart = ptrace.RESTART if deadline is None else ptrace.RESTART_UNLESS_HANDLED
             restart = ptrace.RESTART_ALWAYS if waiter.locks else restart
-            wait = Parked(call, "another thread, on a futex", call.answer, None, restart, deadline)
+            wait = Parked(call, "another thread, on a futex", call.answer, restart, deadline)
             self._enqueue(waiter, _key(call, waiter.address))
             wait.on_end.append(partial(self._dequeue, waiter))
             scheduler.park(call.thread, wait, partial(call.fail, errno.ETIMEDOUT))

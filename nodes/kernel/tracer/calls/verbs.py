@@ -31,9 +31,8 @@ def returned(services: Services, call: TracedCall) -> None:
                 services.node.env.now(),
             )
         if result == verb.nothing:
-            what = f"a completion, polling {made.engine}"
-            call.idle = Idle(address, what, context=made.context_address)
-    elif isinstance(made, Qp | Srq):
+            call.idle = Idle(address, made.awaited, context=made.context_address)
+    elif isinstance(made, (Qp, Srq)):
         if not (result := _take_receives(made, call) or result):
             _allow_more(made, call)
     elif result == verb.nothing:
