@@ -87,7 +87,7 @@ def _finding(
     details: dict[str, object],
 ) -> Finding:
     """It cites the start of the flow's connection, if the capture has that."""
-    hosts = tuple(run.nodes[n].address for n in (flow.sender, flow.receiver) if n in run.nodes)
+    hosts = tuple(run.nodes[n].host for n in (flow.sender, flow.receiver) if n in run.nodes)
     owners = (
         connection
         for connection in report.connections

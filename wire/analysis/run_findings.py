@@ -152,7 +152,7 @@ def _never_carried_out(
     for packet in read_packets(run.trace):
         if packet.qp is None or packet.psn is None or packet.opcode not in _REQUESTS:
             continue
-        # A LID names no node in the result, so such a packet counts for each.
+        # An older result has no LIDs, so there such a packet counts for each node.
         for node in [names[packet.dst]] if packet.dst in names else nodes:
             request = _Request(node, packet.qp, packet.psn)
             if request in duplicates and packet.fate != "dropped":
@@ -195,7 +195,7 @@ def _find_frames(run: RunFolder, stories: list[_Story]) -> None:
 
 def _finding(run: RunFolder, report: Report, subject: _Subject, story: _Story) -> Finding:
     node, qp = run.nodes.get(subject.node), subject.qp
-    hosts = (node.address,) if node else ()
+    hosts = (node.host,) if node else ()
     owners = [
         connection.id
         for connection in report.connections

@@ -47,6 +47,12 @@ class NodeResult(msgspec.Struct):
     outcome: str = ""
     error: str = ""
     waits: list[str] = []
+    lid: int | None = None
+
+    @property
+    def host(self) -> str:
+        """As the trace shows it."""
+        return f"lid:{self.lid}" if self.lid else self.address
 
 
 class _Result(msgspec.Struct):
@@ -96,11 +102,11 @@ class RunFolder:
 
     @property
     def names(self) -> dict[str, str]:
-        """Node names by address."""
+        """Node names by address and by LID."""
         names = {node.address: name for name, node in self.nodes.items()}
         with suppress(ValueError):  # the file may hold anything
-            return {one: names[own] for own in names for one in ipv6_addresses(own)} | names
-        return names
+            names = {one: names[own] for own in names for one in ipv6_addresses(own)} | names
+        return names | {node.host: name for name, node in self.nodes.items()}
 
     def events(self) -> Iterator[NodeEvent]:
         return self._decoded(NodeEvent)

@@ -47,6 +47,7 @@ class Problem(Struct, frozen=True):
 
 class NodeReport(Struct, kw_only=True):
     address: str
+    lid: int | None = None  # on InfiniBand
     outcome: Outcome = "stopped"
     error: str = ""
     traceback: str = ""

@@ -31,7 +31,7 @@ class Trace:
         self, recording: Recording, hosts: list[Host], stations: Mapping[str, str] = {}
     ) -> None:
         self.recording = recording
-        self._hosts = hosts
+        self.hosts = hosts
         self.stations = stations
         """On a timed network, the switch or node that has each MAC address."""
 
@@ -46,7 +46,7 @@ class Trace:
 
     @property
     def names(self) -> dict[str, str]:
-        return {**host_names(self._hosts), **self.stations}
+        return {**host_names(self.hosts), **self.stations}
 
     def packets(
         self, pattern: str = "*", sender: str | None = None, receiver: str | None = None

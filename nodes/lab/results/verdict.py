@@ -44,6 +44,9 @@ def version() -> str:
 
 def judge(scenario: Scenario, ending: Ending, trace: Trace) -> Result:
     reports = ending.reports
+    for host in trace.hosts if scenario.fabric.name == "ib" else ():
+        if host.name in reports:
+            reports[host.name].lid = host.lid
     expectations = _check_expectations(scenario.expectations, ending, trace)
     faults = _check_faults(scenario, ending)
     problems = _misuses(scenario.expectations, reports, trace)

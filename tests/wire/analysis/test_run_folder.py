@@ -138,6 +138,19 @@ def test_a_deadlock_comes_first_with_the_time_at_which_traffic_stopped(tmp_path)
     assert first.details["stopped_ns"] == pytest.approx(result.duration_ns - ring.paused_ns, abs=2)
 
 
+def test_findings_of_an_infiniband_run_belong_to_their_connections(tmp_path):
+    nodes = run(tmp_path, "pfc-victim", fabric="ib").nodes
+    report = explain(tmp_path)
+    victims = report.find("pfc-victim")
+    assert victims
+    for finding in victims:
+        connection = report.connections[finding.connection - 1]
+        assert connection.client.host == f"lid:{nodes[finding.details['sender']].lid}"
+        assert finding.frames == [connection.first_frame]
+    (own,) = explain(tmp_path, host=victims[0].hosts[0]).find("pfc-victim")
+    assert own.details == victims[0].details
+
+
 def test_the_victim_of_a_pause_leads_and_names_its_culprit(tmp_path):
     (victim,) = run(tmp_path, "pfc-victim").network.victims
     report = explain(tmp_path)
