@@ -22,7 +22,7 @@ class UnreliableConnection(Unreliable):
 
     def __init__(self, adapter: Adapter, qp: QueuePair) -> None:
         super().__init__(adapter, qp)
-        self._index = 0  # of the oldest request's next packet
+        self._index = 0  # of the next packet, in its request
 
     def check(self, wr: SendWR) -> None:
         require(self.qp, wr, _UC_OPCODES)
@@ -30,7 +30,7 @@ class UnreliableConnection(Unreliable):
     def on_state(self, old: QpState, new: QpState) -> None:
         qp, adapter = self.qp, self._adapter
         self._index = 0
-        self._flow.stop()
+        self._stop()
         if new == QpState.RTR:
             self._out = Outbound(qp, adapter.port, adapter.headers, UC)
             self._inbound = Inbound(qp, adapter.headers)
@@ -51,7 +51,7 @@ class UnreliableConnection(Unreliable):
         self._psn += count
         self._index = (self._index + count) % packets
         if not self._index:
-            self.qp.complete_send()
+            self._has_left()
         return count
 
     def _accept(self, packet: Incoming) -> None:

@@ -40,7 +40,7 @@ class UnreliableDatagram(Unreliable):
             raise invalid("a UD send needs ah (from node.create_ah), remote_qpn and remote_qkey")
 
     def on_state(self, old: QpState, new: QpState) -> None:
-        self._flow.stop()
+        self._stop()
         if old == QpState.RTR:
             self._psn = self.qp.attr.sq_psn
 
@@ -67,7 +67,7 @@ class UnreliableDatagram(Unreliable):
         qp.counters["tx_packets"] += 1
         port = self._adapter.port
         port.send(port.flow(wr.ah, qp.qp_num), [bth + after], [payload])
-        qp.complete_send()
+        self._has_left()
         return 1
 
     def _accept(self, packet: Incoming) -> None:

@@ -1,8 +1,10 @@
 """What UC and UD share. A request completes once it has left, and nothing is answered."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 
 from nodes.base.events import DropReason
+from nodes.base.timers import Timer
 from nodes.ib.headers import Incoming
 from nodes.ib.service import Adapter
 from nodes.verbs.errors import Failure, Refusal
@@ -11,6 +13,7 @@ from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
 from wire.buffer import Buffer
 
+_FETCH_TIME = 600  # longer than the call that posts, so the program goes on before it has completed
 _DROP_REASONS: dict[Failure, DropReason] = {
     Failure.OUT_OF_SEQUENCE: "incomplete",
     Failure.NO_RECEIVE: "no_receive",
@@ -26,6 +29,7 @@ class Unreliable(ABC):
         self.qp = qp
         self._adapter = adapter
         self._psn = 0
+        self._gone: deque[Timer] = deque()  # each completes a request that has left
         self._flow = adapter.port.scheduler.unacknowledged(self._pump, qp.qp_num)
 
     def post(self, wqe: SendWqe) -> None:
@@ -34,13 +38,33 @@ class Unreliable(ABC):
 
     def _pump(self) -> None:
         sends, room = self.qp.sends, self._flow.begin()
-        while sends and room:
-            room -= self._send(sends[0], room)
-        self._flow.end(more=bool(sends))
+        while len(sends) > len(self._gone) and room:
+            room -= self._send(sends[len(self._gone)], room)
+        self._flow.end(more=len(sends) > len(self._gone))
+
+    def _has_left(self) -> None:
+        """An adapter still owns the buffer as the post returns. Only virtual time can show that."""
+        device = self.qp.device
+        if device.strict and device.strict.virtual:
+            self._gone.append(device.env.later(_FETCH_TIME, "a send's completion", self._complete))
+        else:
+            self.qp.complete_send()
+
+    def _complete(self) -> None:
+        self._gone.popleft().stop()
+        self.qp.complete_send()
+
+    def _complete_all(self) -> None:
+        while self._gone:
+            self._complete()
+
+    def _stop(self) -> None:
+        self._flow.stop()
+        self._complete_all()
 
     @abstractmethod
     def _send(self, wqe: SendWqe, most: int) -> int:
-        """Sends the oldest request's next packets, and returns how many."""
+        """Sends a request's next packets, and returns how many."""
 
     def on_packet(self, packet: Incoming) -> None:
         try:
@@ -56,12 +80,13 @@ class Unreliable(ABC):
     def _accept(self, packet: Incoming) -> None: ...
 
     def _read(self, wqe: SendWqe, index: int, count: int) -> list[Buffer]:
-        """Payloads of the oldest request. If it cannot be sent it is finished, and gives none."""
+        """Payloads of a request. If it cannot be sent it is finished, and gives none."""
         if wqe.sends and wqe.memory.valid:
             mtu = self.qp.attr.path_mtu
             try:
                 return wqe.memory.slices(index * mtu, count, mtu)
             except MemoryFault as fault:
                 wqe.lose_memory(fault)
+        self._complete_all()
         self.qp.finish_unsent()
         return []

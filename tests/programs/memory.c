@@ -418,6 +418,36 @@ static void too_many_receives(void)
 
 #define CASE(name) { #name, name }
 
+/* Its two sends go to the QP itself, and still succeed if that fails just behind them. */
+static void unreliable(enum ibv_qp_type type)
+{
+	int ud = type == IBV_QPT_UD;
+	struct ibv_cq *cq = ibv_create_cq(pd->context, 8, NULL, NULL, 0);
+	struct ibv_qp *qp = ibv_create_qp(pd, &(struct ibv_qp_init_attr){
+		.send_cq = cq, .recv_cq = cq, .qp_type = type, .cap = { 4, 4, 1, 1 }, .sq_sig_all = 1 });
+	struct ibv_qp_attr attr;
+	MUST(qp && !ibv_query_qp(a, &attr, IBV_QP_AV, &(struct ibv_qp_init_attr){ 0 }));
+	attr.qp_state = IBV_QPS_INIT, attr.dest_qp_num = qp->qp_num;
+	MUST(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | (ud ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS)));
+	attr.qp_state = IBV_QPS_RTR;
+	MUST(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | (ud ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN)));
+	attr.qp_state = IBV_QPS_RTS;
+	MUST(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN));
+	struct ibv_sge sge = { (uintptr_t)text, 16, scratch->lkey };
+	struct ibv_send_wr *bad, wr = { .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND };
+	wr.wr.ud.ah = ibv_create_ah(pd, &attr.ah_attr), wr.wr.ud.remote_qpn = qp->qp_num;
+	MUST(!ibv_post_send(qp, &wr, &bad));
+	if (fixed)
+		finish(qp);
+	text[0]++;
+	MUST(!ibv_post_send(qp, &wr, &bad));
+	MUST(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
+	finish(qp);
+}
+
+static void uc_send_changed(void) { unreliable(IBV_QPT_UC); }
+static void ud_send_changed(void) { unreliable(IBV_QPT_UD); }
+
 int main(int argc, char **argv)
 {
 	static const struct { const char *name; void (*run)(void); } cases[] = {
@@ -426,7 +456,7 @@ int main(int argc, char **argv)
 		CASE(after_exec), CASE(send_changed), CASE(send_rewritten), CASE(unsignalled_send), CASE(send_unmapped),
 		CASE(read_changed), CASE(receive_changed), CASE(left_behind), CASE(placement), CASE(memlock),
 		CASE(failing_verbs), CASE(too_many_receives), CASE(receive_unused), CASE(receive_unmapped),
-		CASE(seen_to_arrive),
+		CASE(seen_to_arrive), CASE(uc_send_changed), CASE(ud_send_changed),
 	};
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct ibv_context *context;

@@ -100,6 +100,13 @@ def test_a_buffer_is_the_adapters_until_it_is_done(name, clock):
     succeeding(case(f"{name} fixed"), clock)
 
 
+@pytest.mark.parametrize("name", ["uc_send_changed", "ud_send_changed"])
+def test_so_is_that_of_a_send_which_nothing_acknowledges(name):
+    (problem,) = only_misuse(case(name), "virtual")
+    assert "buffer-in-use: the buffer of the SEND" in problem
+    succeeding(case(f"{name} fixed"))
+
+
 def test_a_message_into_an_unmapped_receive_meets_both_checks():
     stale, in_use = only_misuse(case("receive_unmapped"), "virtual")
     assert "stale-region" in stale and "buffer-in-use" in in_use
