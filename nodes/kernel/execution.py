@@ -1,5 +1,6 @@
 """Runs one command on a node, from its start to the end of its last process."""
 
+import math
 import os
 from contextlib import ExitStack
 from ipaddress import ip_address
@@ -27,6 +28,7 @@ from nodes.kernel.stacks.endings import signal_name
 from nodes.kernel.stacks.history import History
 from nodes.kernel.tracer.scheduler import LabScheduler
 from nodes.kernel.tracer.tracer import Tracer
+from nodes.verbs.misuse.events import LONG_WAIT
 
 _STRAGGLERS = 1.0  # seconds for other processes to end, once the first has
 _VIRTUAL_CALLS, _REAL_CALLS = 5000, 500  # the verbs that are logged
@@ -92,6 +94,8 @@ class Execution:
         self._last_stacks: list[Stack] = []
         self.is_ready = False
         self.logs_calls = False
+        self.is_daemon = False
+        """If so, what it leaves running after a good end is its server, as with daemon(3)."""
 
     @property
     def is_running(self) -> bool:
@@ -104,6 +108,13 @@ class Execution:
     def check_waits(self) -> None:
         if self._kernel:
             self._kernel.waits.check()
+
+    async def check_leftovers(self) -> None:
+        """Before what still runs is killed. A thread that waits in a destroy call gets its time."""
+        if self._kernel and self._kernel.waits.is_destroying():
+            await trio.sleep(LONG_WAIT / SECOND)
+            if self._kernel:
+                self._kernel.waits.check(cut_short=False)
 
     def refusals(self) -> list[Refusal]:
         return list(self._history.refusals.values()) if self._history else []
@@ -189,12 +200,14 @@ class Execution:
     async def _await_end(self, kernel: Kernel) -> None:
         while self.is_running and not self._crash:
             await self._changed.wait()
-        with trio.move_on_after(_STRAGGLERS):
+        serves = self.is_daemon and kernel.scheduler.status == 0
+        with trio.move_on_after(math.inf if serves else _STRAGGLERS):
             while not (kernel.scheduler.is_over() or self._crash):
                 await self._changed.wait()
         if not self._crash and (left := "; ".join(kernel.describe_threads()[:4])):
             why = f"killed what the command left running: {left}"
             self._node.env.log("kernel", "note", why=why)
+            await self.check_leftovers()
 
     async def _serve_login(self, kernel: Kernel) -> None:
         """If the ssh ends first, so does the command, or it would keep its caller's pipes open."""

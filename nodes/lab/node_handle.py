@@ -275,7 +275,7 @@ class LocalNode:
         spec, network = self._spec, self._network
         ready = partial(self._notify, Notice(spec.name, "ready"))
         process = Process(network, self.node, command, spec.terminal, ready)
-        self._command = process.execution
+        self._command, process.execution.is_daemon = process.execution, spec.daemon
         if spec.daemon:
             self.node.serving()
         await process.run()
@@ -394,6 +394,8 @@ class LocalNode:
             self._report.waits = describe_waits(program)
 
     async def stop(self) -> Reports:
+        if self._serving and self._command and not self._sealed:
+            await self._command.check_leftovers()
         if not self._sealed:
             remote = [one for login in self._logins if login.is_running for one in login.stacks()]
             if self._program:

@@ -159,16 +159,20 @@ class Waits:
             return standing._replace(what=what, destroy=destroy)
         return standing
 
-    # The checks, for a run that has been cut short
+    # The checks
 
-    def check(self) -> None:
+    def is_destroying(self) -> bool:
+        return bool(self._scheduler.history.destroys) and any(t.destroy for t in self._threads())
+
+    def check(self, cut_short: bool = True) -> None:
+        """After a good run, a server may rightly wait beside completions that nobody needs."""
         threads = self._threads()
         for one in threads:
             beside = [other for other in threads if other.thread.process is one.thread.process]
             unaided = all(other.endless for other in beside if other is not one)
             if one.destroy:
                 self._check_destroy(one, one.destroy, unaided)
-            for cq in one.cqs:
+            for cq in one.cqs if cut_short else ():
                 # Another thread may be the one that polls it, and may yet do so.
                 user = cq.polled or (cq.armed if self._scheduler.env.now() > _LONG_RUN else None)
                 if unaided or (user and user.thread == one.thread.number):

@@ -11,12 +11,12 @@ from nodes.verbs.misuse.report import Origin
 if TYPE_CHECKING:
     from nodes.verbs.queues.cq import CompletionQueue
 
-_LONG = 250 * MS
+LONG_WAIT = 250 * MS
 
 
 def has_lasted(env: Env, since: int) -> bool:
     """A time limit may strike just as an event is on its way to the thread that waits for it."""
-    return env.now() - since >= min(_LONG, env.now() // 2)
+    return env.now() - since >= min(LONG_WAIT, env.now() // 2)
 
 
 def _state(cq: CompletionQueue, held: int) -> str:

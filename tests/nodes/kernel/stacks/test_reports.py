@@ -150,6 +150,29 @@ def test_a_daemon_is_checked_and_shown_only_if_the_run_is_stuck():
 
 
 @both_clocks
+def test_a_daemon_that_hangs_in_a_destroy_fails_a_run_that_is_otherwise_good(clock):
+    def beside_a_client(words):
+        daemon = case(words)["nodes"]["node"] | {"daemon": True}
+        return run(commands(server=daemon, client="sleep 1"), clock)
+
+    (misuse,) = beside_a_client("unacked_cq").result.problem_details
+    assert misuse.text.startswith("server: unacked-events: ")
+    assert [misuse.stacks[0].location] == at("destroy-cq")
+    assert beside_a_client("acked_late").result.ok
+
+
+def test_so_does_a_process_that_a_command_leaves_behind():
+    (misuse,) = run(case("unacked_cm & true", shell="true")).result.problem_details
+    assert [misuse.stacks[0].location] == at("destroy-id")
+
+
+def test_a_daemon_may_put_itself_in_the_background(tmp_path):
+    server = {"command": ["sh", "-c", "(sleep 5; echo served; sleep 99) &"], "daemon": True}
+    done = succeeding(commands(server=server, client="sleep 6"))
+    assert done.trace.output("server").split() == ["served"]
+
+
+@both_clocks
 @pytest.mark.parametrize(
     ("name", "told", "destroy", "take"),
     [
