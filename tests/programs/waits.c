@@ -240,6 +240,49 @@ static void counted_spin(void)
 		MUST(++spins < 500000000);
 }
 
+static void idle_spin(void)
+{
+	ualarm(100, 0);
+	while (!caught)
+		continue;
+}
+
+/* Their registers come back to the same state, but their memory does not. */
+#define COUNTING(name, counter) \
+	static void name(void) \
+	{ \
+		volatile long *heap = calloc(9, sizeof(long)); \
+		(void)heap; \
+		for (ualarm(100, 0); !caught; counter++) \
+			__asm__ volatile("xor %%eax, %%eax" ::: "rax"); \
+	}
+static volatile long in_data;
+static __thread volatile long in_thread;
+COUNTING(counts_in_data, in_data)
+COUNTING(counts_in_thread, in_thread)
+COUNTING(counts_in_heap, heap[8])
+
+static void exec_frees_a_robust_lock(void)
+{
+	pthread_mutex_t *lock = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	pthread_mutexattr_t kind;
+	pthread_mutexattr_init(&kind);
+	pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
+	pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
+	pthread_mutex_init(lock, &kind);
+	volatile int *locked = (int *)(lock + 1);
+	pid_t child = fork();
+	if (!child) {
+		*locked = !pthread_mutex_lock(lock);
+		usleep(20000);
+		execlp("sleep", "sleep", "30", NULL);
+	}
+	while (!*locked)
+		usleep(1000);
+	MUST(pthread_mutex_lock(lock) == EOWNERDEAD && waitpid(child, NULL, WNOHANG) == 0);
+	kill(child, SIGKILL);
+}
+
 /* Neither loop ever comes back to a state that it had. */
 static void odd_spins(void)
 {
@@ -600,5 +643,7 @@ int main(int argc, char **argv)
 	CASE(wide_select); CASE(odd_arguments); CASE(file_signals);
 	CASE(undisturbed_transfer); CASE(undisturbed_epoll); CASE(peeks);
 	CASE(closed_under_a_call); CASE(credentials); CASE(cpu_timers); CASE(tcp_options); CASE(pinned);
+	CASE(idle_spin); CASE(counts_in_data); CASE(counts_in_thread); CASE(counts_in_heap);
+	CASE(exec_frees_a_robust_lock);
 	return 2;
 }

@@ -90,6 +90,7 @@ class Lifecycle:
             if other is not thread:
                 self._forget(other)
         self._left_parent(process)
+        self._tracer.futexes.wake_changed(process)
         thread.streak, process.spin_loops, thread.has_spun = None, frozenset(), False
         regs = ptrace.registers(thread.tid)
         process.program, process.code = process.name, procfs.code(thread.tid)

@@ -188,7 +188,10 @@ class _Watch:
         self._look_at = used + min(max(3 * used, self._steps * _STEP_COST), SECOND)
         thread.first_look = min(self._look_at, _LATEST_FIRST_LOOK)
         if loop and (loop.closed or loop.places <= thread.process.spin_loops):
-            # A count that is kept in memory does not show, so the loop may yet end by itself.
+            if loop.closed and not loop.places <= thread.process.spin_loops:  # noqa: SIM102
+                if spinning.counts_in_memory(thread, loop):
+                    scheduler.note_unrepeatable(thread)
+            # Such a count is no part of its state, so the loop may yet end by itself.
             again = before and tracer.now() - thread.spun_since > GIVE_UP
             if not again or used >= _LAST_CHANCE:
                 _hold_spinner(thread, loop)

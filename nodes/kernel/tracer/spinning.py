@@ -8,6 +8,7 @@ import ctypes
 import re
 import struct
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from nodes.base.progress import note_progress
@@ -20,6 +21,10 @@ _FLOATING, _PAUSE = 512, b"\xf3\x90"
 _BRANCH = re.compile(rb"[\x70-\x7f]|\x0f[\x80-\x8f]")  # a conditional one
 # An instruction's prefixes and opcode, and then its ModRM and SIB bytes. Not a jump or a nop.
 _OPERAND = re.compile(rb"(?s)[\x66\xf2\xf3\x40-\x4f]*+(?![\xe9\xeb]|\x0f\x1f)\x0f?+.(..)")
+_CHANGE = re.compile(
+    rb"(?s)(\x64)?\xf0?([\x40-\x4f])?(?:[\x01\x29\x83\x89\xff]|\x0f\xc1)([\0-\xbf])(.{5})"
+)
+_BASES = "rax rcx rdx rbx rsp rbp rsi rdi r8 r9 r10 r11 r12 r13 r14 r15".split()  # noqa: SIM905
 _LEAST_POINTER = 1 << 40
 _MOST_COUNTERS, _LARGEST_STEP, _ROUNDS = 3, 16, 3
 
@@ -97,6 +102,34 @@ def is_bounded_wait(thread: Tracee, loop: Loop) -> bool:
     code = _code(thread, loop)
     others = [instruction for instruction in code if not _BRANCH.match(instruction)]
     return len(code) - len(others) > 1 and not (loop.walks or any(map(_is_indexed, others)))
+
+
+def counts_in_memory(thread: Tracee, loop: Loop) -> bool:
+    """Steps a closed loop through a round, to see whether that changes a word that it names."""
+    read = partial(thread.scheduler.copier.read_some, thread.tid)
+    before: dict[int, bytes] = {}
+    for _ in range(loop.length):
+        regs = ptrace.registers(thread.tid)
+        if address := _operand(read(regs.rip, 16), regs):
+            before.setdefault(address, read(address, 8))
+        step(thread)
+    return any(read(address, 8) != word for address, word in before.items())
+
+
+def _operand(code: bytes, regs: ptrace.Registers) -> int:
+    """The address that an addition, an increment or a store has as a register and an offset."""
+    if not (found := _CHANGE.match(code)):
+        return 0
+    in_thread, rex, (modrm,), rest = found.groups(b"\0")
+    mode, base = divmod(modrm & 0xC7, 64)
+    if base == 4:  # a SIB byte follows
+        base, rest = rest[0] & 7, rest[1:]
+    size = 4 if (mode, base) == (0, 5) else (0, 1, 4)[mode]
+    start = getattr(regs, _BASES[(rex[0] & 1) << 3 | base])
+    if (mode, base) == (0, 5):  # from the instruction's end, give or take an immediate byte
+        start = 0 if modrm & 7 == 4 else regs.rip + found.start(4) + size
+    start += regs.fs_base if in_thread == b"\x64" else 0
+    return int(start + int.from_bytes(rest[:size], "little", signed=True)) % (1 << 64)
 
 
 def _is_indexed(instruction: bytes) -> bool:

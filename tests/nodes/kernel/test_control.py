@@ -29,6 +29,7 @@ def deaths(document, clock):
         *("late_timers", "identities", "orphans", "backlog", "hogged_locks", "whole_files"),
         *("local_backlog", "counted_spin", "wide_select", "odd_arguments", "file_signals"),
         *("undisturbed_epoll", "undisturbed_transfer", "peeks", "credentials", "pinned"),
+        "exec_frees_a_robust_lock",
         pytest.param("odd_spins", marks=pytest.mark.slow),
     ],
 )
@@ -42,6 +43,14 @@ def test_signals_and_timeouts_are_those_of_linux(name, clock):
 @pytest.mark.parametrize("name", ["closed_under_a_call", "cpu_timers", "tcp_options"])
 def test_what_depends_on_timing_in_linux_always_holds_in_virtual_time(name):
     succeeding(commands(node=[compiled("waits"), name]))
+
+
+@pytest.mark.parametrize(
+    "name", ["idle_spin", "counts_in_data", "counts_in_thread", "counts_in_heap"]
+)
+def test_a_spin_that_counts_in_memory_is_said_not_to_repeat(name):
+    notes = succeeding(commands(node=[compiled("waits"), name])).trace.events("note")
+    assert ["may not repeat" in note["why"] for note in notes] == [True] * (name != "idle_spin")
 
 
 @both_clocks

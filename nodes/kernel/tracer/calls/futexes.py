@@ -165,7 +165,7 @@ class Futexes:
         call.answer()
 
     def wake_changed(self, process: TracedProcess) -> None:
-        """As a thread ends, Linux clears its word for pthread_join, and frees its robust locks."""
+        """At an exit or an exec, Linux clears the word for pthread_join, and frees robust locks."""
         shared = (queue for key, queue in self._queues.items() if isinstance(key, int))
         for waiter in [waiter for queue in shared for waiter in queue]:
             call = waiter.call
