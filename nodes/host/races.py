@@ -99,14 +99,15 @@ class Races:
     def _next_step(self, order: Preemption) -> Callable[[], int]:
         """Each call of the result gives the time to wait next, and at last 0."""
         now, completions = self._node.env.now, self._node.device.completions
-        start = changed = now()
+        start, changed, heap = now(), now(), self._node.env.timers.heap
         seen = sum(completions)
 
         def step() -> int:
             nonlocal changed, seen
             if order.lasts is not None:
                 return max(start + order.lasts - now(), 0)
-            if sum(completions) != seen or self.expects_news():
+            is_near = heap.next_deadline() < start + LONGEST
+            if sum(completions) != seen or is_near or self.expects_news():
                 changed, seen = now(), sum(completions)
             return STEP if now() < min(changed + QUIET, start + LONGEST) else 0
 

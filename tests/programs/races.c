@@ -2,6 +2,9 @@
 #include "common.h"
 #include <pthread.h>
 #include <semaphore.h>
+#include <sys/epoll.h>
+#include <sys/file.h>
+#include <sys/sem.h>
 
 static struct ibv_comp_channel *channel;
 
@@ -128,8 +131,60 @@ static void farewell(struct end *end, const char *ip, int fixed)
 	sleep(1);
 }
 
+/* Run as `races announces HOW [fixed]`. It says that it is ready before it is. */
+#define BY(name) (!strcmp(how, name))
+static const char *how;
+static int pair[2], epoll, semaphore;
+
+static void *hears(void *unused)
+{
+	struct epoll_event event;
+	if (BY("epoll_ctl"))
+		MUST(epoll_wait(epoll, &event, 1, -1) == 1);
+	else if (BY("semtimedop"))
+		MUST(!semop(semaphore, &(struct sembuf){ 0, -1, 0 }, 1) && !semctl(semaphore, 0, IPC_RMID));
+	else if (BY("flock"))
+		MUST(!flock(open("lock", O_RDONLY), LOCK_EX));
+	else if (BY("openat") || BY("rename"))
+		while (access("ready", F_OK))
+			usleep(300);
+	else
+		MUST(read(pair[0], &event, 1) == 0);
+	MUST(started);
+	return unused;
+}
+
+static void announces(int fixed)
+{
+	pthread_t thread;
+	int lock = creat("lock", 0600);
+	MUST(!flock(lock, LOCK_EX) && !socketpair(AF_UNIX, SOCK_STREAM, 0, pair));
+	epoll = epoll_create1(0);
+	semaphore = BY("semtimedop") ? semget(IPC_PRIVATE, 1, 0600) : 0;
+	MUST(!pthread_create(&thread, NULL, hears, NULL) && !usleep(1000));
+	started = fixed;
+	if (BY("close"))
+		close(pair[1]);
+	if (BY("shutdown"))
+		shutdown(pair[1], SHUT_WR);
+	if (BY("epoll_ctl"))
+		epoll_ctl(epoll, EPOLL_CTL_ADD, pair[1], &(struct epoll_event){ EPOLLOUT });
+	if (BY("semtimedop"))
+		semop(semaphore, &(struct sembuf){ 0, 1, 0 }, 1);
+	if (BY("flock"))
+		flock(lock, LOCK_UN);
+	if (BY("openat"))
+		open("ready", O_CREAT | O_WRONLY, 0600);
+	if (BY("rename"))
+		rename("lock", "ready");
+	started = 1;
+	pthread_join(thread, NULL);
+}
+
 int main(int argc, char **argv)
 {
+	if (!strcmp(argv[1], "announces"))
+		return how = argv[2], announces(argc > 3), 0;
 	if (!strcmp(argv[1], "farewell"))
 		return play(argc - 1, argv + 1, echo_server, farewell);
 	if (!strcmp(argv[1], "two_ways"))

@@ -41,7 +41,7 @@ sendmmsg=307/269 getcpu=309/168 process_vm_readv=310/270 process_vm_writev=311/2
 sched_setattr=314/274 sched_getattr=315/275 renameat2=316/276 seccomp=317/277 getrandom=318/278
 memfd_create=319/279 statx=332/291 rseq=334/293 pidfd_send_signal=424/424 io_uring_setup=425/425
 pidfd_open=434/434 openat2=437/437 pidfd_getfd=438/438 faccessat2=439/439 epoll_pwait2=441/441
-uname=63/160 getsockopt=55/209
+epoll_ctl=233/21 uname=63/160 getsockopt=55/209
 munmap=11/215 brk=12/214 mremap=25/216 madvise=28/233 shmdt=67/197
 execveat=322/281 futex_waitv=449/449 fchmodat2=452/452
 """

@@ -237,5 +237,6 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield _row("pause rt_sigsuspend", blocking.pause)
     yield _row("wait4 waitid", blocking.wait)
     yield _row("rt_sigtimedwait semtimedop mq_timedsend mq_timedreceive", blocking.timed)
-    # The first is the first call of each new thread, so a preemption there delays its start.
-    yield _row(["set_robust_list", *sorted(scheduler.races.named_calls)], Call.proceed)
+    # This is the first call of each new thread, so a preemption there delays its start.
+    yield _row("set_robust_list", Call.proceed)
+    yield _row(sorted(scheduler.races.named_calls), Call.proceed)._replace(free=True)

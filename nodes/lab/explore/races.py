@@ -10,6 +10,9 @@ from nodes.host.races import Place
 SOCKET_DELAYS = "10ms", "1s"
 """Longer than any RDMA exchange, and longer than the usual retries of a QP."""
 
+UNTRAPPED = "close", "epoll_ctl", "flock", "msgsnd"
+"""Others can tell of these too, but a run stops at them only if it is asked to."""
+
 # After these a bug is likeliest: the thread has yet to act on what it has done or learnt.
 _LIKELY = "post_send", "get_cq_event", "get_cm_event", "get_async_event", "req_notify_cq"
 # Others can tell when these happen. A delay between two of them is a delay after the first.
@@ -18,8 +21,10 @@ _SEEN_BY_OTHERS = frozenset(
     "connect accept accept4 listen disconnect reject notify destroy_id join_multicast "
     "read readv write writev recvfrom recvmsg sendto sendmsg poll ppoll select pselect6 "
     "epoll_wait epoll_pwait futex clone set_robust_list nanosleep clock_nanosleep sched_yield "
-    "kill tgkill".split()
-) | {*_LIKELY}
+    "kill tkill tgkill rt_sigqueueinfo pidfd_send_signal shutdown sendmmsg recvmmsg sendfile "
+    "semtimedop mq_timedsend timerfd_settime open openat creat mkdir mkdirat link linkat symlink "
+    "symlinkat rename renameat renameat2 unlink unlinkat".split()
+) | {*_LIKELY, *UNTRAPPED}
 # These may only pass between two steps that other threads of the process could tell apart.
 _SETTING_UP = frozenset(
     "reg_mr create_qp create_cq create_ah destroy_cq destroy_ah dealloc_pd create_id "  # noqa: SIM905

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -14,6 +15,7 @@ from wire.analysis.formatting import count
 
 _HARMLESS = (WcStatus.SUCCESS, WcStatus.WR_FLUSH_ERR)  # an orderly disconnect flushes too
 _FATAL = frozenset({"QP_FATAL", "QP_REQ_ERR", "QP_ACCESS_ERR", "CQ_ERR", "DEVICE_FATAL"})
+_MOST_NOTES = 8
 FORMAT = 1
 
 
@@ -66,6 +68,7 @@ class Reached(Struct):
     cm_events: dict[str, int] = {}
     async_events: dict[str, int] = {}
     broken_runs: int = 0  # in which a connection broke
+    notes: dict[str, int] = {}  # that the lab made about a command
 
 
 class Exploration(Struct, kw_only=True):
@@ -93,10 +96,11 @@ class Met(NamedTuple):
     cm_events: frozenset[str] = frozenset()
     async_events: frozenset[str] = frozenset()
     broke: bool = False  # whether a connection that was up failed, or lost one of its nodes
+    notes: frozenset[str] = frozenset()
 
 
 def met_in(events: Iterable[Event]) -> Met:
-    completions, cm_events, async_events = set(), set(), set()
+    completions, cm_events, async_events, notes = set(), set(), set(), set()
     connected: set[tuple[str, int]] = set()
     broke = False
 
@@ -117,7 +121,10 @@ def met_in(events: Iterable[Event]) -> Met:
             broke |= bool(connected)
         elif layer == "tcp" and name == GAVE_UP:
             broke |= bool(connected) and event["cause"] == GiveUp.TCP_RETRIES
-    return Met(frozenset(completions), frozenset(cm_events), frozenset(async_events), broke)
+        elif (layer, name) == ("kernel", "note"):
+            notes.add(f"{event['node']}: {event['why']}")
+    met = frozenset(completions), frozenset(cm_events), frozenset(async_events)
+    return Met(*met, broke, frozenset(notes))
 
 
 def reached_in(runs: Counter[Met]) -> Reached:
@@ -128,7 +135,8 @@ def reached_in(runs: Counter[Met]) -> Reached:
         return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
     broken = sum(number for met, number in runs.items() if met.broke)
-    return Reached(tally("completions"), tally("cm_events"), tally("async_events"), broken)
+    met = tally("completions"), tally("cm_events"), tally("async_events")
+    return Reached(*met, broken, dict(islice(tally("notes").items(), _MOST_NOTES)))
 
 
 def describe(reached: Reached, remedy: str) -> list[str]:
@@ -153,4 +161,5 @@ def describe(reached: Reached, remedy: str) -> list[str]:
     else:
         verdict = "No run broke a connection, so no code that recovers one was tried."
         advice = f" Add {remedy} to reach it."
-    return [*lines, f"  {verdict}{advice if remedy else ''}"]
+    notes = (f"  In {count(runs, 'run')}, on {note}." for note, runs in reached.notes.items())
+    return [*lines, f"  {verdict}{advice if remedy else ''}", *notes]

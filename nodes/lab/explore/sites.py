@@ -10,7 +10,7 @@ from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
 from nodes.host.races import Races, Return, Wrote
 from nodes.lab.explore.breaks import longest_retries, rc_retries
-from nodes.lab.explore.races import Returned, is_candidate
+from nodes.lab.explore.races import UNTRAPPED, Returned, is_candidate
 from nodes.lab.faults.actions import connected_qps
 from nodes.link.faults.matcher import Rule
 from nodes.link.network.host_port import NetworkMedium
@@ -141,6 +141,7 @@ class FaultSites:
 
         if watch.races is not False:
             races.watch_returns(returned)
+            races.named_calls.update(UNTRAPPED)
         if watch.writes:
             races.on_write.append(wrote)
         if watch.after:

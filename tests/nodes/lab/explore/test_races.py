@@ -9,6 +9,7 @@ from nodes.base.timers import MS, US
 from nodes.lab.explore import search
 from nodes.lab.explore.plan import Choices, Plan
 from nodes.lab.explore.races import Returned, at_most, worth_trying
+from nodes.lab.explore.report import describe
 from nodes.lab.explore.search import Space, explore
 from nodes.lab.explore.sites import Write
 from nodes.lab.faults.parse import parse_fault
@@ -67,6 +68,44 @@ def test_a_long_run_tells_apart_two_lines_of_one_function(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call", ["close", "shutdown", "epoll_ctl", "semtimedop", "flock", "openat", "rename"]
+)
+def test_any_way_of_telling_another_thread_is_a_place_for_a_race(tmp_path, call):
+    def rules(variant):
+        node = commands(node=f"{compiled('races')} announces {call} {variant}")
+        return rules_of(explore(build_scenario("test", node, tmp_path)))
+
+    (rule,) = rules("")
+    assert rule.startswith(f"preempt node thread=1 call={call} ")
+    assert rules("fixed") == []
+
+
+@pytest.mark.parametrize("latency", ["30us", "2ms"])
+def test_a_preemption_waits_for_packets_on_a_long_link(latency):
+    slow = document("adaptive", "fixed", "preempt client call=post_send")
+    done = succeeding(slow | {"network": {"latency": latency}})
+    (ended,) = done.trace.events("resumed")
+    (ack,) = done.trace.packets("rc.ack")
+    assert 0 < ended["time_ns"] - (ack.time_ns - done.result.epoch_ns) < 5 * MS
+
+
+def test_a_preemption_waits_out_several_sleeps_of_another_node(tmp_path):
+    sleeps = "for n in 1 2 3; do sleep 0.001; done; echo woke"
+    nodes = commands(node="echo held", other=["sh", "-c", sleeps])
+    done = succeeding(nodes | {"faults": ["preempt node call=print"]})
+    (ended,) = done.trace.events("resumed")
+    assert 3 * MS < ended["time_ns"] < 5 * MS
+
+
+def test_the_labs_notes_reach_the_report(tmp_path):
+    found = explore(build_scenario("test", commands(node=["sh", "-c", "sleep 9 &"]), tmp_path))
+    ((note, runs),) = found.reached.notes.items()
+    assert note.startswith("node: killed what the command left running: sleep")
+    assert runs == found.runs and note in describe(found.reached, "")[-1]
+
+
 def test_no_races_leaves_only_the_losses():
     found = explored("adaptive", races=False)
     assert found.ok and found.runs == found.frames + 1
