@@ -5,7 +5,7 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
-from nodes.base.events import DROP_COUNTERS, Counters, DropReason, EventName
+from nodes.base.events import DROP_COUNTERS, DropReason, EventName, new_counters
 from nodes.base.timers import Callback, Timer, TimerHeap, Timers
 from wire.codec.compiler import FAST, Codec
 
@@ -29,7 +29,7 @@ class Env:
         """Each is told of every event, in this order."""
         self.codec = codec
         self.timers = Timers(now, heap)
-        self.counters = Counters()
+        self.counters = new_counters()
         self.counted: frozenset[str] = frozenset()
         """The events that the verdict counts, of which the log must leave out none."""
         self._seed = seed

@@ -6,7 +6,7 @@ an API are the members of its enum (`CmEventType`, `AsyncEventType`, DAPL's `Eve
 program declares its own in `EVENTS`.
 """
 
-from collections import Counter
+from collections import defaultdict
 from typing import Literal, cast, get_args
 
 FateName = Literal[
@@ -213,8 +213,6 @@ COUNTERS: tuple[CounterName, ...] = (
 )
 
 
-class Counters(Counter[CounterName]):
-    # Counter defines these in Python, and the last then slows every assignment too.
-    __init__ = dict.__init__
-    __missing__ = ().count  # type: ignore[assignment]
-    __delitem__ = dict.__delitem__  # type: ignore[assignment]
+def new_counters() -> dict[CounterName, int]:
+    """Not a Counter, nor any subclass of our own, in which each count takes twice as long."""
+    return defaultdict(int)

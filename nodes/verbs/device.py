@@ -293,8 +293,13 @@ def _locks(region: MemoryRegion) -> tuple[int, int]:
     return region.memory.place(0) >> 64, size + -size % _PAGE
 
 
+def _counted(qp: QueuePair) -> list[tuple[str, int]]:
+    """Reading a counter leaves a zero behind."""
+    return [(name, value) for name, value in qp.counters.items() if value]
+
+
 def _add_counters(totals: dict[str, int], qp: QueuePair) -> None:
-    for name, value in qp.counters.items():
+    for name, value in _counted(qp):
         totals[name] = totals.get(name, 0) + value
 
 
@@ -302,5 +307,5 @@ def _qp_report(qp: QueuePair) -> dict[str, Any]:
     return {
         "qp": qp.qp_num,
         "type": qp.qp_type._name_,
-        "counters": dict(sorted(qp.counters.items())),
+        "counters": dict(sorted(_counted(qp))),
     }

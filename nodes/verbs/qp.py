@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
-from nodes.base.events import DROP_COUNTERS, Counters, DropReason, EventName
+from nodes.base.events import DROP_COUNTERS, DropReason, EventName, new_counters
 from nodes.base.path import Path
 from nodes.verbs.attributes import RTS_ONLY, QpCaps, check_change, default_attributes
 from nodes.verbs.errors import ENDS_THE_RECEIVE, FAILS_THE_QP, REQUESTER_STATE, Failure
@@ -75,7 +75,7 @@ class QueuePair(Resource):
         self.caps = caps
         self.srq = srq
         self.state: QpState = _RESET
-        self.counters = Counters()
+        self.counters = new_counters()
         self.destroyed = False
         self.event_handler: Callable[[AsyncEventType], object] | None = None
         """If set, gets this QP's asynchronous events in place of the node's queue."""
