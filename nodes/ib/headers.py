@@ -16,8 +16,8 @@ TRAILING_SIZE: Final = ImmDt.size()  # an ImmDt or IETH is always the last heade
 
 class Headers:
     def __init__(self, codec: Codec) -> None:
-        varying = "opcode", "solicited", "padcount", "pkey", "dqpn", "ackreq", "psn"
-        self.bth = codec.packer(BTH, *varying)
+        varying = "opcode", "solicited", "padcount", "pkey", "dqpn", "ackreq"
+        self.bth = codec.packer(BTH, *varying, "psn")
         self.read_bth = codec.unpacker(BTH, *varying, "version")
         self.cnp = codec.packer(BTH, "opcode", "pkey", "becn", "dqpn")
         self.count_up = codec.counter(BTH, "psn")

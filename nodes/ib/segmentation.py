@@ -42,6 +42,7 @@ _SEND_WITH_INV: Final = Opcode.SEND_WITH_INV
 _PLAIN_SEND: Final = Opcode.SEND
 _SEND_ONLY: Final = Op.SEND_ONLY.value
 _PLAIN_WRITE: Final = Opcode.RDMA_WRITE
+_RUN: Final = 32  # headers of lone Middles, which cost far less when made together
 
 
 class Message:
@@ -65,7 +66,9 @@ def require(qp: QueuePair, wr: SendWR, allowed: frozenset[Opcode]) -> None:
 class Outbound:
     """The way to one connected QP."""
 
-    __slots__ = ("_dqpn", "_pkey", "_port", "_qp", "_service", "headers", "mtu", "path")
+    __slots__ = (
+        "_dqpn", "_pkey", "_port", "_qp", "_run", "_run_of", "_service", "headers", "mtu", "path",
+    )  # fmt: skip
 
     def __init__(self, qp: QueuePair, port: Port, headers: Headers, service: int) -> None:
         assert qp.attr.ah is not None
@@ -77,6 +80,8 @@ class Outbound:
         self._service = service
         self._pkey = qp.attr.pkey
         self._dqpn = qp.attr.dest_qp_num
+        self._run: list[bytes] = []
+        self._run_of = -1  # its opcode and first PSN
 
     def packets(self, length: int) -> int:
         return -(-length // self.mtu) or 1
@@ -124,7 +129,7 @@ class Outbound:
         return Op.FLUSH, feth + headers.reth(*where, wr.flush.length)
 
     def header(self, opcode: int, psn: int, ackreq: int = 0) -> bytes:
-        """The BTH of a packet that has no payload."""
+        """The BTH of a packet that has no padding, and solicits no event."""
         return self.headers.bth(opcode, 0, 0, self._pkey, self._dqpn, ackreq, psn & PSN_MASK)
 
     def send_headers(self, packets: list[bytes]) -> None:
@@ -153,7 +158,14 @@ class Outbound:
     def _send_middle(self, opcode: int, psn: int, payloads: list[Buffer], ackreq: int) -> None:
         """One packet alone, which is how a timed link asks for nearly all of them."""
         opcode |= self._service
-        header = self.headers.bth(opcode, 0, 0, self._pkey, self._dqpn, ackreq, psn & PSN_MASK)
+        if ackreq:
+            header = self.header(opcode, psn, ackreq)
+        else:
+            index = psn % _RUN
+            if (run_of := (psn - index) << 8 | opcode) != self._run_of:
+                self._run = self.headers.count_up(self.header(opcode, psn - index), _RUN)
+                self._run_of = run_of
+            header = self._run[index]
         self._qp.counters["tx_packets"] += 1
         self._port.send(self.path, (header,), payloads)
 

@@ -10,7 +10,6 @@ from nodes.ib.headers import Headers, Incoming
 from nodes.ib.rc.settings import Recovery
 from nodes.link.port import Port
 from nodes.verbs.provider import Transport
-from nodes.verbs.qp import QueuePair
 from wire.ib.opcodes import Operation
 
 GlobalRoute = Callable[[Path, int], bytes | None]
@@ -28,7 +27,6 @@ class Adapter:
 
 
 class Service(Transport, Protocol):
-    qp: QueuePair
     bits: int  # the top three bits of its opcodes
 
     def on_packet(self, packet: Incoming) -> None: ...

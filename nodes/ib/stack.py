@@ -32,7 +32,8 @@ _SERVICES: dict[QpType, Callable[[Adapter, QueuePair], Service]] = {
     QpType.UD: UnreliableDatagram,
 }
 _RECEIVING: Final = frozenset({QpState.RTR, QpState.RTS, QpState.SQD, QpState.SQE})
-_MIDDLES: Final = frozenset(code for code, info in OPCODES.items() if not (info.first or info.last))
+_split_bth: Final = struct.Struct(f">{BTH_SIZE - 3}sBH").unpack_from  # it ends in the PSN
+_MOST_FRONTS: Final = 8192
 _FULL_MEMBER: Final = 0x8000
 _CNP_RESERVED: Final = bytes(16)
 _LOGGED_CNPS: Final = 100  # on a timed network, where there may be one for every packet
@@ -66,6 +67,21 @@ def _header_reader(stride: int, count: int) -> Callable[[memoryview, int], tuple
     return struct.Struct(gap.join([f"{BTH_SIZE}s"] * count)).unpack_from
 
 
+class _Front:
+    """What a BTH says before its PSN. A QP's packets have only a few, so each is read once."""
+
+    __slots__ = ("ackreq", "dqpn", "info", "middle", "opcode", "pad", "pkey", "solicited", "start")
+
+    def __init__(
+        self, opcode: int, solicited: int, pad: int, pkey: int, dqpn: int, ackreq: int
+    ) -> None:
+        self.opcode, self.solicited, self.pad = opcode, solicited, pad
+        self.pkey, self.dqpn, self.ackreq = pkey, dqpn, ackreq
+        self.info = info = OPCODES[opcode]
+        self.start = HEADER_SIZES[opcode]
+        self.middle = not (info.first or info.last or pad or ackreq)  # so it may begin a run
+
+
 class IbStack:
     names_peers = True
 
@@ -79,6 +95,7 @@ class IbStack:
         self._headers = headers_for(env.codec)
         self._adapter = Adapter(env, port, self._headers, addressing.global_route, recovery)
         self._due = self._adapter.due
+        self._fronts: dict[bytes, _Front] = {}
         port.scheduler.send_cnp = self._send_cnp
         self.gid, self.lid = addressing.gid, addressing.lid
         self.gsi = Gsi(self._adapter)
@@ -132,27 +149,31 @@ class IbStack:
         length = len(body)
         if length < BTH_SIZE:
             return self._drop("truncated", f"{length} bytes cannot hold a BTH")
-        opcode, solicited, pad, pkey, dqpn, ackreq, psn, version = self._headers.read_bth(body)
-        start = HEADER_SIZES.get(opcode)
-        if version:
-            return self._drop("bad_version", f"transport version {version}")
-        if start is None:
-            return self._drop("unknown_opcode", f"opcode {opcode:#x}")
-        info = OPCODES[opcode]
-        if length < start + pad:
+        parts: tuple[bytes, int, int] = _split_bth(body)
+        key, high, low = parts
+        if (front := self._fronts.get(key)) is None:
+            opcode, solicited, pad, pkey, dqpn, ackreq, version = self._headers.read_bth(body)
+            if version:
+                return self._drop("bad_version", f"transport version {version}")
+            if opcode not in HEADER_SIZES:
+                return self._drop("unknown_opcode", f"opcode {opcode:#x}")
+            if len(self._fronts) >= _MOST_FRONTS:
+                self._fronts.clear()
+            front = self._fronts[key] = _Front(opcode, solicited, pad, pkey, dqpn, ackreq)
+        info, start, psn = front.info, front.start, high << 16 | low
+        if length < start + front.pad:
             return self._drop("truncated", f"{length} bytes cannot hold {info.name}")
         if length % 4:
             return self._drop("bad_length", f"{length} bytes are not whole words")
-        packet = Incoming(
-            path, info, psn, ackreq, solicited, body, start, body[start : length - pad]
-        )
-        qp = self._qps.get(dqpn)
-        if qp is None or opcode == CNP:
-            return self._receive_other(packet, opcode, pkey, dqpn)
+        payload = body[start : length - front.pad]
+        packet = Incoming(path, info, psn, front.ackreq, front.solicited, body, start, payload)
+        qp = self._qps.get(front.dqpn)
+        if qp is None or front.opcode == CNP:
+            return self._receive_other(packet, front.opcode, front.pkey, front.dqpn)
         service: Service = qp.transport  # type: ignore[assignment]
-        if not self._admit(service, path, opcode, pkey):
+        if not self._admit(qp, service.bits, path, front.opcode, front.pkey):
             return 1
-        if opcode in _MIDDLES and len(data) > offset + stride and not (pad or ackreq):
+        if front.middle and body is not data and len(data) > offset + stride:
             count = self._run_length(data, offset, length, stride)
             starts = range(offset + start, offset + count * stride, stride)
             if count > 1 and service.on_middles(info.operation, psn, data, starts, length - start):
@@ -200,13 +221,12 @@ class IbStack:
             self._env.counters["rx_not_for_us"] += 1
         for qp in members:
             service: Service = qp.transport  # type: ignore[assignment]
-            if self._admit(service, packet.path, opcode, pkey):
+            if self._admit(qp, service.bits, packet.path, opcode, pkey):
                 qp.counters["rx_packets"] += 1
                 service.on_packet(packet)
 
-    def _admit(self, service: Service, path: Path, opcode: int, pkey: int) -> bool:
-        qp = service.qp
-        attr, bits = qp.attr, service.bits
+    def _admit(self, qp: QueuePair, bits: int, path: Path, opcode: int, pkey: int) -> bool:
+        attr = qp.attr
         if opcode & SERVICE_MASK != bits:
             qp.drop("wrong_service", f"{OPCODES[opcode].name} for a {qp.qp_type.name} QP")
         elif qp.state not in _RECEIVING:
