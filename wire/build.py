@@ -23,7 +23,7 @@ COMPILED = """
     nodes.ib.headers nodes.ib.placement nodes.ib.segmentation nodes.ib.stack
     nodes.ib.rc.requester nodes.ib.rc.responder nodes.ib.rc.selective nodes.ib.rc.service
     nodes.link.faults.interceptor nodes.link.faults.matcher
-    nodes.link.port nodes.link.framing.roce_icrc nodes.link.media.udp
+    nodes.link.port nodes.link.framing.arrival nodes.link.framing.roce_icrc nodes.link.media.udp
     nodes.link.scheduler.socket_buffer
     nodes.link.network.buffer nodes.link.network.event_queue nodes.link.network.host_port
     nodes.link.network.line_rate nodes.link.network.ports nodes.link.network.switch

@@ -18,7 +18,7 @@ TTL = 64
 FLOW_LABEL_MASK = 0xFFFFF
 ECT, CE = 2, 3  # the ECN field: a packet that may be marked, and one that has been
 
-DONT_FRAGMENT = 0x4000
+DONT_FRAGMENT: Final = 0x4000
 """In an `ident`, the IPv4 header's second word: identification << 16 | flags and offset."""
 
 _EUI_64 = b"\xff\xfe"  # in the middle of an interface ID that was made from a MAC address

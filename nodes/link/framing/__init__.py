@@ -8,23 +8,14 @@ datagrams laid end to end, `stride` bytes apart, of which only the last may be s
 from collections.abc import Sequence
 from typing import Protocol
 
-from msgspec import Struct
 from scapy.packet import Packet
 
 from nodes.base.events import DropReason
 from nodes.base.path import Path
+from nodes.link.framing.arrival import Arrival as Arrival
 from wire.buffer import Buffer
 from wire.codec.inet import Envelope
 from wire.kinds import Summary
-
-
-class Arrival(Struct, gc=False):
-    """A checked batch. The bodies are `data[i * stride :][:size]`."""
-
-    path: Path
-    data: memoryview
-    size: int
-    ident: int  # of the first datagram's IPv4 header, as far as it is known
 
 
 class Refused(Exception):

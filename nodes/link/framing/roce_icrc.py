@@ -36,7 +36,8 @@ from wire.layers.transport import BTH
 _SMALLEST: Final = BTH.size() + ICRC_SIZE
 _VARIANT: Final = 4  # the BTH's byte of FECN and BECN
 _DEST_QP, _MULTICAST = slice(5, 8), MULTICAST_QPN.to_bytes(3)
-_pack_icrc = struct.Struct("<I").pack
+_pack_icrc: Final = struct.Struct("<I").pack
+_BODIES: Final = slice(-ICRC_SIZE)
 _FROM_PORT_0: Final = Envelope(sport=0)
 
 
@@ -74,13 +75,21 @@ def _seeds(source: str, destination: str, sport: int | None, stride: int, total:
     return [_common_seed(source, destination, n, i, 0) ^ port_term for i, n in numbered]
 
 
-@lru_cache(maxsize=16384)
-def _expected(
-    source: str, destination: str, envelope: Envelope, stride: int, total: int
-) -> tuple[Path, int, int]:
+class _Expected:
     """The way back from one of our batches, its first seed, and the CRC of the whole."""
-    seeds = _seeds(source, destination, envelope.sport, stride, total)
-    return _path(source, envelope), seeds[0], batch_residue(seeds, _lengths(stride, total))
+
+    __slots__ = ("envelope", "path", "residue", "seed", "stride", "total")
+
+    def __init__(
+        self, source: str, destination: str, envelope: Envelope, stride: int, total: int
+    ) -> None:
+        seeds = _seeds(source, destination, envelope.sport, stride, total)
+        self.envelope, self.stride, self.total = envelope, stride, total
+        self.path, self.seed = _path(source, envelope), seeds[0]
+        self.residue = batch_residue(seeds, _lengths(stride, total))
+
+
+_expected: Final = lru_cache(maxsize=16384)(_Expected)
 
 
 class Sealer:
@@ -89,20 +98,26 @@ class Sealer:
         self._own = directory.own
         self._peer_ip_id = peer_ip_id
         self._last_id = 0
+        # Most packets are like the one before, which is much cheaper to see than to look them up.
+        self._sealed, self._size, self._variant, self._seed = Path(""), -1, 0, 0
+        self._opened: dict[str, _Expected] = {}  # by source
         self.held: set[str] | None = None
         """The addresses in the port's GID table, if that has been chosen."""
 
     def seal(self, path: Path, headers: Sequence[bytes], payloads: Sequence[Buffer]) -> bytes:
-        count, sport = len(headers), path.envelope.sport
-        source, destination = path.ends or (self._address, path.address)
-        if count == 1:
+        if (count := len(headers)) == 1:
             size = len(body := headers[0] + payloads[0])
             variant = body[_VARIANT] if size > _VARIANT else 0
-            seed = _seed(source, destination, sport, size + ICRC_SIZE, 0, variant)
-            return body + _pack_icrc(crc32(body, seed))
+            if path is not self._sealed or size != self._size or variant != self._variant:
+                source, destination = path.ends or (self._address, path.address)
+                sport = path.envelope.sport
+                self._seed = _seed(source, destination, sport, size + ICRC_SIZE, 0, variant)
+                self._sealed, self._size, self._variant = path, size, variant
+            return body + _pack_icrc(crc32(body, self._seed))
+        source, destination = path.ends or (self._address, path.address)
         stride = len(headers[0]) + len(payloads[0]) + ICRC_SIZE
         total = stride * (count - 1) + len(headers[-1]) + len(payloads[-1]) + ICRC_SIZE
-        seeds = _seeds(source, destination, sport, stride, total)
+        seeds = _seeds(source, destination, path.envelope.sport, stride, total)
         parts: list[Buffer] = [b""] * (3 * count)
         parts[0::3] = headers
         parts[1::3] = payloads
@@ -119,18 +134,23 @@ class Sealer:
                 return arrival
             self._require(self._address)
         if own:
-            path, seed, residue = _expected(source, self._address, envelope, stride, total)
-            if crc32(batch, seed) == residue:
+            last = self._opened.get(source)
+            if not (
+                last and last.total == total and last.stride == stride and last.envelope == envelope
+            ):
+                last = _expected(source, self._address, envelope, stride, total)
+                self._opened[source] = last
+            if crc32(batch, last.seed) == last.residue:
                 self._last_id = 0
-                return Arrival(path, batch[:-ICRC_SIZE], stride - ICRC_SIZE, DONT_FRAGMENT)
+                return Arrival(last.path, batch[_BODIES], stride - ICRC_SIZE, DONT_FRAGMENT)
         path, sport = _path(source, envelope), envelope.sport
         if total > stride:
             raise Refused("bad_icrc", "a datagram of the batch has a wrong ICRC")
         if own and batch[_DEST_QP] == _MULTICAST and (group := self._group(source, sport, batch)):
             path = _path(source, envelope, group)
-            return Arrival(path, batch[:-ICRC_SIZE], total - ICRC_SIZE, DONT_FRAGMENT)
+            return Arrival(path, batch[_BODIES], total - ICRC_SIZE, DONT_FRAGMENT)
         ident = self._solve(source, sport, batch, own)
-        return Arrival(path, batch[:-ICRC_SIZE], total - ICRC_SIZE, ident)
+        return Arrival(path, batch[_BODIES], total - ICRC_SIZE, ident)
 
     def _open_ipv6(
         self, source: str, envelope: Envelope, batch: memoryview, stride: int
@@ -138,13 +158,14 @@ class Sealer:
         """Only its ICRC tells that a lab's node has sent a packet between two IPv6 GIDs."""
         for ours in ipv6_addresses(self._address):
             for theirs in ipv6_addresses(source):
-                _, seed, residue = _expected(theirs, ours, envelope, stride, len(batch))
+                expected = _expected(theirs, ours, envelope, stride, len(batch))
+                seed, residue = expected.seed, expected.residue
                 if len(batch) == stride:
                     seed = _seed(theirs, ours, envelope.sport, stride, 0, batch[_VARIANT])
                 if (ours, theirs) != (self._address, source) and crc32(batch, seed) == residue:
                     self._require(ours)
                     path = Path(source, envelope=envelope, ends=(ours, theirs))
-                    return Arrival(path, batch[:-ICRC_SIZE], stride - ICRC_SIZE, DONT_FRAGMENT)
+                    return Arrival(path, batch[_BODIES], stride - ICRC_SIZE, DONT_FRAGMENT)
         return None
 
     def _require(self, address: str) -> None:
