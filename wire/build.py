@@ -42,6 +42,7 @@ COMPILED = """
     nodes.kernel.uverbs.qp_commands nodes.kernel.uverbs.receives nodes.kernel.uverbs.rings
     nodes.kernel.uverbs.sends nodes.kernel.uverbs.srq_commands
     nodes.verbs.device nodes.verbs.pd nodes.verbs.qp nodes.verbs.queues.send nodes.verbs.scatter
+    nodes.verbs.backing
     nodes.verbs.misuse.buffers nodes.lab.checks.completions nodes.lab.checks.memory
     wire.analysis.ib.bulk_shortcut wire.analysis.ib.rc.flow wire.analysis.ib.rc.requests
     wire.analysis.iwarp.bulk_shortcut wire.analysis.iwarp.mpa wire.analysis.iwarp.tcp

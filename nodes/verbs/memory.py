@@ -1,14 +1,13 @@
-"""Registered memory: the one way to its bytes, and regions."""
+"""Registered memory: regions, and what their keys grant."""
 
 from __future__ import annotations
 
-import ctypes
 import errno
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from enum import Enum
 from typing import TYPE_CHECKING
 
+from nodes.verbs.backing import BufferMemory as BufferMemory
+from nodes.verbs.backing import Memory as Memory
 from nodes.verbs.types import (
     WRITING_ACCESS,
     Access,
@@ -18,7 +17,6 @@ from nodes.verbs.types import (
     check_access,
     invalid,
 )
-from wire.buffer import Buffer
 
 if TYPE_CHECKING:
     from nodes.verbs.pd import ProtectionDomain
@@ -44,96 +42,6 @@ class AccessDenied(Exception):
 
 class MemoryFault(Exception):
     """A copy has failed, perhaps midway, as when a program has unmapped its pages."""
-
-
-class Memory(ABC):
-    """The bytes behind a region. Callers keep within `length`; any copy may raise MemoryFault."""
-
-    __slots__ = ()
-    length: int
-    watchable = False
-    """Whether its program can change it, and BufferWatch hears of each write before it happens."""
-    stale = False
-    """Whether its program has unmapped or moved some of it, so that `reading` must be called."""
-
-    @abstractmethod
-    def read(self, offset: int, length: int) -> Buffer:
-        """The result may be a view of the memory, and so change with it."""
-
-    @abstractmethod
-    def write(self, offset: int, data: Buffer) -> None: ...
-
-    def write_middle(self, offset: int, data: Buffer) -> None:
-        """As `write`, for a packet that does not end its message."""
-        self.write(offset, data)
-
-    def write_strided(self, offset: int, data: memoryview, starts: range, size: int) -> None:
-        """As `write_middle`, of `data[start:][:size]` for each start, one after another."""
-        self.write(offset, b"".join([data[start : start + size] for start in starts]))
-
-    def place(self, offset: int) -> int:
-        """A byte's address, with its address space above bit 63. Regions that share it agree."""
-        return id(self) << 64 | offset
-
-    def tell_of_writes(self, listener: WriteListener | None) -> None:  # noqa: B027
-        """It is called before each."""
-
-    def reading(self, offset: int, length: int, local: bool) -> None:  # noqa: B027
-        """A request of the program's own, or of a peer, has been admitted to read these bytes."""
-
-    def release(self) -> None:  # noqa: B027
-        """Its region has been deregistered."""
-
-
-WriteListener = Callable[[Memory, int, int, bool], None]
-"""Takes an offset, a length, and whether that write may end a message."""
-
-
-class BufferMemory(Memory):
-    """A buffer of this process."""
-
-    __slots__ = ("_address", "_listener", "length", "view", "watchable")
-
-    def __init__(self, view: memoryview, watchable: bool = True) -> None:
-        self.view, self.watchable = view, watchable
-        self.length = len(view)
-        self._address = 0
-        self._listener: WriteListener | None = None
-
-    def tell_of_writes(self, listener: WriteListener | None) -> None:
-        self._listener = listener
-
-    def read(self, offset: int, length: int) -> Buffer:
-        return self.view[offset : offset + length]
-
-    def write(self, offset: int, data: Buffer) -> None:
-        if self._listener:
-            self._listener(self, offset, len(data), True)
-        self.view[offset : offset + len(data)] = data
-
-    def write_middle(self, offset: int, data: Buffer) -> None:
-        size = len(data)
-        if self._listener:
-            self._listener(self, offset, size, False)
-        self.view[offset : offset + size] = data
-
-    def write_strided(self, offset: int, data: memoryview, starts: range, size: int) -> None:
-        if self._listener:
-            self._listener(self, offset, len(starts) * size, False)
-        view = self.view
-        for start in starts:
-            view[offset : (offset := offset + size)] = data[start : start + size]
-
-    def place(self, offset: int) -> int:
-        if not self._address and self.length and not self.view.readonly:  # the quicker way
-            self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
-        elif not self._address:
-            # A view does not tell where it starts, but a Py_buffer begins with that.
-            py_buffer = (ctypes.c_size_t * 16)()
-            ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(self.view), py_buffer, 0)
-            self._address = py_buffer[0]
-            ctypes.pythonapi.PyBuffer_Release(py_buffer)
-        return self._address + offset
 
 
 class Grant:
