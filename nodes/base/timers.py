@@ -93,11 +93,6 @@ class TimerHeap:
 
     def __init__(self) -> None:
         self.on_earlier: Callable[[int], None] = lambda deadline: None
-        self.advance: Callable[[int], bool] = lambda time: False
-        """Lets a callback with many events of its own move a virtual clock on to the next.
-
-        It refuses if anything else must happen first, and then the callback starts a timer.
-        """
         self.ends_burst = False  # a callback sets it, so that trio has a turn before the next
         self.after_burst: list[Callback] | None = None
         """While a virtual clock fires timers in a row, what must be done before trio's turn."""
@@ -106,6 +101,13 @@ class TimerHeap:
         self._entries: list[_Entry] = []
         self._order = count()
         self._sweep_at = 1024
+
+    def advance(self, time_ns: int) -> bool:
+        """Lets a callback with many events of its own move a virtual clock on to the next.
+
+        It refuses if anything else must happen first, and then the callback starts a timer.
+        """
+        return False
 
     def _push(self, timer: Timer) -> None:
         entries = self._entries

@@ -1,7 +1,8 @@
 """A lab's virtual time: integer nanoseconds, and one heap for the timers of all its nodes."""
 
 import math
-from typing import Final
+from collections.abc import Callable, Sized
+from typing import Any, Final
 
 from nodes.base.timers import NEVER, SECOND, TimerHeap
 from nodes.base.trio_internals import MockClock, Rounds
@@ -9,7 +10,7 @@ from nodes.base.trio_internals import MockClock, Rounds
 _BURST: Final = 128  # timers in a row, after which the loop sees to signals and limits
 
 
-class VirtualTime:
+class VirtualTime(TimerHeap):
     """While no task can run, it moves from timer to timer and takes trio's clock along.
 
     It stands still during a callback, however long that takes, and a callback may start timers and
@@ -17,11 +18,15 @@ class VirtualTime:
     """
 
     def __init__(self, mock: MockClock, rounds: Rounds | None) -> None:
-        self.heap = TimerHeap()
+        super().__init__()
         self.horizon = 0
         """How far it may move by itself. A callback may lower it."""
         self.firing = False
         self._mock, self._rounds = mock, rounds
+        # Compiled code reads its own attributes much faster than those of `rounds`.
+        self._runnable: Sized = rounds.runnable if rounds else ()
+        self._awaiting_idle: Sized = rounds.awaiting_idle if rounds else ()
+        self._deadlines: Callable[[], list[Any]] = rounds.deadlines if rounds else list
         self._start: float = mock.current_time()
         self._seen = self._start
         self.start_ns = round(self._start * SECOND)  # by trio's clock
@@ -29,7 +34,6 @@ class VirtualTime:
         self._ahead = False  # of trio's clock
         self._first: object = None  # of trio's deadlines, when last looked at
         self._first_ns = 0
-        self.heap.advance = self._advance
 
     def now(self) -> int:
         if not self.firing and (seen := self._mock.current_time()) != self._seen:
@@ -58,50 +62,50 @@ class VirtualTime:
         end, self.firing = self.now() + delay, True
         horizon, self.horizon = self.horizon, 0  # so that no callback moves the clock past it
         try:
-            while (due := self.heap.next_deadline()) <= end:
+            while (due := self.next_deadline()) <= end:
                 self.move_to(max(due, self._time))
-                self.heap.fire()
+                self.fire()
             self.move_to(end)
         finally:
             self.firing, self.horizon = False, horizon
 
     def _may_reach(self, time_ns: int) -> bool:
         rounds = self._rounds
-        if rounds is None or time_ns > self.horizon or rounds.runnable or rounds.awaiting_idle:
+        if rounds is None or time_ns > self.horizon or self._runnable or self._awaiting_idle:
             return False
-        if not (deadlines := rounds.deadlines()):
+        if not (deadlines := self._deadlines()):
             return time_ns < NEVER
         if (first := deadlines[0]) is not self._first:  # seldom, between packets
             self._first, self._first_ns = first, self.lab_time(first[0])
         return time_ns < self._first_ns or time_ns < self.lab_time(rounds.next_deadline())
 
-    def _advance(self, time_ns: int) -> bool:
+    def advance(self, time_ns: int) -> bool:
         """trio's clock follows when the callback has returned."""
-        if self.heap.next_deadline() <= time_ns or not self._may_reach(time_ns):
+        if self.next_deadline() <= time_ns or not self._may_reach(time_ns):
             return False
         self._time, self._ahead = time_ns, True
-        self.heap.fired += 1
+        self.fired += 1
         return True
 
     def fire_timers(self) -> bool:
         """Those that are due, and later ones while nothing else comes first. False if none."""
-        heap, now = self.heap, self.now()
-        self.firing, heap.after_burst = True, []
+        now = self.now()
+        self.firing, self.after_burst = True, []
         try:
             for fired in range(_BURST):
-                if (due := heap.next_deadline()) > now:
+                if (due := self.next_deadline()) > now:
                     if not self._may_reach(due):
                         return fired > 0
                     self.move_to(now := due)
-                heap.fire()
+                self.fire()
                 if self._ahead:
                     self._ahead = False
                     self.move_to(now := self._time)
-                if heap.ends_burst:
-                    heap.ends_burst = False
+                if self.ends_burst:
+                    self.ends_burst = False
                     break
         finally:
-            due_now, self.firing, heap.after_burst = heap.after_burst, False, None
+            due_now, self.firing, self.after_burst = self.after_burst, False, None
             for work in due_now or ():
                 work()
         return True

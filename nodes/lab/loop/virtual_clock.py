@@ -20,7 +20,7 @@ class VirtualClock(Clock):
     def __init__(self, mock: MockClock, rounds: Rounds | None) -> None:
         self.time = time = VirtualTime(mock, rounds)
         super().__init__(time.now, VIRTUAL_EPOCH_NS)
-        self.heap, self.start_ns = time.heap, time.start_ns
+        self.heap, self.start_ns = time, time.start_ns
         self.move_to, self.lab_time = time.move_to, time.lab_time
         self.timers = Timers(self.now, self.heap)
         """For what belongs to no node, and so is never paused or killed."""
