@@ -24,7 +24,8 @@ COMPILED = """
     nodes.ib.rc.requester nodes.ib.rc.responder nodes.ib.rc.selective nodes.ib.rc.service
     nodes.link.faults.interceptor nodes.link.faults.matcher
     nodes.link.port nodes.link.framing.arrival nodes.link.framing.roce_icrc nodes.link.media.udp
-    nodes.link.scheduler.socket_buffer
+    nodes.link.congestion.control nodes.link.congestion.dcqcn
+    nodes.link.scheduler.flow nodes.link.scheduler.socket_buffer
     nodes.link.network.buffer nodes.link.network.event_queue nodes.link.network.host_port
     nodes.link.network.line_rate nodes.link.network.ports nodes.link.network.switch
     nodes.link.network.link_layer nodes.link.network.timeline

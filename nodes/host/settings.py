@@ -10,7 +10,7 @@ from nodes.base.units import Size
 from nodes.ib.rc.settings import Recovery, Retransmission, SelectiveRepeatSettings
 from nodes.ib.sa.settings import IbSettings
 from nodes.iwarp.settings import IwarpSettings
-from nodes.link.congestion.dcqcn import DcqcnSettings
+from nodes.link.congestion.dcqcn_settings import DcqcnSettings
 from nodes.link.congestion.timely import TimelySettings
 from nodes.link.ethernet.settings import EthernetSettings
 from nodes.verbs.cm_interface import CmSettings

@@ -8,7 +8,7 @@ from nodes.base.timers import NEVER, Callback
 from nodes.iwarp.settings import IwarpSettings
 from nodes.link.neighbours import ASK_INTERVAL, Found, Neighbours
 from nodes.link.port import Port
-from nodes.link.scheduler import AcknowledgedFlow
+from nodes.link.scheduler.flow import AcknowledgedFlow
 from nodes.tcp.table import Tcp
 from wire.codec.checksum import sums_for
 from wire.codec.inet import CE, ETHERTYPE_IPV4, IPV4_SIZE, mac_address

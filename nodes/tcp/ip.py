@@ -5,7 +5,7 @@ from typing import Protocol
 
 from nodes.base.timers import Callback
 from nodes.link.liveness import LivenessProbe
-from nodes.link.scheduler import AcknowledgedFlow
+from nodes.link.scheduler.flow import AcknowledgedFlow
 
 
 class Flow(Protocol):

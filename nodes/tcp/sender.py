@@ -10,7 +10,7 @@ from typing import Protocol
 from nodes.base.env import Env
 from nodes.base.events import IwarpEvent
 from nodes.base.timers import Callback
-from nodes.link.scheduler import AcknowledgedFlow
+from nodes.link.scheduler.flow import AcknowledgedFlow
 from nodes.tcp.settings import TcpSettings
 from nodes.tcp.timer import RetransmissionTimer
 from wire.layers.overlay import ACK, FIN, PSH

@@ -13,6 +13,7 @@ from nodes.link.faults.effects import Effects, fates_of
 from nodes.link.faults.matcher import Faults, Rule
 from nodes.link.faults.spec import PacketFault
 from nodes.link.framing import Framing, Refused
+from nodes.link.network.event_queue import Call
 from nodes.link.network.ports import Frame, LinkPort
 from nodes.link.network.timed import TimedNetwork
 from nodes.link.network.topology import Place
@@ -146,7 +147,7 @@ class NetworkInjector:
         def forward(datagram: bytes) -> None:
             note = notes.pop() if notes else ""
             copy = frame.altered(datagram, original, note)
-            events.at(events.now(), port.receive, copy)
+            events.at(events.now(), Call(port.receive, copy))
 
         ends = route.source, route.destination
         packet = Datagrams(*ends, route.envelope, DONT_FRAGMENT, frame.datagram, frame.size)

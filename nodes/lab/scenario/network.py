@@ -14,7 +14,7 @@ from nodes.host.fabrics import Fabric
 from nodes.host.settings import Settings
 from nodes.lab.scenario.files import BUNDLED
 from nodes.lab.scenario.loader import load_function
-from nodes.link.congestion import ControlFactory
+from nodes.link.congestion.control import ControlFactory
 from nodes.link.congestion.dcqcn import Dcqcn
 from nodes.link.congestion.timely import Timely
 from nodes.link.congestion.users import UsersControl, check_class

@@ -1,26 +1,8 @@
-"""DCQCN, with the rules and defaults that model ConnectX adapters."""
+"""DCQCN, with the rules that model ConnectX adapters."""
 
-from typing import Annotated
-
-from msgspec import Meta, Struct
-
-from nodes.base.timers import NEVER, US
-from nodes.base.units import Duration, Probability, Rate
-from nodes.link.congestion import CongestionControl
-
-_Interval = Annotated[Duration, Meta(ge=1)]
-
-
-class DcqcnSettings(Struct, frozen=True, kw_only=True):
-    cnp_interval: Duration = 4 * US
-    alpha_interval: _Interval = US
-    g: Probability = 1 / 256
-    decrease_interval: _Interval = 4 * US
-    min_rate: Rate = 1_000_000_000
-    increase_interval: _Interval = 300 * US
-    fast_recovery_steps: Annotated[int, Meta(ge=0, le=1000)] = 1
-    additive_increase: Rate | None = None  # 1/5,000 of the line's rate
-    hyper_increase: Rate | None = None  # 1/500 of it
+from nodes.base.timers import NEVER
+from nodes.link.congestion.control import CongestionControl
+from nodes.link.congestion.dcqcn_settings import DcqcnSettings
 
 
 class Dcqcn(CongestionControl):
@@ -32,7 +14,7 @@ class Dcqcn(CongestionControl):
         self._reaction: ReactionPoint | None = None
 
     def on_send(self, now: int, size: int) -> float | None:
-        return self._reaction.rate(now) if self._reaction else None
+        return float(self._reaction.rate(now)) if self._reaction else None
 
     def on_mark(self, now: int) -> bool:
         if now < self._quiet_until:
@@ -56,8 +38,7 @@ class ReactionPoint:
 
     def __init__(self, settings: DcqcnSettings, line_rate: int, now: int) -> None:
         self._settings = settings
-        self._line = line_rate
-        self._rate = self._target = float(line_rate)
+        self._line = self._rate = self._target = float(line_rate)
         self._began = self._alpha_at = now
         self._alpha = 1.0
         self._heard = False  # a CNP since alpha's last update
@@ -84,7 +65,7 @@ class ReactionPoint:
     def _update_alpha(self, now: int) -> None:
         period, g = self._settings.alpha_interval, self._settings.g
         if updates := (now - self._alpha_at) // period:
-            first = (1 - g) * self._alpha + (g if self._heard else 0)
+            first = (1 - g) * self._alpha + (g if self._heard else 0.0)
             self._alpha = first * (1 - g) ** (updates - 1)
             self._alpha_at += updates * period
             self._heard = False
@@ -94,7 +75,8 @@ class ReactionPoint:
         self._update_alpha(now)
         if self._increases:
             self._target = self._rate
-        self._rate = max(self._rate * (1 - self._alpha / 2), min(settings.min_rate, self._line))
+        least = min(float(settings.min_rate), self._line)
+        self._rate = max(self._rate * (1 - self._alpha / 2), least)
         self._increases = 0
         self._cut_at, self._increase_at = NEVER, now + settings.increase_interval
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from nodes.base.errors import InputError
 from nodes.base.timers import US
 from nodes.base.units import Duration, Probability, Rate, format_duration
-from nodes.link.congestion import CongestionControl
+from nodes.link.congestion.control import CongestionControl
 
 _ADDITIVE_STEPS = 5  # in a row, after which the increase is hyperactive
 

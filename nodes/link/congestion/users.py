@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from nodes.base.errors import InputError, unknown
-from nodes.link.congestion import USUAL_ACK_INTERVAL, CongestionControl
+from nodes.link.congestion.control import USUAL_ACK_INTERVAL, CongestionControl
 
 _METHODS = {
     "on_send": ("now", "size"),

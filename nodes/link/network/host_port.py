@@ -11,10 +11,10 @@ from nodes.base.env import Env
 from nodes.base.path import Path
 from nodes.base.timers import Callback
 from nodes.link import liveness
-from nodes.link.congestion import ControlFactory
+from nodes.link.congestion.control import ControlFactory
 from nodes.link.directory import Host
 from nodes.link.media import Deliver, Medium
-from nodes.link.network.event_queue import PS, wire_time
+from nodes.link.network.event_queue import PS, Call, wire_time
 from nodes.link.network.line_rate import LineFlow, LineRateScheduler
 from nodes.link.network.link_layer import CNP_DSCP, DATA_DSCP, DEST_QP
 from nodes.link.network.ports import Cause, Frame, Lane, LinkPort, Route
@@ -126,7 +126,8 @@ class HostPort(LinkPort):
         if self.received and not self._draining and self.medium and self.medium.runs():
             self._draining = True
             size = self.received[0].size + self._gap
-            self.events.at(now + wire_time(size, self.intake_rate or self.rate), self._take_in)
+            done = now + wire_time(size, self.intake_rate or self.rate)
+            self.events.at(done, Call(self._take_in))
 
     def _take_in(self, now: int, _: object) -> None:
         self._draining = False

@@ -9,10 +9,11 @@ from typing import Final
 
 from nodes.base.path import Path
 from nodes.base.timers import Callback
-from nodes.link.congestion import USUAL_ACK_INTERVAL, CongestionControl, ControlFactory
-from nodes.link.network.event_queue import PS, wire_time
+from nodes.link.congestion.control import USUAL_ACK_INTERVAL, CongestionControl, ControlFactory
+from nodes.link.network.event_queue import PS, Event, wire_time
 from nodes.link.network.link_layer import CNP_PRIORITY
 from nodes.link.network.ports import Lane, LinkPort, Route
+from nodes.link.scheduler.flow import AcknowledgedFlow
 
 _NO_CEILING: Final = 1 << 20
 
@@ -20,14 +21,16 @@ _NO_CEILING: Final = 1 << 20
 class _Limiter:
     """What a QP's requests and READ responses share."""
 
-    __slots__ = ("control", "next_at", "qpn")
+    __slots__ = ("control", "gap", "next_at", "qpn", "rate", "size")
 
     def __init__(self, qpn: int = 0, control: CongestionControl | None = None) -> None:
         self.qpn, self.control = qpn, control
         self.next_at = 0
+        self.rate, self.size = 0.0, 0
+        self.gap = 0  # the time of `size` bytes at `rate`, which seldom change
 
 
-class LineFlow:
+class LineFlow(Event, AcknowledgedFlow):
     """Serves as either kind of flow, since the line does not care what is in flight."""
 
     def __init__(
@@ -42,6 +45,10 @@ class LineFlow:
         self.waiting = False
         self.ceiling = _NO_CEILING
         self.ack_interval = limiter.control.ack_interval if limiter.control else USUAL_ACK_INTERVAL
+
+    def happen(self, now: int) -> None:
+        """Its rate lets it send again."""
+        self._line.rejoin(now, self)
 
     def weight(self, size: int) -> int:
         return 1
@@ -69,19 +76,8 @@ class LineFlow:
         if control := self.limiter.control:
             control.on_loss(self._line.now() // PS)
 
-    # Only a window needs to know these. A sender that has stopped lets its turn pass.
-
-    def acknowledged(self, packets: int) -> None: ...
-
-    def release(self, packets: int) -> None: ...
-
-    def rewind(self) -> None: ...
-
-    def serve(self) -> None: ...
-
-    def overran(self) -> None: ...
-
-    def stop(self) -> None: ...
+    def overran(self) -> None:
+        """Only a window needs to know."""
 
 
 class LineRateScheduler:
@@ -125,10 +121,10 @@ class LineRateScheduler:
             if flow.limiter.next_at <= now and (flow.lane or lane) is lane:
                 flow.waiting, flow.room, self.turn = False, 1, flow
                 return flow
-            self._events.at(max(flow.limiter.next_at, now), self._rejoin, flow)
+            self._events.at(max(flow.limiter.next_at, now), flow)
         return None
 
-    def _rejoin(self, now: int, flow: LineFlow) -> None:
+    def rejoin(self, now: int, flow: LineFlow) -> None:
         if not self.unplugged:
             (flow.lane or self._port.lane(CNP_PRIORITY)).senders.append(flow)
             self._port.send_now(now)
@@ -139,9 +135,12 @@ class LineRateScheduler:
         if limiter.control and wire_bytes:
             rate = limiter.control.on_send(now // PS, wire_bytes)
             if rate and rate < self._port.rate:
-                limiter.next_at = now + wire_time(wire_bytes, int(rate))
+                if rate != limiter.rate or wire_bytes != limiter.size:
+                    limiter.rate, limiter.size = rate, wire_bytes
+                    limiter.gap = wire_time(wire_bytes, int(rate))
+                limiter.next_at = now + limiter.gap
                 if lane.senders and lane.senders[-1] is flow:
-                    self._events.then(limiter.next_at, self._rejoin, lane.senders.pop())
+                    self._events.at(limiter.next_at, lane.senders.pop())
 
     def _control_of(self, qpn: int) -> CongestionControl | None:
         limiter = self._limiters.get(qpn)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nodes.base.env import Env, Event
-from nodes.link.network.event_queue import PS, EventQueue
+from nodes.link.network.event_queue import PS, Call, EventQueue
 from nodes.link.network.host_port import HostPort
 from nodes.link.network.ports import LinkPort
 from nodes.link.network.routing import Router
@@ -102,7 +102,7 @@ class Outages:
         hops = frozenset(hop for hop in self._hops_down() if all(end in switches for end in hop))
         if hops != self._down:
             self._down = hops
-            self._events.at(now + self._reroute * PS, self._avoid, hops)
+            self._events.at(now + self._reroute * PS, Call(self._avoid, hops))
 
     def _avoid(self, now: int, hops: Hops) -> None:
         self._router.avoided = hops

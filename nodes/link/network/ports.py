@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Final, NamedTuple, Protocol
 
-from nodes.link.network.event_queue import PS, EventQueue, wire_time
+from nodes.link.network.event_queue import PS, Call, Event, EventQueue, wire_time
 from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.timeline import PauseSeries, QueueSeries, RateSeries
 from nodes.link.network.topology import Link
@@ -18,6 +18,7 @@ from wire.layers.pfc import LONGEST_PAUSE, QUANTUM_BYTES
 from wire.network_report import FlowName, Loss, OutageReport, PortReport
 
 if TYPE_CHECKING:
+    from nodes.link.network.buffer import SharedBuffer
     from nodes.link.network.line_rate import LineFlow
 
 # It lies beside the eight priorities, goes first, takes no buffer and is never paused.
@@ -43,7 +44,7 @@ class Route:
     spell_ends: int = -1  # unless another frame follows by then
 
 
-class Frame:
+class Frame(Event):
     __slots__ = (
         "datagram", "hop", "marked", "note", "original", "route", "sent_ns", "size", "summary",
     )  # fmt: skip
@@ -64,6 +65,10 @@ class Frame:
         copy.hop, copy.marked, copy.summary = self.hop, self.marked, self.summary
         copy.original, copy.note = original, note
         return copy
+
+    def happen(self, now: int) -> None:
+        """It has crossed a link."""
+        self.route.lanes[self.hop].peer.port.receive(now, self)
 
 
 class Cause(NamedTuple):
@@ -115,17 +120,7 @@ class Witness(Protocol):
         """The watchdog has closed it."""
 
 
-class FrameBuffer(Protocol):
-    """Holds the frames that have come in by a lane, until they move on."""
-
-    ports: list[LinkPort]
-
-    def admit(self, now: int, lane: Lane, size: int) -> bool: ...
-
-    def release(self, now: int, lane: Lane, size: int) -> None: ...
-
-
-class LinkPort(ABC):
+class LinkPort(Event, ABC):
     # CPython is slow with this many attributes in a dictionary.
     __slots__ = (
         "_data_lanes",
@@ -135,7 +130,6 @@ class LinkPort(ABC):
         "_served",
         "_timed_rate",
         "_timed_size",
-        "_when_free",
         "_wire_time",
         "_witness",
         "awake",
@@ -147,7 +141,6 @@ class LinkPort(ABC):
         "drops",
         "drops_so_far",
         "events",
-        "far_end",
         "free_at",
         "lanes",
         "latency",
@@ -165,14 +158,15 @@ class LinkPort(ABC):
         "rate",
         "rx_bytes",
         "rx_packets",
+        "tap",
         "tx_bytes",
         "tx_packets",
         "urgent",
         "watchdog_trips",
     )  # fmt: skip
     peer: LinkPort
-    far_end: Callable[[int, Frame], None]
-    """The peer's `receive`, unless a fault rule stands in front of it."""
+    tap: Callable[[int, Frame], None] | None
+    """Takes the frames that it has sent, if a fault rule stands in front of the peer."""
 
     def __init__(
         self,
@@ -182,7 +176,7 @@ class LinkPort(ABC):
         link: Link,
         device: str,
         mac: bytes,
-        buffer: FrameBuffer,
+        buffer: SharedBuffer,
     ) -> None:
         self.events = events
         self.link = link
@@ -203,8 +197,7 @@ class LinkPort(ABC):
         self.urgent: deque[Frame] = deque()
         self.free_at = 0
         self.paused_at: int | None = None  # since when some priority has been paused
-        self.awake = False  # whether `_send_next` is due or under way
-        self._when_free = self._send_next  # bound once
+        self.awake = False  # whether `happen` is due or under way
         self._timed_size = self._timed_rate = self._wire_time = 0  # of the last frame
         self._owed: list[Lane] = []  # those with a pause frame to send
         self.tx_packets = self.tx_bytes = self.rx_packets = self.rx_bytes = 0
@@ -250,17 +243,18 @@ class LinkPort(ABC):
         """There may be something to send."""
         if not self.awake:
             self.awake = True
-            self.events.at(max(now, self.free_at), self._when_free)
+            self.events.at(max(now, self.free_at), self)
 
     def send_now(self, now: int) -> None:
         """As `wake`, but within the present event, which saves scheduling another."""
         if not self.awake and self.free_at <= now:
             self.awake = True
-            self._send_next(now, None)
+            self.happen(now)
         else:
             self.wake(now)
 
-    def _send_next(self, now: int, _: object) -> None:
+    def happen(self, now: int) -> None:
+        """The link is free for the next frame."""
         if self._owed:
             self._send_pause(now, self._owed.pop(0))
         elif self.urgent:
@@ -279,7 +273,7 @@ class LinkPort(ABC):
             else self._next_lane()
         )
         if more or self.urgent or self._owed:
-            self.events.then(self.free_at if self.free_at > now else now, self._when_free)
+            self.events.at(self.free_at if self.free_at > now else now, self)
         else:
             self.awake = False
 
@@ -298,7 +292,7 @@ class LinkPort(ABC):
             self._timed_size, self._timed_rate = frame.size, self.rate
             self._wire_time = wire_time(frame.size + self._gap, self.rate)
         self.free_at = end = now + self._wire_time
-        self.events.then(end + self.latency, self.far_end, frame)
+        self.events.at(end + self.latency, frame if self.tap is None else Call(self.tap, frame))
 
     def drop(self, now: int, frame: Frame, reason: Loss, why: str) -> None:
         self.count_drop(now, frame)
@@ -346,7 +340,7 @@ class LinkPort(ABC):
     def _send_pause(self, now: int, lane: Lane) -> None:
         self.free_at = now + wire_time(self.layer.smallest + self._gap, self.rate)
         arrival = self.peer._on_pause if lane.pausing else self.peer._lift
-        self.events.at(self.free_at + self.latency, arrival, lane.peer)
+        self.events.at(self.free_at + self.latency, Call(arrival, lane.peer))
         self._witness.sent_pause(lane, LONGEST_PAUSE if lane.pausing else 0)
         if lane.pausing:
             self.pauses_sent += 1
@@ -355,7 +349,7 @@ class LinkPort(ABC):
             lane.refresh_at = now + wire_time(LONGEST_PAUSE * QUANTUM_BYTES // 2, self.rate)
             if not lane.refreshing:
                 lane.refreshing = True
-                self.events.at(lane.refresh_at, self._refresh, lane)
+                self.events.at(lane.refresh_at, Call(self._refresh, lane))
 
     def _refresh(self, now: int, lane: Lane) -> None:
         """Repeats a pause before it runs out.
@@ -364,7 +358,7 @@ class LinkPort(ABC):
         Otherwise a deadlock would fill the capture, and the run could never be seen to stall.
         """
         if lane.pausing and now < lane.refresh_at:
-            self.events.at(lane.refresh_at, self._refresh, lane)
+            self.events.at(lane.refresh_at, Call(self._refresh, lane))
             return
         lane.refreshing = False
         if not lane.pausing:

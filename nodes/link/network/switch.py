@@ -2,7 +2,7 @@
 
 from random import Random
 
-from nodes.link.network.event_queue import wire_time
+from nodes.link.network.event_queue import Call, wire_time
 from nodes.link.network.ports import Cause, Frame, Lane, LinkPort
 from nodes.link.network.spec import Ecn, Thresholds
 from wire.capture.amendments import EXPIRED
@@ -96,7 +96,7 @@ class SwitchPort(LinkPort):
             return
         if now < (due := lane.paused_at + self.watchdog):
             lane.watched = True
-            self.events.at(due, self._watch, lane)
+            self.events.at(due, Call(self._watch, lane))
             return
         self.watchdog_trips += 1
         self._witness.tripped(lane)

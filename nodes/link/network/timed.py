@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nodes.base.config import join
 from nodes.base.env import Env
 from nodes.base.units import format_duration
-from nodes.link.congestion import ControlFactory
+from nodes.link.congestion.control import ControlFactory
 from nodes.link.directory import Host
 from nodes.link.faults.fate import Fate
 from nodes.link.network.buffer import SWITCH_SHARE, SharedBuffer, headroom
@@ -153,7 +153,7 @@ class TimedNetwork:
             self._connect(port)
 
     def _connect(self, port: LinkPort) -> None:
-        port.far_end = partial(self._tap, port.peer) if self._tap else port.peer.receive
+        port.tap = partial(self._tap, port.peer) if self._tap else None
 
     # Callbacks from the ports
 

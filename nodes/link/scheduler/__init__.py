@@ -10,47 +10,7 @@ from typing import Protocol
 
 from nodes.base.path import Path
 from nodes.base.timers import Callback
-
-
-class AcknowledgedFlow(Protocol):
-    """RC requests or TCP segments, whose answers show what has left the network."""
-
-    ceiling: int
-    """The most packets that it may ever have in flight."""
-    ack_interval: int
-    """A grant asks for an ACK if it ends a message, or ends at a multiple of this many PSNs."""
-
-    @property
-    def waiting(self) -> bool:
-        """Whether it waits for its turn. It will be resumed, so there is no need to ask again."""
-
-    def weight(self, size: int) -> int:
-        """How many packets a datagram of `size` bytes counts as."""
-
-    def take(self, most: int, least: int) -> int:
-        """Grants up to `most` packets, or none rather than fewer than `least`."""
-
-    def take_burst(self, packets: int) -> int:
-        """Grants the next part of a message that has `packets` packets left."""
-
-    def take_responses(self, packets: int) -> bool:
-        """Grants a request that will bring `packets` packets back."""
-
-    def release(self, packets: int) -> None:
-        """Gives back what was granted, and is not in flight."""
-
-    def acknowledged(self, packets: int) -> None: ...
-
-    def rewind(self) -> None:
-        """Nothing is in flight any more."""
-
-    def back_off(self, severe: bool) -> None:
-        """A packet was lost."""
-
-    def serve(self) -> None:
-        """Lets others use what was given back. The caller's own state must be whole."""
-
-    def stop(self) -> None: ...
+from nodes.link.scheduler.flow import AcknowledgedFlow
 
 
 class UnacknowledgedFlow(Protocol):

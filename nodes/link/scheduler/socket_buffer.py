@@ -12,6 +12,7 @@ from nodes.base.env import Env
 from nodes.base.path import Path
 from nodes.base.timers import MS, US, Callback
 from nodes.link.media import Medium
+from nodes.link.scheduler.flow import AcknowledgedFlow
 
 _PATIENCE: Final = 50 * MS
 _SMALLEST, _MILD_FLOOR = 2, 32
@@ -40,7 +41,7 @@ class Window:
             return
         while waiting and (not self.used or self.limit - self.used >= waiting[0].wanted):
             self.serving = share = waiting.popleft()
-            share.wanted = 0
+            share.waiting = False
             share.resume()
         self.serving = None
         if waiting:
@@ -55,11 +56,12 @@ class Window:
         self.serve()
 
 
-class Share:
+class Share(AcknowledgedFlow):
     """One sender's part of a window. `resume` is called when a refused `take` may succeed."""
 
     __slots__ = (
-        "_charged", "_epoch", "ack_interval", "ceiling", "held", "resume", "wanted", "window",
+        "_charged", "_epoch", "ack_interval", "ceiling", "held", "resume", "waiting", "wanted",
+        "window",
     )  # fmt: skip
 
     def __init__(self, window: Window, resume: Callback) -> None:
@@ -69,10 +71,7 @@ class Share:
         self._epoch = window.epoch
         self.ceiling = window.ceiling
         self.ack_interval = 1
-
-    @property
-    def waiting(self) -> bool:
-        return self.wanted > 0
+        self.waiting = False
 
     def weight(self, size: int) -> int:
         return min(-(-size // _WINDOW_UNIT), self.ceiling)
@@ -100,11 +99,11 @@ class Share:
         limit = window.limit
         if least > limit:
             least = limit
-        if self.wanted or self.held + least > limit:
+        if self.waiting or self.held + least > limit:
             return 0  # its turn, or an answer to its own packets, will wake it
         room = limit - (window.used if window.used > self.held else self.held)
         if room < least or (window.waiting and window.serving is not self):
-            self.wanted = least
+            self.waiting, self.wanted = True, least
             window.waiting.append(self)
             if not window.stall.armed:
                 window.stall.start(_PATIENCE)

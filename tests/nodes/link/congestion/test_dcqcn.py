@@ -5,7 +5,8 @@ from random import Random
 
 import pytest
 
-from nodes.link.congestion.dcqcn import DcqcnSettings, ReactionPoint
+from nodes.link.congestion.dcqcn import ReactionPoint
+from nodes.link.congestion.dcqcn_settings import DcqcnSettings
 from scripts.benchmarks.network import CORRECTION, REFERENCE, last_flow_done
 from tests.support.networks import incast, port, report
 from tests.support.runs import passing
