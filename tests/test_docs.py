@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -111,3 +112,11 @@ def test_the_files_that_the_architecture_names_exist():
         r"`((?:nodes|wire|scripts|tests)/[\w./-]+)", prose(ROOT / "docs/architecture.md")
     )
     assert named and [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_no_folder_of_source_holds_more_than_16_modules():
+    folders = Counter(
+        path.parent for top in ("nodes", "wire") for path in ROOT.glob(f"{top}/**/*.py")
+    )
+    assert len(folders) > 40
+    assert [folder for folder, files in folders.items() if files > 16] == []

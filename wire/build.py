@@ -42,9 +42,9 @@ COMPILED = """
     nodes.kernel.uverbs.data_path nodes.kernel.uverbs.file nodes.kernel.uverbs.memory_commands
     nodes.kernel.uverbs.qp_commands nodes.kernel.uverbs.receives nodes.kernel.uverbs.rings
     nodes.kernel.uverbs.sends nodes.kernel.uverbs.srq_commands
-    nodes.verbs.device nodes.verbs.pd nodes.verbs.qp nodes.verbs.queues.send nodes.verbs.scatter
-    nodes.verbs.backing
-    nodes.verbs.misuse.buffers nodes.lab.checks.completions nodes.lab.checks.memory
+    nodes.verbs.device nodes.verbs.pd nodes.verbs.qp nodes.verbs.queues.send
+    nodes.verbs.memory.backing nodes.verbs.memory.scatter nodes.verbs.misuse.buffers
+    nodes.lab.checks.completions nodes.lab.checks.memory
     wire.analysis.ib.bulk_shortcut wire.analysis.ib.rc.flow wire.analysis.ib.rc.requests
     wire.analysis.iwarp.bulk_shortcut wire.analysis.iwarp.mpa wire.analysis.iwarp.tcp
     wire.analysis.iwarp.work wire.analysis.traffic

@@ -9,6 +9,7 @@ from nodes.host.node import Node
 from nodes.link.faults.hook import Crossing
 from nodes.verbs.cm_interface import CmEventType, ConnParam
 from nodes.verbs.memory import MemoryRegion
+from nodes.verbs.memory.window import MemoryWindow
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.cq import CompletionQueue
@@ -34,7 +35,6 @@ from nodes.verbs.types import (
     WcStatus,
     WorkCompletion,
 )
-from nodes.verbs.window import MemoryWindow
 from wire.ib.multicast import MULTICAST_QPN
 from wire.layers.cm import PortSpace, RejectReason
 

@@ -9,7 +9,8 @@ import trio
 from msgspec.structs import replace
 
 from nodes.base.waiting import Waiters
-from nodes.verbs.memory import BufferMemory, MemoryRegion
+from nodes.verbs.memory import MemoryRegion
+from nodes.verbs.memory.backing import BufferMemory
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import (
     MAX_MESSAGE,

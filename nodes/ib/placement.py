@@ -5,10 +5,10 @@ from typing import Final
 from nodes.ib.headers import BTH_SIZE, TRAILING_SIZE, Headers, Incoming
 from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.memory import AccessDenied, MemoryFault, MemoryRegion
+from nodes.verbs.memory.scatter import NO_MEMORY, Scatter
+from nodes.verbs.memory.window import MemoryWindow
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.scatter import NO_MEMORY, Scatter
 from nodes.verbs.types import MAX_MESSAGE, Access, WcOpcode, WcStatus, WorkCompletion
-from nodes.verbs.window import MemoryWindow
 from wire.ib.opcodes import Operation
 
 _REMOTE_WRITE: Final = Access.REMOTE_WRITE.value

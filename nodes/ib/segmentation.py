@@ -5,9 +5,9 @@ from typing import Final, NamedTuple
 
 from nodes.ib.headers import BTH_SIZE, Headers
 from nodes.link.port import Port
+from nodes.verbs.memory.scatter import Scatter
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
-from nodes.verbs.scatter import Scatter
 from nodes.verbs.types import Opcode, SendFlags, SendWR, VerbsError
 from wire.buffer import Buffer
 from wire.ib.opcodes import PSN_MASK, Op

@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from nodes.base.env import Env
 from nodes.verbs.memory import Grant, MemoryRegion
+from nodes.verbs.memory.window import TAG_BITS, MemoryWindow
 from nodes.verbs.misuse.buffers import BufferWatch
 from nodes.verbs.misuse.report import Misuses
 from nodes.verbs.multicast import Attachments
@@ -37,7 +38,6 @@ from nodes.verbs.types import (
     malformed,
     size_within,
 )
-from nodes.verbs.window import TAG_BITS, MemoryWindow
 from wire.ib.opcodes import PSN_MASK
 
 LOGGED_SUCCESSES = 1000

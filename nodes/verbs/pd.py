@@ -8,19 +8,13 @@ from operator import index
 from typing import TYPE_CHECKING, Any, Final
 
 from nodes.verbs.attributes import QpCaps
-from nodes.verbs.memory import (
-    AccessDenied,
-    BufferMemory,
-    Denial,
-    Grant,
-    Memory,
-    MemoryRegion,
-    check_rights,
-)
+from nodes.verbs.memory import AccessDenied, Denial, Grant, MemoryRegion, check_rights
+from nodes.verbs.memory.backing import BufferMemory, Memory
+from nodes.verbs.memory.scatter import NO_MEMORY, Scatter
+from nodes.verbs.memory.window import TAG_BITS, Binding, MemoryWindow
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.queues.srq import SharedReceiveQueue
-from nodes.verbs.scatter import NO_MEMORY, Scatter
 from nodes.verbs.types import (
     Access,
     MwType,
@@ -34,7 +28,6 @@ from nodes.verbs.types import (
     member,
     size_within,
 )
-from nodes.verbs.window import TAG_BITS, Binding, MemoryWindow
 
 if TYPE_CHECKING:
     from nodes.verbs.device import Device

@@ -6,8 +6,9 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from nodes.base.timers import US, Callback
-from nodes.verbs.memory import Memory, MemoryFault
-from nodes.verbs.scatter import Scatter
+from nodes.verbs.memory import MemoryFault
+from nodes.verbs.memory.backing import Memory
+from nodes.verbs.memory.scatter import Scatter
 from nodes.verbs.types import RecvWR, SendFlags, WcStatus, WorkCompletion
 from wire.buffer import Buffer
 

@@ -12,10 +12,11 @@ from nodes.base.path import Path
 from nodes.verbs.attributes import RTS_ONLY, QpCaps, check_change, default_attributes
 from nodes.verbs.errors import ENDS_THE_RECEIVE, FAILS_THE_QP, REQUESTER_STATE, Failure
 from nodes.verbs.memory import AccessDenied
+from nodes.verbs.memory.scatter import Scatter
+from nodes.verbs.memory.window import BindError, MemoryWindow, bind_window
 from nodes.verbs.queues.cq import CompletionQueue
 from nodes.verbs.queues.send import WC_OPCODES, SendWqe, admit_send
 from nodes.verbs.queues.srq import SharedReceiveQueue
-from nodes.verbs.scatter import Scatter
 from nodes.verbs.strict import Rule, Slots
 from nodes.verbs.types import (
     AsyncEventType,
@@ -37,7 +38,6 @@ from nodes.verbs.types import (
     malformed,
     member,
 )
-from nodes.verbs.window import BindError, MemoryWindow, bind_window
 from wire.buffer import Buffer
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from nodes.base.errors import ApiError, Cause
 from nodes.base.path import Path
 
 if TYPE_CHECKING:
-    from nodes.verbs.window import MemoryWindow
+    from nodes.verbs.memory.window import MemoryWindow
 
 MAX_MESSAGE = 1 << 31
 MAX_CQE, MAX_RD_ATOMIC = 1 << 22, 128  # the most that the adapter's settings allow

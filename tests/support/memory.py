@@ -1,6 +1,7 @@
 """Memory that is not a buffer, as another process's is."""
 
-from nodes.verbs.memory import Memory, MemoryFault
+from nodes.verbs.memory import MemoryFault
+from nodes.verbs.memory.backing import Memory
 
 
 class Foreign(Memory):

@@ -6,8 +6,8 @@ from nodes.ib.headers import BTH_SIZE, FETH_SIZE, Headers, Incoming
 from nodes.ib.placement import out_of_reach, remote_memory
 from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.memory import MemoryFault
+from nodes.verbs.memory.scatter import Scatter
 from nodes.verbs.qp import QueuePair
-from nodes.verbs.scatter import Scatter
 from nodes.verbs.types import Access
 from wire.ib.opcodes import Op, Operation
 

@@ -4,11 +4,11 @@ from nodes.iwarp.cm.negotiation import Agreement
 from nodes.iwarp.rdmap.sender import MSN_MASK, Outbound, WorkFailed
 from nodes.verbs.errors import Failure
 from nodes.verbs.memory import AccessDenied, Denial, Grant, MemoryFault, MemoryRegion
+from nodes.verbs.memory.scatter import Scatter
+from nodes.verbs.memory.window import MemoryWindow
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
-from nodes.verbs.scatter import Scatter
 from nodes.verbs.types import Access, WcOpcode, WcStatus, WorkCompletion
-from nodes.verbs.window import MemoryWindow
 from wire.buffer import Buffer
 from wire.iwarp.rdmap import READ_QUEUE, SEND_QUEUE, Decoder, Tagged, Untagged
 from wire.iwarp.terminate import Cause, StreamError

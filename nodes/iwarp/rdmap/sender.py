@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from nodes.iwarp.mpa import MpaStream
 from nodes.verbs.memory import MemoryFault
+from nodes.verbs.memory.scatter import NO_MEMORY, Scatter
 from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
-from nodes.verbs.scatter import NO_MEMORY, Scatter
 from nodes.verbs.strict import ResponseTime
 from nodes.verbs.types import Opcode, SendFlags
 from wire.iwarp.rdmap import (

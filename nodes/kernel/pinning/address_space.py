@@ -11,7 +11,7 @@ from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.memory import Mapping, mappings_within
 from nodes.kernel.pinning.pages import FilePages, LivePages, copy_of, mapped_file
 from nodes.kernel.processes import Process
-from nodes.verbs.memory import Memory
+from nodes.verbs.memory.backing import Memory
 from nodes.verbs.misuse.buffers import BufferWatch
 from nodes.verbs.misuse.intervals import Entry, Intervals
 from nodes.verbs.misuse.report import Origin

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from nodes.base.timers import Callback
 from nodes.kernel.pinning.address_space import AddressSpace, Piece
 from nodes.verbs.device import Device
-from nodes.verbs.memory import Memory
+from nodes.verbs.memory.backing import Memory
 from nodes.verbs.misuse.report import Origin
 from wire.buffer import Buffer
 

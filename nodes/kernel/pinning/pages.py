@@ -12,7 +12,8 @@ from nodes.kernel.linux import procfs
 from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.memory import Mapping, mappings_within
 from nodes.kernel.processes import Process
-from nodes.verbs.memory import BufferMemory, Memory, MemoryFault
+from nodes.verbs.memory import MemoryFault
+from nodes.verbs.memory.backing import BufferMemory, Memory
 from wire.buffer import Buffer
 
 T = TypeVar("T")

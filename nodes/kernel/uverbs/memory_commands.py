@@ -14,9 +14,9 @@ from nodes.kernel.uverbs import abi
 from nodes.kernel.uverbs.context import Command, Context, Object, Request, busy
 from nodes.kernel.uverbs.device_commands import check_port
 from nodes.verbs.memory import MemoryRegion, check_rights
+from nodes.verbs.memory.window import MemoryWindow
 from nodes.verbs.pd import ProtectionDomain
 from nodes.verbs.types import Access, MwType, VerbsError, invalid, member
-from nodes.verbs.window import MemoryWindow
 from wire.codec.inet import FLOW_LABEL_MASK, Envelope
 
 _PAGE_OFFSET = 0xFFF

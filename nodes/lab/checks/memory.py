@@ -13,9 +13,9 @@ from zlib_ng.zlib_ng import crc32
 from nodes.host.node import Node
 from nodes.verbs.device import Device
 from nodes.verbs.memory import MemoryFault
+from nodes.verbs.memory.scatter import Scatter
 from nodes.verbs.misuse.callers import Caller
 from nodes.verbs.queues.send import SendWqe
-from nodes.verbs.scatter import Scatter
 from nodes.verbs.types import Opcode
 
 MOST_WATCHED = 256

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Final
 
 from zlib_ng.zlib_ng import crc32
 
-from nodes.verbs.memory import Memory, MemoryFault
+from nodes.verbs.memory import MemoryFault
+from nodes.verbs.memory.backing import Memory
 from nodes.verbs.misuse.callers import Caller
 from nodes.verbs.misuse.intervals import Entry, Intervals
 from nodes.verbs.misuse.report import Origin
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 # Where speed matters, a device watches only so many requests and bytes.
 _REQUESTS: Final = 1000
 _BYTES: Final = 32 << 20
+_TOO_FEW: Final = 64 << 10  # to go on for, once a request has not fitted
 _LARGEST = 16 << 20
 _INLINE_KEPT = 16
 _MOST_RECEIVES = 512  # that are watched at once; UCX posts thousands as it starts
@@ -180,6 +182,8 @@ class BufferWatch:
                 loan.slack = _end(loan.parts)
             loan.digest = _digest(loan.parts, len(loan.slack))
             loan.entries = [self._watched.add(start, end, loan) for start, end in ranges]
+        elif self._bytes < _TOO_FEW:
+            self._requests = 0
 
     def _release(self, loan: _Loan) -> None:
         for entry in loan.entries:

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from nodes.verbs.errors import Failure
 from nodes.verbs.memory import AccessDenied, MemoryFault
-from nodes.verbs.scatter import NO_MEMORY, Scatter
+from nodes.verbs.memory.scatter import NO_MEMORY, Scatter
+from nodes.verbs.memory.window import MemoryWindow
 from nodes.verbs.types import (
     MAX_MESSAGE,
     Flush,
@@ -23,7 +24,6 @@ from nodes.verbs.types import (
     copy_of,
     invalid,
 )
-from nodes.verbs.window import MemoryWindow
 from wire.buffer import Buffer
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import trio
 
 from nodes.api import Access, Opcode, QpState, QpType, RecvWR, SendFlags, SendWR
 from nodes.api import WcStatus as Wc
-from nodes.verbs.memory import BufferMemory
+from nodes.verbs.memory.backing import BufferMemory
 from tests.support.memory import Foreign
 from tests.support.pairs import every_fabric, fails_with, outcomes, pair
 from tests.support.scripted import MTU, PEER_QPN, Rig, ack, pattern, psn, request

@@ -6,8 +6,7 @@ import errno
 from enum import Enum
 from typing import TYPE_CHECKING
 
-from nodes.verbs.backing import BufferMemory as BufferMemory
-from nodes.verbs.backing import Memory as Memory
+from nodes.verbs.memory.backing import BufferMemory, Memory
 from nodes.verbs.types import (
     WRITING_ACCESS,
     Access,

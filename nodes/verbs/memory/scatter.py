@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Final
 
-from nodes.verbs.memory import BufferMemory, Grant, Memory, MemoryFault
+from nodes.verbs.memory import Grant, MemoryFault
+from nodes.verbs.memory.backing import BufferMemory, Memory
 from wire.buffer import Buffer
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from mypy_extensions import mypyc_attr
 
-from nodes.verbs.address import address_of
+from nodes.verbs.memory.address import address_of
 from wire.buffer import Buffer
 
 
