@@ -1,6 +1,5 @@
 """Runs one command on a node, from its start to the end of its last process."""
 
-import math
 import os
 from contextlib import ExitStack
 from ipaddress import ip_address
@@ -112,6 +111,7 @@ class Execution:
     async def check_leftovers(self) -> None:
         """Before what still runs is killed. A thread that waits in a destroy call gets its time."""
         if self._kernel and self._kernel.waits.is_destroying():
+            self._kernel.waits.check(cut_short=False)  # now too, as a rule may kill it meanwhile
             await trio.sleep(LONG_WAIT / SECOND)
             if self._kernel:
                 self._kernel.waits.check(cut_short=False)
@@ -200,10 +200,13 @@ class Execution:
     async def _await_end(self, kernel: Kernel) -> None:
         while self.is_running and not self._crash:
             await self._changed.wait()
-        serves = self.is_daemon and kernel.scheduler.status == 0
-        with trio.move_on_after(math.inf if serves else _STRAGGLERS):
-            while not (kernel.scheduler.is_over() or self._crash):
-                await self._changed.wait()
+        with trio.move_on_after(_STRAGGLERS):
+            await self._await_all(scheduler := kernel.scheduler)
+        if self.is_daemon and scheduler.status == 0:
+            if self._command.ready is None:  # it may never listen
+                self._became_ready()
+            await self._await_all(scheduler)
+            scheduler.status = scheduler.endings.last_code << 8
         if not self._crash and (left := "; ".join(kernel.describe_threads()[:4])):
             why = f"killed what the command left running: {left}"
             self._node.env.log("kernel", "note", why=why)
@@ -235,8 +238,11 @@ class Execution:
             login.answer(_exit(scheduler.status).status)
             login.close()
             scheduler.notify_runnable()
-            while not (scheduler.is_over() or self._crash):
-                await self._changed.wait()
+            await self._await_all(scheduler)
+
+    async def _await_all(self, scheduler: Scheduler) -> None:
+        while not (scheduler.is_over() or self._crash):
+            await self._changed.wait()
 
     def _kill(self, scheduler: Scheduler) -> None:
         self._kernel = None

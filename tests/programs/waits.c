@@ -247,6 +247,14 @@ static void idle_spin(void)
 		continue;
 }
 
+static void spin_under_a_lock(void)
+{
+	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+	ualarm(100, 0);
+	for (int seen = 0; !seen; pthread_mutex_unlock(&lock))
+		seen = !pthread_mutex_lock(&lock) && caught;
+}
+
 /* Their registers come back to the same state, but their memory does not. */
 #define COUNTING(name, counter) \
 	static void name(void) \
@@ -644,6 +652,6 @@ int main(int argc, char **argv)
 	CASE(undisturbed_transfer); CASE(undisturbed_epoll); CASE(peeks);
 	CASE(closed_under_a_call); CASE(credentials); CASE(cpu_timers); CASE(tcp_options); CASE(pinned);
 	CASE(idle_spin); CASE(counts_in_data); CASE(counts_in_thread); CASE(counts_in_heap);
-	CASE(exec_frees_a_robust_lock);
+	CASE(spin_under_a_lock); CASE(exec_frees_a_robust_lock);
 	return 2;
 }

@@ -55,6 +55,8 @@ class Endings:
         """Tells of the other threads of its process, in virtual time, where they stand still."""
         self.before_watchdog: Callable[[], None] = lambda: None
         """In virtual time, when an alarm that nobody catches is about to end a process."""
+        self.last_code = 0
+        """That of its last process to end, if that has exited with a bad one."""
         self.is_remote = False
         """Its command was started by ssh, so another host's command passes its failures on."""
 
@@ -70,6 +72,8 @@ class Endings:
         """For a process that ends with the status `code`, or of the signal `number`."""
         what = f"died of {signal_name(number)}" if number else f"exited with status {code}"
         others = self.others(thread) if thread else []
+        if self._scheduler.processes.processes.keys() <= {pid}:
+            self.last_code = code
         if thread and not others:
             origin = origin.numbered(0)
         self._latest.append(Ending(pid, code or 128 + number, [(origin, what), *others]))

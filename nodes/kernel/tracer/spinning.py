@@ -105,13 +105,14 @@ def is_bounded_wait(thread: Tracee, loop: Loop) -> bool:
 
 
 def counts_in_memory(thread: Tracee, loop: Loop) -> bool:
-    """Steps a closed loop through a round, to see whether that changes a word that it names."""
-    read = partial(thread.scheduler.copier.read_some, thread.tid)
-    before: dict[int, bytes] = {}
+    """Steps a closed loop through a round to find the words it writes, and another to compare."""
+    read, named = partial(thread.scheduler.copier.read_some, thread.tid), set()
     for _ in range(loop.length):
         regs = ptrace.registers(thread.tid)
-        if address := _operand(read(regs.rip, 16), regs):
-            before.setdefault(address, read(address, 8))
+        named.add(_operand(read(regs.rip, 16), regs))
+        step(thread)
+    before = {address: read(address, 8) for address in named - {0}}
+    for _ in range(loop.length if before else 0):
         step(thread)
     return any(read(address, 8) != word for address, word in before.items())
 

@@ -123,7 +123,7 @@ class Tracer:
             self.ticker.set(TICK)
 
     def _stop_ticks(self) -> None:
-        """They must not interrupt the calls of a user's task. Other timers do not mind them."""
+        """They must not interrupt the calls of a user's task. Those of a hook they may."""
         if self._ticking and self.heap.after_burst is None:
             self._ticking = False
             self.ticker.set(0)

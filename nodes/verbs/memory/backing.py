@@ -13,7 +13,10 @@ from wire.buffer import Buffer
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Memory(ABC):
-    """The bytes behind a region. Callers keep within `length`; any copy may raise MemoryFault."""
+    """The bytes behind a region. Callers keep within `length`; any copy may raise MemoryFault.
+
+    A subclass sets the attributes on its instances, where compiled code looks for them.
+    """
 
     __slots__ = ()
     length: int

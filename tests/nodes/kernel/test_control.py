@@ -46,11 +46,12 @@ def test_what_depends_on_timing_in_linux_always_holds_in_virtual_time(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["idle_spin", "counts_in_data", "counts_in_thread", "counts_in_heap"]
+    "name",
+    ["idle_spin", "spin_under_a_lock", "counts_in_data", "counts_in_thread", "counts_in_heap"],
 )
 def test_a_spin_that_counts_in_memory_is_said_not_to_repeat(name):
     notes = succeeding(commands(node=[compiled("waits"), name])).trace.events("note")
-    assert ["may not repeat" in note["why"] for note in notes] == [True] * (name != "idle_spin")
+    assert ["may not repeat" in note["why"] for note in notes] == [True] * name.startswith("counts")
 
 
 @both_clocks

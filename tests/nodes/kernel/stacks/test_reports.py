@@ -166,10 +166,22 @@ def test_so_does_a_process_that_a_command_leaves_behind():
     assert [misuse.stacks[0].location] == at("destroy-id")
 
 
-def test_a_daemon_may_put_itself_in_the_background(tmp_path):
-    server = {"command": ["sh", "-c", "(sleep 5; echo served; sleep 99) &"], "daemon": True}
-    done = succeeding(commands(server=server, client="sleep 6"))
+def beside_background(script, client):
+    server = {"command": ["sh", "-c", f"({script}) &"], "daemon": True}
+    return commands(server=server, client=["sh", "-c", f"{client} # {{server}}"])
+
+
+def test_a_daemon_may_put_itself_in_the_background():
+    done = succeeding(beside_background("sleep 5; echo served; sleep 99", "sleep 6"))
     assert done.trace.output("server").split() == ["served"]
+    assert round(done.result.duration_ns / 1e9) == 7  # it never listens, so the client waits 1 s
+
+
+@both_clocks
+@pytest.mark.parametrize(("script", "status"), [("exit 3", 3), ("sh -c 'exit 3'; true", 0)])
+def test_its_last_process_then_gives_its_status(script, status, clock):
+    result = run(beside_background(f"sleep 0.2; {script}", "sleep 0.1"), clock).result
+    assert (result.nodes["server"].exit, result.ok) == (status, not status)
 
 
 @both_clocks
