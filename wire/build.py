@@ -34,7 +34,7 @@ COMPILED = """
     nodes.kernel.linux.syscalls nodes.kernel.pinning.memory nodes.kernel.stacks.history
     nodes.kernel.stacks.origins nodes.kernel.syscalls.files nodes.kernel.ucma.file
     nodes.kernel.realtime.call nodes.kernel.realtime.scheduler
-    nodes.kernel.tracer.idling nodes.kernel.tracer.running
+    nodes.kernel.tracer.drag nodes.kernel.tracer.idling nodes.kernel.tracer.running
     nodes.kernel.tracer.scheduler nodes.kernel.tracer.signals nodes.kernel.tracer.tracee
     nodes.kernel.tracer.tracer nodes.kernel.tracer.calls.blocking nodes.kernel.tracer.calls.futexes
     nodes.kernel.tracer.calls.temporaries nodes.kernel.tracer.calls.verbs

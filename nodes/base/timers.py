@@ -20,7 +20,7 @@ _Entry = tuple[int, int, "Timer"]  # the deadline, and the order among equal dea
 class Timer:
     """Restarting or stopping one is cheap: the heap is put right only when its entry comes up."""
 
-    __slots__ = ("_queued", "_timers", "armed", "callback", "deadline", "name")
+    __slots__ = ("_queued", "_timers", "armed", "callback", "deadline", "is_retry", "name")
 
     def __init__(self, timers: "Timers", name: str, callback: Callback) -> None:
         self._timers = timers
@@ -29,6 +29,7 @@ class Timer:
         self.callback = callback
         self.deadline = NEVER
         self.armed = False
+        self.is_retry = False  # it makes up for a lost packet
 
     def start(self, delay_ns: int) -> None:
         timers = self._timers

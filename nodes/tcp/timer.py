@@ -18,6 +18,7 @@ class RetransmissionTimer:
         """Set in real time, for one of the lab's own nodes."""
         self._expired = expired
         self._timer = env.timer("TCP retransmission", self._fired)
+        self._timer.is_retry = True
         self._will_call = self._calling = False
         self._silent = False  # our patience has run out, and the peer has still not answered
 

@@ -45,6 +45,7 @@ class Exchange:
         self.tid = manager.transaction(self.local_id)
         self._manager = manager
         self._timer = manager.env.timer("a CM response", self._on_timer)
+        self._timer.is_retry = True
         self._interval = self._max_retries = self._retries = self._tries = self._timeout = 0
         self._repeated = b""
         self._repeated_name = ""

@@ -71,6 +71,7 @@ class Requester:
         self._round_trips: deque[tuple[int, int]] | None = deque() if scheduler.rate else None
         """On a timed link: each PSN that has asked for an ACK on its first try, and when."""
         self._ack_timer = env.timer("an ACK", self._on_timeout)
+        self._ack_timer.is_retry = True
         self._rnr_psn, self._rnrs = -1, 0  # of the latest RNR NAK, and how many it had before
         self._rnr_timer = env.timer("the end of an RNR delay", self._pump)
 

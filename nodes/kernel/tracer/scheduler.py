@@ -140,6 +140,8 @@ class LabScheduler(Scheduler):
         if idle is None:
             if thread.process.haste:
                 cost *= thread.process.haste.factor()
+            if not self.tracer.has_rates:
+                cost += self.tracer.drag.cost(self.env)
             thread.streak, thread.progressed, thread.found_ready = None, True, None
             if thread.has_woken:  # or it would always take a mutex again before its waiter could
                 cost, thread.has_woken = max(cost, self.waking()), False

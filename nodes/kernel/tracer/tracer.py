@@ -18,6 +18,7 @@ from nodes.kernel.linux.syscalls import libc
 from nodes.kernel.scheduler import Poller
 from nodes.kernel.tracer.calls.futexes import Futexes
 from nodes.kernel.tracer.calls.identity import Identities
+from nodes.kernel.tracer.drag import Drag
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.lifecycle import Lifecycle
 from nodes.kernel.tracer.lull import Lull
@@ -59,7 +60,7 @@ class Tracer:
         self.unwatched: dict[Parked, None] = {}
         """Calls that are tried after every turn, since nothing would tell us of a change."""
         self.stirred = 0  # when a thread, a completion or an event last changed anything
-        self.lull = Lull(timers)
+        self.lull, self.drag = Lull(timers), Drag(timers.heap)
         self.inherited: set[tuple[int, int]] = set()
         """The files that we have passed on from our own caller, by device and inode."""
         self.started = 0  # commands so far
