@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 
 from nodes.base.events import DropReason
-from nodes.base.timers import Timer
+from nodes.base.timers import US, Timer
 from nodes.ib.headers import Incoming
 from nodes.ib.service import Adapter
 from nodes.verbs.errors import Failure, Refusal
@@ -13,7 +13,8 @@ from nodes.verbs.qp import QueuePair
 from nodes.verbs.queues.send import SendWqe
 from wire.buffer import Buffer
 
-_FETCH_TIME = 600  # longer than the call that posts, so the program goes on before it has completed
+# Longer than the call that posts, and too short for the peer to have told of the packet's arrival.
+_FETCH_TIME, _TIMED_FETCH_TIME = 4 * US, 600
 _DROP_REASONS: dict[Failure, DropReason] = {
     Failure.OUT_OF_SEQUENCE: "incomplete",
     Failure.NO_RECEIVE: "no_receive",
@@ -46,7 +47,8 @@ class Unreliable(ABC):
         """An adapter still owns the buffer as the post returns. Only virtual time can show that."""
         device = self.qp.device
         if device.strict and device.strict.virtual:
-            self._gone.append(device.env.later(_FETCH_TIME, "a send's completion", self._complete))
+            delay = _TIMED_FETCH_TIME if self._adapter.port.scheduler.rate else _FETCH_TIME
+            self._gone.append(device.env.later(delay, "a send's completion", self._complete))
         else:
             self.qp.complete_send()
 

@@ -437,12 +437,28 @@ static void unreliable(enum ibv_qp_type type)
 	struct ibv_send_wr *bad, wr = { .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND };
 	wr.wr.ud.ah = ibv_create_ah(pd, &attr.ah_attr), wr.wr.ud.remote_qpn = qp->qp_num;
 	MUST(!ibv_post_send(qp, &wr, &bad));
+	for (int calls = 0; calls < 6; calls++) /* as if it went round a ring of buffers */
+		MUST(!ibv_req_notify_cq(a->send_cq, 0));
 	if (fixed)
 		finish(qp);
 	text[0]++;
 	MUST(!ibv_post_send(qp, &wr, &bad));
 	MUST(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
 	finish(qp);
+}
+
+/* It reads from its peer until a WRITE on another pair has landed, which a rule may lose. */
+static void reads_until_written(void)
+{
+	struct ibv_mr *flag = reg(map(PAGE), PAGE), *copy = reg(map(PAGE), PAGE);
+	struct ibv_qp *c = new_qp(), *d = new_qp();
+	join(c, d), join(d, c);
+	text[0] = 1;
+	post(c, IBV_WR_RDMA_WRITE, 0, scratch, 1, flag);
+	int reads = 0;
+	for (; !*(volatile char *)copy->addr; reads++, finish(a))
+		post(a, IBV_WR_RDMA_READ, IBV_SEND_SIGNALED, copy, 1, flag);
+	printf("%d\n", reads);
 }
 
 static void uc_send_changed(void) { unreliable(IBV_QPT_UC); }
@@ -456,7 +472,7 @@ int main(int argc, char **argv)
 		CASE(after_exec), CASE(send_changed), CASE(send_rewritten), CASE(unsignalled_send), CASE(send_unmapped),
 		CASE(read_changed), CASE(receive_changed), CASE(left_behind), CASE(placement), CASE(memlock),
 		CASE(failing_verbs), CASE(too_many_receives), CASE(receive_unused), CASE(receive_unmapped),
-		CASE(seen_to_arrive), CASE(uc_send_changed), CASE(ud_send_changed),
+		CASE(seen_to_arrive), CASE(reads_until_written), CASE(uc_send_changed), CASE(ud_send_changed),
 	};
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct ibv_context *context;

@@ -107,6 +107,13 @@ def test_so_is_that_of_a_send_which_nothing_acknowledges(name):
     succeeding(case(f"{name} fixed"))
 
 
+def test_a_thread_that_reads_in_a_loop_needs_few_calls_to_reach_a_retry():
+    done = succeeding(case("reads_until_written") | {"faults": ["drop rc.write nth=1"]})
+    (retry,), (note,) = done.trace.events("retry"), done.trace.events("note")
+    assert retry["time_ns"] > 67_000_000 and "retry was due" in note["why"]
+    assert 2000 < int(done.trace.output("node")) < 3000  # of 6,100 that would fit
+
+
 def test_a_message_into_an_unmapped_receive_meets_both_checks():
     stale, in_use = only_misuse(case("receive_unmapped"), "virtual")
     assert "stale-region" in stale and "buffer-in-use" in in_use
