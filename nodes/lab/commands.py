@@ -1,6 +1,6 @@
 """A command as the program of a node: where its output goes, and what its report says."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -43,7 +43,7 @@ class Process:
     ) -> None:
         from nodes.kernel.execution import Execution  # slow to import, and only for Linux
 
-        self.status: int | None = None
+        self._heeded = False  # its status has been asked for, or it has been sent a signal
         self._node = node
         self._name = command.argv[0].rpartition("/")[2]
         self._on_ready = on_ready
@@ -70,6 +70,11 @@ class Process:
         return f"<{self._name} on {self._node.name}, which {state}>"
 
     @property
+    def status(self) -> int | None:
+        self._heeded |= self._exit is not None
+        return self._exit.status if self._exit else None
+
+    @property
     def output(self) -> str:
         """The last MiB of its standard output and standard error, as they came."""
         from nodes.kernel.output import as_text
@@ -86,6 +91,7 @@ class Process:
         return self.status
 
     def signal(self, number: int) -> None:
+        self._heeded = True
         self.execution.signal(number)
 
     async def _until(self, done: Callable[[], bool]) -> None:
@@ -113,7 +119,6 @@ class Process:
         env.observers.append(self._hear)
         try:
             self._exit = await self.execution.run()
-            self.status = self._exit.status
         finally:
             if self._hear in env.observers:
                 env.observers.remove(self._hear)
@@ -139,3 +144,28 @@ class Process:
             cause = self._cause._asdict() if self._cause else {}
             fields.update(cause=cause, stacks=self.execution.stacks())
         return fields
+
+
+class Started:
+    """The commands that a test has started."""
+
+    def __init__(self) -> None:
+        self.may_die: set[str] = set()  # the nodes where it has said so
+        self._processes: list[Process] = []
+
+    async def run(self, process: Process) -> None:
+        self._processes.append(process)
+        await process.run()
+
+    async def check_leftovers(self) -> None:
+        for process in list(self._processes):
+            await process.execution.check_leftovers()
+
+    def deaths(self, events: Iterable[Event]) -> list[str]:
+        """Those that the test has not foreseen."""
+        deaths = (e for e in events if (e["layer"], e["event"]) == ("kernel", "died"))
+        found = [(event["node"], event["why"]) for event in deaths]
+        for one in self._processes:
+            if one._exit and one._exit.signal and not one._heeded:
+                found.append((one._node.name, f"{one._name} {one._exit}"))
+        return [f"{node}: {why}" for node, why in found if node not in self.may_die]

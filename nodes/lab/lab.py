@@ -23,7 +23,7 @@ from nodes.host.fabrics import load_fabric
 from nodes.host.node import Node
 from nodes.host.settings import Settings
 from nodes.kernel.command import parse_command
-from nodes.lab.commands import Process
+from nodes.lab.commands import Process, Started
 from nodes.lab.faults.counts import FaultCounts, took_effect, total
 from nodes.lab.faults.parse import parse_fault, placed
 from nodes.lab.faults.rules import Fault, NodeFault
@@ -107,6 +107,7 @@ class Lab:
             self._add_rule(placed(fault, self.network.directory.by_name, self.network.topology))
         self._imposed = len(self._rules)
         self._optional: list[Fault] = []
+        self.started = Started()
         self._healed_unfired: list[Fault] = []
         self._held, self._block = ExitStack(), None
         if directory is None:
@@ -311,6 +312,7 @@ class Lab:
         env: Mapping[str, str] | None = None,
         cwd: str | Path | None = None,
         ready: str | None = None,
+        may_die: bool = False,
     ) -> Process:
         """Starts an unmodified program, with the keys that a scenario's node has for one."""
         parsed = parse_command(command, env or {}, None if cwd is None else Path(cwd), ready)
@@ -318,10 +320,12 @@ class Lab:
         parsed.executable()
         process = Process(self.network, self._host(node).node, parsed)
         first = [process]
+        if may_die:
+            self.started.may_die.add(self._host(node).node.name)
 
         async def run(node: Node) -> None:
             """A rule that restarts the node runs this again."""
-            await (first.pop() if first else Process(self.network, node, parsed)).run()
+            await self.started.run(first.pop() if first else Process(self.network, node, parsed))
 
         self.start(node, run)
         return process

@@ -96,6 +96,7 @@ class LabTest:
         if self._lab:
             events = (e for e in self._lab.network.recording.events() if e["layer"] == "verbs")
             problems[:0] = [f"{e['node']}: {e['why']}" for e in events if e["event"] == "misuse"]
+            problems += self._lab.started.deaths(self._lab.network.recording.events())
         # A loss may keep the packet that a rule waits for from ever being sent.
         if self._lab and not (self._plan and self._plan.steps):
             problems += [f"the rule '{fault.text}' never fired" for fault in self._lab.unfired()]
@@ -122,6 +123,7 @@ class LabTest:
                 if self._watch and (self._plan or "time_limit" in self._options):
                     self._watch.limit(chosen.time_limit + self._extra_time)
                 yield lab
+                await lab.started.check_leftovers()
 
     def _has_programs(self, name: str) -> bool:
         """Only a node with a program can be restarted: the test itself drives any other."""

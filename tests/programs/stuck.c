@@ -199,6 +199,35 @@ static void unacked_cq(void)
 	ibv_destroy_cq(cq); /* destroy-cq */
 }
 
+static void *never_acknowledges(void *unused)
+{
+	for (;;)
+		take_event(0);
+	return unused;
+}
+
+static void unacked_by_a_thread(void)
+{
+	struct ibv_cq *cq = cq_with_events(1);
+	start(never_acknowledges, NULL);
+	ibv_destroy_cq(cq);
+}
+
+static void *acknowledges_soon(void *cq)
+{
+	sleep(3);
+	ibv_ack_cq_events(cq, 1);
+	return NULL;
+}
+
+static void handed_on(void)
+{
+	struct ibv_cq *cq = cq_with_events(1);
+	take_event(0);
+	start(acknowledges_soon, cq);
+	ibv_destroy_cq(cq);
+}
+
 static void *late_acknowledger(void *cq)
 {
 	take_event(0);
@@ -374,7 +403,7 @@ int main(int argc, char **argv)
 	CASE(patient); CASE(unarmed); CASE(solicited); CASE(lazy); CASE(helped); CASE(idle);
 	CASE(unacked_cq); CASE(acked_late); CASE(unacked_async); CASE(unacked_cm); CASE(leaks);
 	CASE(flushes); CASE(overflows); CASE(worker); CASE(recurses); CASE(deserted);
-	CASE(watched); CASE(ticking); CASE(timing_out);
+	CASE(unacked_by_a_thread); CASE(handed_on); CASE(watched); CASE(ticking); CASE(timing_out);
 	CASE(longest_poll); CASE(longest_ppoll); CASE(normal_data); CASE(never_blocking);
 	return 9;
 }

@@ -39,6 +39,7 @@ class Standing(NamedTuple):
     endless: bool = False  # only another thread or an RDMA event can end its wait
     cqs: tuple[Cq, ...] = ()  # whose events it waits for, with no timeout that would help
     destroy: Destroy | None = None  # in which it waits
+    goes_on: bool = True  # by itself, since it runs, sleeps or has a timeout
 
 
 class Waits:
@@ -81,6 +82,7 @@ class Waits:
             return standing
         name, args = call_name(call[0]), call[1:]
         timed = self._is_timed(thread.tid, name, args)
+        standing = standing._replace(goes_on=timed or name in ("nanosleep", "clock_nanosleep"))
         if name == "futex":
             return self._in_destroy(standing._replace(endless=not timed), args[0])
         inodes = []
@@ -117,8 +119,7 @@ class Waits:
     def _name(self, inode: int) -> str:
         if isinstance(self._descriptors.devices.get(inode), UcmaFile):
             return "an rdma_cm event"
-        files = (context.events for context in self._contexts())
-        return "an asynchronous event" if any(f and f.pipe.inode == inode for f in files) else ""
+        return self._descriptors.names.get(inode, "")
 
     def _awaited(self, tid: int, name: str, args: list[int]) -> list[int]:
         """The descriptors whose input would end a call."""
@@ -170,7 +171,9 @@ class Waits:
         for one in threads:
             beside = [other for other in threads if other.thread.process is one.thread.process]
             unaided = all(other.endless for other in beside if other is not one)
-            if one.destroy:
+            # Another thread may have been handed the event, and has had no time limit to act in.
+            is_too_early = not cut_short and any(other.goes_on for other in beside)
+            if one.destroy and not is_too_early:
                 self._check_destroy(one, one.destroy, unaided)
             for cq in one.cqs if cut_short else ():
                 # Another thread may be the one that polls it, and may yet do so.

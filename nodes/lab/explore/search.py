@@ -151,8 +151,9 @@ class _Search:
         found.frames = sum(isinstance(site, Frame) for site in sites)
         self._budget = _SPARE_TICKS + _TICKS_FACTOR * roots[0].ticks
         self._chunk = max(_TICKS_IN_A_TASK // max(roots[0].ticks, 100), 1)
-        if not roots[0].ran_through and (space.depth or space.random):
-            found.stopped = "the scenario fails with no fault added"
+        if not roots[0].ran_through:
+            if space.depth or space.random:
+                found.stopped = "the scenario fails with no fault added"
             return
         if space.after and not any(isinstance(site, Opening) for site in sites):
             raise InputError(f"--after: no node's output matches {space.after!r}")

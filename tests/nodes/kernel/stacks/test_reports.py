@@ -158,7 +158,43 @@ def test_a_daemon_that_hangs_in_a_destroy_fails_a_run_that_is_otherwise_good(clo
     (misuse,) = beside_a_client("unacked_cq").result.problem_details
     assert misuse.text.startswith("server: unacked-events: ")
     assert [misuse.stacks[0].location] == at("destroy-cq")
-    assert beside_a_client("acked_late").result.ok
+    assert problems(beside_a_client("unacked_by_a_thread"), "misuse")
+    assert beside_a_client("acked_late").result.ok and beside_a_client("handed_on").result.ok
+
+
+IN_A_TEST = """
+    import pytest, trio
+
+    @pytest.mark.rdma_lab(commands=True)
+    @pytest.mark.parametrize("how", {cases})
+    async def test_it(rdma_lab, how):
+        name, _, heed = how.partition("-")
+        line = f"{program} {{name}}"
+        line = ["sh", "-c", line + "; true"] if heed == "hidden" else line
+        process = rdma_lab.command(*rdma_lab.add_nodes("node"), line, may_die=heed == "allowed")
+        await trio.sleep(1)
+        if heed == "killed":
+            process.signal(9)
+            await trio.sleep(1)
+        elif heed in ("awaited", "hidden"):
+            await process.wait()
+"""
+
+
+def test_a_crash_that_a_test_has_not_foreseen_fails_it_and_so_does_a_wedged_destroy(pytester):
+    bad = {"crash": "died of SIGSEGV", "crash-hidden": "died of SIGSEGV", "unacked_cq": "unacked"}
+    good = ["crash-awaited", "crash-allowed", "idle-killed", "idle"]
+    program = compiled("stuck", debug=True, level=0)
+    pytester.makepyfile(IN_A_TEST.format(cases=[*bad, *good], program=program))
+    done = pytester.runpytest_subprocess("-rf", "-vv")
+    done.assert_outcomes(failed=len(bad), passed=len(good))
+    for name, why in bad.items():
+        done.stdout.re_match_lines([rf"FAILED .*\[{name}\] - Failed: node: .*{why}"])
+
+
+def test_a_kind_that_is_asked_for_hides_no_failure_at_depth_0(tmp_path):
+    found = explore(build_scenario("test", case("crash"), tmp_path), Space(depth=0, only="ud.*"))
+    assert found.complete and [failure.kind for failure in found.failures] == ["program"]
 
 
 def test_so_does_a_process_that_a_command_leaves_behind():
