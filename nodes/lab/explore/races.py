@@ -15,16 +15,20 @@ UNTRAPPED = "close", "epoll_ctl", "flock", "msgsnd"
 
 # After these a bug is likeliest: the thread has yet to act on what it has done or learnt.
 _LIKELY = "post_send", "get_cq_event", "get_cm_event", "get_async_event", "req_notify_cq"
+# A job makes dozens of these as it starts and ends, and seldom to tell anybody anything.
+_SELDOM_TELLING = frozenset(
+    "shutdown timerfd_settime open openat creat mkdir mkdirat link linkat symlink "  # noqa: SIM905
+    "symlinkat rename renameat renameat2 unlink unlinkat".split()
+) | {*UNTRAPPED}
 # Others can tell when these happen. A delay between two of them is a delay after the first.
 _SEEN_BY_OTHERS = frozenset(
     "poll_cq post_recv post_srq_recv modify_qp destroy_qp dereg_mr attach_mcast "  # noqa: SIM905
     "connect accept accept4 listen disconnect reject notify destroy_id join_multicast "
     "read readv write writev recvfrom recvmsg sendto sendmsg poll ppoll select pselect6 "
     "epoll_wait epoll_pwait futex clone set_robust_list nanosleep clock_nanosleep sched_yield "
-    "kill tkill tgkill rt_sigqueueinfo pidfd_send_signal shutdown sendmmsg recvmmsg sendfile "
-    "semtimedop mq_timedsend timerfd_settime open openat creat mkdir mkdirat link linkat symlink "
-    "symlinkat rename renameat renameat2 unlink unlinkat".split()
-) | {*_LIKELY, *UNTRAPPED}
+    "kill tkill tgkill rt_sigqueueinfo pidfd_send_signal sendmmsg recvmmsg sendfile semtimedop "
+    "mq_timedsend".split()
+) | {*_LIKELY, *_SELDOM_TELLING}
 # These may only pass between two steps that other threads of the process could tell apart.
 _SETTING_UP = frozenset(
     "reg_mr create_qp create_cq create_ah destroy_cq destroy_ah dealloc_pd create_id "  # noqa: SIM905
@@ -71,7 +75,7 @@ def worth_trying(sites: Sequence[Returned]) -> set[Returned]:
 def at_most(most: int, sites: Sequence[Returned]) -> set[Returned]:
     """Each place in the code stays, even beyond `most`, but one rank may stand for the others."""
     firsts = {(site.call, site.empty, site.place): site for site in reversed(sites)}
-    chosen = set(firsts.values())
+    chosen = {site for site in firsts.values() if site.call not in _SELDOM_TELLING}
     others = sorted((site for site in sites if site not in chosen), key=is_likely, reverse=True)
     return chosen | set(others[: max(most - len(chosen), 0)])
 

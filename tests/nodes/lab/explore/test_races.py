@@ -233,6 +233,11 @@ def test_of_a_loop_only_its_ends_are_tried_and_nothing_where_all_else_rests():
     ]
 
 
+def test_long_runs_spare_the_calls_on_files_first():
+    calls = sites("close", "unlink", "poll_cq")
+    assert (at_most(1, calls), at_most(3, calls)) == ({calls[2]}, set(calls))
+
+
 def test_a_long_run_keeps_the_first_rounds_and_the_last_of_each_place():
     chosen = sorted(site.nth for site in worth_trying(sites(*["post_send", "poll_cq"] * 500)))
     assert chosen == [*range(1, 33), 999, 1000]
