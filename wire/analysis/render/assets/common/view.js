@@ -28,6 +28,9 @@ function writeAddress() {
   addressTimer = setTimeout(() => history.replaceState(null, "", address()), ADDRESS_MS);
 }
 
+// Or a write that is still due would replace the address that Back has just restored.
+window.addEventListener("popstate", () => clearTimeout(addressTimer));
+
 // Takes what is common from the address, and gives all of it.
 function readView() {
   const named = new URLSearchParams(location.hash.slice(1));
