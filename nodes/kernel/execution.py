@@ -200,8 +200,9 @@ class Execution:
     async def _await_end(self, kernel: Kernel) -> None:
         while self.is_running and not self._crash:
             await self._changed.wait()
+        scheduler = kernel.scheduler
         with trio.move_on_after(_STRAGGLERS):
-            await self._await_all(scheduler := kernel.scheduler)
+            await self._await_all(scheduler)
         if self.is_daemon and scheduler.status == 0:
             if self._command.ready is None:  # it may never listen
                 self._became_ready()

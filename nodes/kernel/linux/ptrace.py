@@ -165,4 +165,5 @@ class Ticker:
         libc().syscall(223, self._number, 0, struct.pack("8xq8xq", period, period), None)
 
     def close(self) -> None:
+        self.period = 0
         syscall("timer_delete", self._number)

@@ -65,7 +65,7 @@ class Tracer:
         """The files that we have passed on from our own caller, by device and inode."""
         self.started = 0  # commands so far
         self._current: Tracee | None = None
-        self._busy = self._ticking = False
+        self._busy = False
         self._soon = Timer(timers, "the commands' threads", self.settle)
 
     def join(self, command: "LabScheduler") -> None:
@@ -88,7 +88,6 @@ class Tracer:
         self.next.clear()
         self._held.close()
         self.ticker.close()
-        self._ticking = False
         self.poller.epoll.close()
         self.outside.close()
         with suppress(OSError):
@@ -117,16 +116,14 @@ class Tracer:
                 self.notify_runnable()
 
     def _start_ticks(self) -> None:
-        if not self._ticking and self.heap.after_burst is not None:
+        if not self.ticker.period and self.heap.after_burst is not None:
             self.heap.after_burst.append(self._stop_ticks)
-        if not self._ticking or self.ticker.period != TICK:
-            self._ticking = True
+        if self.ticker.period != TICK:
             self.ticker.set(TICK)
 
     def _stop_ticks(self) -> None:
         """They must not interrupt the calls of a user's task. Those of a hook they may."""
-        if self._ticking and self.heap.after_burst is None:
-            self._ticking = False
+        if self.ticker.period and self.heap.after_burst is None:
             self.ticker.set(0)
 
     def guard(self, thread: Tracee, work: Callable[..., object], *args: object) -> None:
