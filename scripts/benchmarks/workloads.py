@@ -24,7 +24,8 @@ PORT = 7000
 
 
 def scenario(document: dict[str, Any]) -> Any:
-    with tempfile.NamedTemporaryFile(suffix=".toml") as file:
+    """Its file lies in the benchmark's own folder, since explore copies what lies beside it."""
+    with tempfile.NamedTemporaryFile(suffix=".toml", dir=".") as file:
         tomli_w.dump(document, file)
         file.flush()
         return load_scenario(file.name)
