@@ -4,8 +4,10 @@ Without an argument it waits for the build, and fails if there can be none. With
 leaves its caller's session, gives way to all other work, and tries no sources twice.
 """
 
+import ast
 import fcntl
 import os
+import re
 import runpy
 import shlex
 import shutil
@@ -13,6 +15,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -24,12 +27,20 @@ LOG = BUILDS / "compile.log"  # its first line names the build that was tried la
 _SETUP = """
 import sys
 from mypyc.build import mypycify
+from mypyc.ir.ops import ERR_NEVER
+from mypyc.ir.rtypes import int64_rprimitive as word
+from mypyc.primitives.registry import function_op
 from setuptools import setup
 
+options = ["-Wno-misleading-indentation"]  # on so long a file, it would double gcc's time
+if sys.platform == "linux":  # ctypes would take longer than most system calls do
+    function_op("nodes.kernel.linux.syscalls._call", [word] * 7, word, "CALL", ERR_NEVER)
+    call = "long r; Py_BEGIN_ALLOW_THREADS r = syscall(__VA_ARGS__); Py_END_ALLOW_THREADS"
+    options += ["-fno-plt", f"-DCALL(...)=({{ {call} r < 0 ? -errno : r; }})"]
 flags = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
 extensions = mypycify(flags + sys.argv[2:], opt_level="1", debug_level="0", group_name=sys.argv[1])
-for extension in extensions:  # on so long a file, gcc takes as long over this as over all the rest
-    extension.extra_compile_args = [*extension.extra_compile_args, "-Wno-misleading-indentation"]
+for extension in extensions:
+    extension.extra_compile_args = [*extension.extra_compile_args, *options]
 setup(packages=[], ext_modules=extensions, script_args=["build_ext", "--build-lib=out"])
 """  # noqa: E501
 
@@ -46,12 +57,38 @@ def obstacle() -> str:
     return ""
 
 
+def with_final_constants(source: str) -> str:
+    """mypyc looks a global up at each use, unless it is Final. Every line keeps its number."""
+    module, lines = ast.parse(source), source.split("\n")
+    names = (one for one in ast.walk(module) if isinstance(one, ast.Name))
+    bindings = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
+    for statement in module.body:
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                kinds = [""] * len(targets)
+            case ast.Assign([target], value):
+                targets, values, kinds = [target], [value], [""]
+            case ast.AnnAssign(target, annotation, ast.expr() as value):
+                targets, values, kinds = [target], [value], [f"[{ast.unparse(annotation)}]"]
+            case _:
+                continue
+        constants = list(map(ast.unparse, targets))
+        if all(re.fullmatch(r"_?[A-Z][A-Z\d_]+", one) and bindings[one] == 1 for one in constants):
+            parts = zip(constants, kinds, map(ast.unparse, values), strict=True)
+            line = "".join("; {}: Final{} = {}".format(*part) for part in parts)
+            first, end = statement.lineno - 1, statement.end_lineno or 0
+            lines[first:end] = [f"from typing import Final{line}"] + [""] * (end - first - 1)
+    return "\n".join(lines)
+
+
 def _compile(work: Path) -> Path | None:
     """From a copy of the sources, so that an edit on the way cannot pass for compiled."""
     for name in BUILD["sources"](str(ROOT)):
         (work / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, work / name)
     build = BUILDS / BUILD["build_name"](str(work))
+    for copy in work.rglob("*.py"):
+        copy.write_text(with_final_constants(copy.read_text("utf-8")), "utf-8")
     files = [name.replace(".", "/") + ".py" for name in BUILD["COMPILED"]]
     with LOG.open("w") as log:
         command = [sys.executable, "-P", "-c", _SETUP, BUILD["LIBRARY"], *files]

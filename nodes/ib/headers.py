@@ -1,17 +1,16 @@
 """The transport headers as the data path uses them."""
 
 from functools import cache
-from typing import Final
 
 from nodes.base.path import Path
 from wire.codec.compiler import Codec
 from wire.ib.opcodes import OpcodeInfo
 from wire.layers.transport import AETH, BTH, DETH, FETH, IETH, RETH, AtomicAckETH, AtomicETH, ImmDt
 
-BTH_SIZE: Final = BTH.size()
-AETH_SIZE: Final = AETH.size()
-FETH_SIZE: Final = FETH.size()
-TRAILING_SIZE: Final = ImmDt.size()  # an ImmDt or IETH is always the last header
+BTH_SIZE = BTH.size()
+AETH_SIZE = AETH.size()
+FETH_SIZE = FETH.size()
+TRAILING_SIZE = ImmDt.size()  # an ImmDt or IETH is always the last header
 
 
 class Headers:

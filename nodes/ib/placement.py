@@ -1,7 +1,5 @@
 """Puts the packets of SENDs and RDMA WRITEs into memory, for RC and UC."""
 
-from typing import Final
-
 from nodes.ib.headers import BTH_SIZE, TRAILING_SIZE, Headers, Incoming
 from nodes.verbs.errors import Failure, Refusal
 from nodes.verbs.memory import AccessDenied, MemoryFault, MemoryRegion
@@ -11,10 +9,10 @@ from nodes.verbs.qp import QueuePair
 from nodes.verbs.types import MAX_MESSAGE, Access, WcOpcode, WcStatus, WorkCompletion
 from wire.ib.opcodes import Operation
 
-_REMOTE_WRITE: Final = Access.REMOTE_WRITE.value
-_WRITE: Final = Operation.WRITE
-_SUCCESS: Final = WcStatus.SUCCESS
-_RECV: Final = WcOpcode.RECV
+_REMOTE_WRITE = Access.REMOTE_WRITE.value
+_WRITE = Operation.WRITE
+_SUCCESS = WcStatus.SUCCESS
+_RECV = WcOpcode.RECV
 
 
 class NotReady(Refusal):

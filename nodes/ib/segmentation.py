@@ -1,7 +1,7 @@
 """Cuts messages into packets."""
 
 import errno
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from nodes.ib.headers import BTH_SIZE, Headers
 from nodes.link.port import Port
@@ -12,7 +12,7 @@ from nodes.verbs.types import Opcode, SendFlags, SendWR, VerbsError
 from wire.buffer import Buffer
 from wire.ib.opcodes import PSN_MASK, Op
 
-_SOLICITED: Final = SendFlags.SOLICITED.value
+_SOLICITED = SendFlags.SOLICITED.value
 
 
 class Opcodes(NamedTuple):
@@ -26,23 +26,21 @@ def _opcodes(first: Op, last: Op, only: Op) -> Opcodes:
     return Opcodes(first.value, first.value + 1, last.value, only.value)
 
 
-READ_RESPONSE: Final = _opcodes(
-    Op.READ_RESPONSE_FIRST, Op.READ_RESPONSE_LAST, Op.READ_RESPONSE_ONLY
-)
-_REQUESTS: Final = {
+READ_RESPONSE = _opcodes(Op.READ_RESPONSE_FIRST, Op.READ_RESPONSE_LAST, Op.READ_RESPONSE_ONLY)
+_REQUESTS = {
     Opcode.SEND: _opcodes(Op.SEND_FIRST, Op.SEND_LAST, Op.SEND_ONLY),
     Opcode.SEND_WITH_IMM: _opcodes(Op.SEND_FIRST, Op.SEND_LAST_IMM, Op.SEND_ONLY_IMM),
     Opcode.SEND_WITH_INV: _opcodes(Op.SEND_FIRST, Op.SEND_LAST_INV, Op.SEND_ONLY_INV),
     Opcode.RDMA_WRITE: _opcodes(Op.WRITE_FIRST, Op.WRITE_LAST, Op.WRITE_ONLY),
     Opcode.RDMA_WRITE_WITH_IMM: _opcodes(Op.WRITE_FIRST, Op.WRITE_LAST_IMM, Op.WRITE_ONLY_IMM),
 }
-_WRITES: Final = frozenset({Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM})
-_IMMEDIATES: Final = frozenset({Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM})
-_SEND_WITH_INV: Final = Opcode.SEND_WITH_INV
-_PLAIN_SEND: Final = Opcode.SEND
-_SEND_ONLY: Final = Op.SEND_ONLY.value
-_PLAIN_WRITE: Final = Opcode.RDMA_WRITE
-_RUN: Final = 32  # headers of lone Middles, which cost far less when made together
+_WRITES = frozenset({Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM})
+_IMMEDIATES = frozenset({Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM})
+_SEND_WITH_INV = Opcode.SEND_WITH_INV
+_PLAIN_SEND = Opcode.SEND
+_SEND_ONLY = Op.SEND_ONLY.value
+_PLAIN_WRITE = Opcode.RDMA_WRITE
+_RUN = 32  # headers of lone Middles, which cost far less when made together
 
 
 class Message:

@@ -31,12 +31,12 @@ _SERVICES: dict[QpType, Callable[[Adapter, QueuePair], Service]] = {
     QpType.UC: UnreliableConnection,
     QpType.UD: UnreliableDatagram,
 }
-_RECEIVING: Final = frozenset({QpState.RTR, QpState.RTS, QpState.SQD, QpState.SQE})
+_RECEIVING = frozenset({QpState.RTR, QpState.RTS, QpState.SQD, QpState.SQE})
 _split_bth: Final = struct.Struct(f">{BTH_SIZE - 3}sBH").unpack_from  # it ends in the PSN
-_MOST_FRONTS: Final = 8192
-_FULL_MEMBER: Final = 0x8000
-_CNP_RESERVED: Final = bytes(16)
-_LOGGED_CNPS: Final = 100  # on a timed network, where there may be one for every packet
+_MOST_FRONTS = 8192
+_FULL_MEMBER = 0x8000
+_CNP_RESERVED = bytes(16)
+_LOGGED_CNPS = 100  # on a timed network, where there may be one for every packet
 
 
 class Addressing(Resolver, Protocol):

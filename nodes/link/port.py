@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Final, Protocol
+from typing import Protocol
 
 from nodes.base.env import Env
 from nodes.base.errors import InputError
@@ -20,7 +20,7 @@ from wire.buffer import Buffer
 from wire.codec.inet import DONT_FRAGMENT, PLAIN, ROCE_PORT, TTL, Envelope
 from wire.ib.flows import source_port
 
-_BULK: Final = 4096  # bytes of capture; anything smaller is written, and sent, at once
+_BULK = 4096  # bytes of capture; anything smaller is written, and sent, at once
 
 
 @lru_cache(maxsize=4096)

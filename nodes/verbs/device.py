@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sized
 from functools import partial
 from itertools import count
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
 from msgspec.structs import asdict
 
@@ -44,10 +44,10 @@ LOGGED_SUCCESSES = 1000
 """Later successful completions are only counted, since a log line costs as much as a message."""
 
 _FIRST_QP_NUM = 0x11  # as on rxe
-_FIRST_KEY: Final = 0x100
+_FIRST_KEY = 0x100
 _FIRST_ADDRESS = 0x7F00_0000_0000
-_PAGE: Final = 4096
-_STATUSES: Final = len(WcStatus)
+_PAGE = 4096
+_STATUSES = len(WcStatus)
 _REPORTED_QPS = 1024
 
 Count = Literal["max_pd", "max_mr", "max_mw", "max_cq", "max_qp", "max_srq"]

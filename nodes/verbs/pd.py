@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Sequence
 from operator import index
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from nodes.verbs.attributes import QpCaps
 from nodes.verbs.memory import AccessDenied, Denial, Grant, MemoryRegion, check_rights
@@ -32,9 +32,9 @@ from nodes.verbs.types import (
 if TYPE_CHECKING:
     from nodes.verbs.device import Device
 
-_LOCAL_WRITE: Final = int(Access.LOCAL_WRITE)
-_WRITING: Final = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
-_ZERO_BASED: Final = int(Access.ZERO_BASED)
+_LOCAL_WRITE = int(Access.LOCAL_WRITE)
+_WRITING = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
+_ZERO_BASED = int(Access.ZERO_BASED)
 
 
 def _buffer_memory(buffer: Any) -> BufferMemory:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from nodes.base.events import DROP_COUNTERS, DropReason, EventName, new_counters
 from nodes.base.path import Path
@@ -44,15 +44,15 @@ if TYPE_CHECKING:
     from nodes.verbs.pd import ProtectionDomain
 
 # Plain names for the data path, where looking up an enum member costs as much as a call.
-_SIGNALED: Final = SendFlags.SIGNALED.value
-_RESET: Final = QpState.RESET
-_INIT: Final = QpState.INIT
-_RTR: Final = QpState.RTR
-_RTS: Final = QpState.RTS
-_SQD: Final = QpState.SQD
-_SQE: Final = QpState.SQE
-_ERR: Final = QpState.ERR
-_SUCCESS: Final = WcStatus.SUCCESS
+_SIGNALED = SendFlags.SIGNALED.value
+_RESET = QpState.RESET
+_INIT = QpState.INIT
+_RTR = QpState.RTR
+_RTS = QpState.RTS
+_SQD = QpState.SQD
+_SQE = QpState.SQE
+_ERR = QpState.ERR
+_SUCCESS = WcStatus.SUCCESS
 
 
 class QueuePair(Resource):

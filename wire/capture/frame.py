@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final
 
 # Above any real frame (BIG TCP reaches 512 KiB), so a corrupt length cannot exhaust memory.
-MAX_FRAME: Final = 1 << 20
+MAX_FRAME = 1 << 20
 
 Read = Callable[[int], bytes]
 

@@ -2,14 +2,13 @@
 
 import struct
 from collections.abc import Iterator
-from typing import Final
 
 from wire.capture.erf import LINKTYPE_ERF, record_time
 from wire.capture.frame import MAX_FRAME, CutOffError, DamagedCaptureError, Frame, Read, exactly
 
 # Magic number: nanoseconds per tick, and extra bytes in each record header (Kuznetzov's format).
 _VARIANTS = {0xA1B2C3D4: (1000, 0), 0xA1B23C4D: (1, 0), 0xA1B2CD34: (1000, 8)}
-MAGICS: Final = {
+MAGICS = {
     struct.pack(order + "I", magic): (order, *variant)
     for magic, variant in _VARIANTS.items()
     for order in "<>"

@@ -2,21 +2,20 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from typing import Final
 
 from wire.capture.frame import MAX_FRAME, CutOffError, DamagedCaptureError, Frame, Read, exactly
 
-MAGIC: Final = b"\x0a\x0d\x0d\x0a"
-_SECTION: Final = int.from_bytes(MAGIC)  # the same in either byte order
-_ORDERS: Final = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
+MAGIC = b"\x0a\x0d\x0d\x0a"
+_SECTION = int.from_bytes(MAGIC)  # the same in either byte order
+_ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
 _INTERFACE, _OLD_PACKET, _SIMPLE_PACKET = 1, 2, 3
-_PACKET: Final = 6
+_PACKET = 6
 # Journal entries, system calls and custom blocks hold no packet, yet Wireshark numbers them.
-_NUMBERED: Final = frozenset({9, 0x204, 0x216, 0x221, 0xBAD, 0x40000BAD})
+_NUMBERED = frozenset({9, 0x204, 0x216, 0x221, 0xBAD, 0x40000BAD})
 _COMMENT, _RESOLUTION, _TIME_OFFSET = 1, 9, 14
-_PACKET_HEAD_SIZE: Final = 20
-_MAX_BLOCK: Final = 16 * MAX_FRAME
-_MAX_INTERFACES: Final = 1 << 16
+_PACKET_HEAD_SIZE = 20
+_MAX_BLOCK = 16 * MAX_FRAME
+_MAX_INTERFACES = 1 << 16
 
 
 _Interface = tuple[int, int, int, int]  # link type, snap length, ticks per second, offset in ns

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Final
 
 from wire.capture.reader import (
     CaptureError,
@@ -16,7 +15,7 @@ from wire.capture.reader import (
     source_name,
 )
 
-_SECOND: Final = 10**9
+_SECOND = 10**9
 
 
 @dataclass(slots=True)

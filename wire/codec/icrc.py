@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Final
 
 from zlib_ng.zlib_ng import crc32
 
 from wire.buffer import Buffer
 from wire.codec.inet import IPV4_SIZE, IPV6_SIZE, UDP_SIZE
 
-ICRC_SIZE: Final = 4
+ICRC_SIZE = 4
 VCRC_SIZE = 2
 RESIDUE = 0x2144DF1C
 """The CRC-32 of anything that ends in its own CRC-32."""

@@ -3,22 +3,22 @@
 import struct
 from functools import lru_cache
 from ipaddress import ip_address
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from wire.buffer import Buffer
 from wire.codec.checksum import checksum
 
 ROCE_PORT, IB_PORT, VXLAN_PORT = 4791, 4792, 4789
 ETHERTYPE_IPV4, ETHERTYPE_IPV6 = 0x0800, 0x86DD
-PROTOCOL_TCP: Final = 6
-PROTOCOL_UDP: Final = 17
-IPV4_SIZE: Final = 20
+PROTOCOL_TCP = 6
+PROTOCOL_UDP = 17
+IPV4_SIZE = 20
 ETHERNET_SIZE, IPV6_SIZE, UDP_SIZE = 14, 40, 8
 TTL = 64
 FLOW_LABEL_MASK = 0xFFFFF
 ECT, CE = 2, 3  # the ECN field: a packet that may be marked, and one that has been
 
-DONT_FRAGMENT: Final = 0x4000
+DONT_FRAGMENT = 0x4000
 """In an `ident`, the IPv4 header's second word: identification << 16 | flags and offset."""
 
 _EUI_64 = b"\xff\xfe"  # in the middle of an interface ID that was made from a MAC address

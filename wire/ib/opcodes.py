@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
-from typing import Final
 
-RC: Final = 0x00
-UC: Final = 0x20
-UD: Final = 0x60
-SERVICE_MASK: Final = 0xE0
-CNP: Final = 0x81
+RC = 0x00
+UC = 0x20
+UD = 0x60
+SERVICE_MASK = 0xE0
+CNP = 0x81
 
-PSN_MASK: Final = 0xFFFFFF
-GSI_QPN: Final = 1
-GSI_QKEY: Final = 0x80010000
-DEFAULT_PKEY: Final = 0xFFFF
+PSN_MASK = 0xFFFFFF
+GSI_QPN = 1
+GSI_QKEY = 0x80010000
+DEFAULT_PKEY = 0xFFFF
 
 
 class Op(IntEnum):
@@ -55,13 +54,13 @@ class Nak(IntEnum):
     OPERATIONAL = 0x63
 
 
-SYNDROME_CLASS: Final = 0xE0
-SYNDROME_ACK: Final = 0x00
-SYNDROME_RNR: Final = 0x20
-ACK_NO_CREDITS: Final = 0x1F
+SYNDROME_CLASS = 0xE0
+SYNDROME_ACK = 0x00
+SYNDROME_RNR = 0x20
+ACK_NO_CREDITS = 0x1F
 
 # fmt: off
-RNR_DELAY_US: Final = (
+RNR_DELAY_US = (
     655360, 10, 20, 30, 40, 60, 80, 120, 160, 240, 320, 480, 640, 960, 1280, 1920,
     2560, 3840, 5120, 7680, 10240, 15360, 20480, 30720,
     40960, 61440, 81920, 122880, 163840, 245760, 327680, 491520,
@@ -82,7 +81,7 @@ class Operation(StrEnum):
     CNP = "cnp"
 
 
-_RESPONSES: Final = (Operation.READ_RESPONSE, Operation.ACK, Operation.ATOMIC_ACK)
+_RESPONSES = (Operation.READ_RESPONSE, Operation.ACK, Operation.ATOMIC_ACK)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +97,7 @@ class OpcodeInfo:
 
 _RESPONSE = Operation.READ_RESPONSE
 # operation, kind, first, last, headers
-_OPERATIONS: Final = {
+_OPERATIONS = {
     Op.SEND_FIRST: (Operation.SEND, "send.first", True, False, ()),
     Op.SEND_MIDDLE: (Operation.SEND, "send.middle", False, False, ()),
     Op.SEND_LAST: (Operation.SEND, "send.last", False, True, ()),
@@ -148,7 +147,7 @@ def _table() -> dict[int, OpcodeInfo]:
     return table
 
 
-OPCODES: Final = _table()
+OPCODES = _table()
 
 
 def psn_difference(a: int, b: int) -> int:

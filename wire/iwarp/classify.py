@@ -6,7 +6,6 @@ word that opens a marked stream. So a sender's port can name its segments withou
 
 from bisect import bisect_right
 from collections.abc import Hashable
-from typing import Final
 
 from wire.buffer import Buffer
 from wire.iwarp.fpdu import MARKER_INTERVAL, MARKER_SIZE, locate
@@ -21,8 +20,8 @@ from wire.layers.overlay import ACK, FIN, RST, SYN
 Kinds = tuple[str, ...]
 
 _FPDU: Kinds = ("mpa.fpdu",)
-_FPDU_KINDS: Final = {opcode: (kind, *_FPDU) for opcode, kind in enumerate(RDMAP_KINDS)}
-_REMEMBERED_FPDUS: Final = 8192
+_FPDU_KINDS = {opcode: (kind, *_FPDU) for opcode, kind in enumerate(RDMAP_KINDS)}
+_REMEMBERED_FPDUS = 8192
 _MAX_FLOWS = 4096
 _MAX_EARLY_SEGMENTS = 512
 

@@ -4,7 +4,6 @@ A position counts the bytes of one direction, markers included, from the end of 
 """
 
 from collections.abc import Iterator
-from typing import Final
 
 from crc32c import crc32c
 
@@ -13,8 +12,8 @@ from wire.codec.compiler import FAST, Codec
 from wire.iwarp.terminate import Cause, StreamError
 from wire.layers.iwarp import MPAHeader, MPAMarker
 
-LENGTH_SIZE: Final = 2
-CRC_SIZE: Final = 4
+LENGTH_SIZE = 2
+CRC_SIZE = 4
 MARKER_SIZE = 4
 MARKER_INTERVAL = 512
 MIN_MULPDU = 128
@@ -24,7 +23,7 @@ _BETWEEN_MARKERS = MARKER_INTERVAL - MARKER_SIZE
 _PADS = (b"", b"\0", b"\0\0", b"\0\0\0")
 _NO_CRC = bytes(CRC_SIZE)
 # What CRC32c gives for any bytes followed by their own CRC.
-_CRC_RESIDUE: Final = 0x48674BC7
+_CRC_RESIDUE = 0x48674BC7
 
 
 def mulpdu(mss: int, markers: bool) -> int:

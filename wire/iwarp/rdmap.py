@@ -1,6 +1,6 @@
 """DDP segments and the RDMAP messages in them, decoded from ULPDUs."""
 
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from wire.buffer import Buffer
 from wire.codec.compiler import FAST, Codec
@@ -15,7 +15,7 @@ from wire.layers.iwarp import (
     RDMAPTerminate,
 )
 
-CONTROL_SIZE: Final = 2  # DDP's and RDMAP's control bytes, which no marker parts from MPA's length
+CONTROL_SIZE = 2  # DDP's and RDMAP's control bytes, which no marker parts from MPA's length
 TAGGED_SIZE = DDPTagged.size()
 UNTAGGED_SIZE = DDPUntagged.size()
 READ_REQUEST_SIZE = RDMAPReadRequest.size()

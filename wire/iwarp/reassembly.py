@@ -2,10 +2,9 @@
 
 from bisect import bisect_right
 from operator import itemgetter
-from typing import Final
 
-SEQ_MASK: Final = 0xFFFFFFFF
-_HALF: Final = 0x80000000
+SEQ_MASK = 0xFFFFFFFF
+_HALF = 0x80000000
 
 
 def unwrap(seq: int, near: int) -> int:

@@ -5,7 +5,6 @@ PSNs here count up without end, and wrap only on the wire.
 
 import sys
 from collections import deque
-from typing import Final
 
 from nodes.base.env import Env
 from nodes.base.events import CounterName
@@ -35,15 +34,15 @@ from wire.ib.opcodes import (
     timeout_ns,
 )
 
-_FOREVER: Final = 7  # an rnr_retry of 7 has no limit
-_RNRS_TO_DOUBLE: Final = 256
-_FENCE: Final = SendFlags.FENCE.value
-_READ: Final = Opcode.RDMA_READ
-_ACK: Final = Operation.ACK
-_READ_RESPONSE: Final = Operation.READ_RESPONSE
+_FOREVER = 7  # an rnr_retry of 7 has no limit
+_RNRS_TO_DOUBLE = 256
+_FENCE = SendFlags.FENCE.value
+_READ = Opcode.RDMA_READ
+_ACK = Operation.ACK
+_READ_RESPONSE = Operation.READ_RESPONSE
 # Only a READ's hold data.
-_GET_READ_RESPONSES: Final = frozenset({_READ, Opcode.ATOMIC_WRITE, Opcode.FLUSH})
-_READ_REQUEST: Final = Op.READ_REQUEST.value
+_GET_READ_RESPONSES = frozenset({_READ, Opcode.ATOMIC_WRITE, Opcode.FLUSH})
+_READ_REQUEST = Op.READ_REQUEST.value
 _RETRY_COUNTERS: dict[str, CounterName] = {
     "timeout": "timeouts",
     "sequence_nak": "sequence_naks",

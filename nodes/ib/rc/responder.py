@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from nodes.ib.headers import BTH_SIZE, Incoming
 from nodes.ib.placement import Inbound, NotReady, out_of_reach, remote_memory
@@ -25,10 +25,10 @@ from wire.ib.opcodes import (
     psn_difference,
 )
 
-_READ: Final = Operation.READ
-_MESSAGES: Final = frozenset({Operation.SEND, Operation.WRITE})
-_ACK: Final = Op.ACK.value
-_REMOTE_READ: Final = Access.REMOTE_READ.value
+_READ = Operation.READ
+_MESSAGES = frozenset({Operation.SEND, Operation.WRITE})
+_ACK = Op.ACK.value
+_REMOTE_READ = Access.REMOTE_READ.value
 
 
 class _Fetch(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from functools import partial
-from typing import Final
 
 from zlib_ng.zlib_ng import crc32
 
@@ -28,12 +27,12 @@ from nodes.verbs.types import (
     WorkCompletion,
 )
 
-_SENDS: Final = {Opcode.SEND, Opcode.SEND_WITH_IMM, Opcode.SEND_WITH_INV}
-_WITH_IMMEDIATE: Final = {Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM}
-_CONNECTED: Final = {QpState.RTR, QpState.RTS, QpState.SQD}
-_SIGNALED: Final = SendFlags.SIGNALED.value
-_RTS: Final = QpState.RTS
-_RECV: Final = WcOpcode.RECV
+_SENDS = {Opcode.SEND, Opcode.SEND_WITH_IMM, Opcode.SEND_WITH_INV}
+_WITH_IMMEDIATE = {Opcode.SEND_WITH_IMM, Opcode.RDMA_WRITE_WITH_IMM}
+_CONNECTED = {QpState.RTR, QpState.RTS, QpState.SQD}
+_SIGNALED = SendFlags.SIGNALED.value
+_RTS = QpState.RTS
+_RECV = WcOpcode.RECV
 
 
 class _Work:

@@ -6,7 +6,6 @@ what changes in between is the program's. An access that races with either is no
 
 import sys
 from collections.abc import Callable
-from typing import Final
 
 from zlib_ng.zlib_ng import crc32
 
@@ -20,7 +19,7 @@ from nodes.verbs.types import Opcode
 
 MOST_WATCHED = 256
 OUT_OF_REACH = -1  # in place of a digest or a value
-_WRITES: Final = {Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM, Opcode.ATOMIC_WRITE}
+_WRITES = {Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM, Opcode.ATOMIC_WRITE}
 
 
 def digest(memory: Scatter) -> int:

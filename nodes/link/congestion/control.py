@@ -1,11 +1,10 @@
 """What an algorithm is told about its QP, and what it decides."""
 
 from collections.abc import Callable
-from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-USUAL_ACK_INTERVAL: Final = 16
+USUAL_ACK_INTERVAL = 16
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
-from typing import Final
 
 from nodes.base.env import Env
 from nodes.base.timers import NEVER
@@ -12,7 +11,7 @@ from nodes.link.faults.spec import PacketFault
 from wire.ib.opcodes import PSN_MASK
 from wire.kinds import Summary, matches
 
-_REMEMBERED_PSNS: Final = 1 << 16
+_REMEMBERED_PSNS = 1 << 16
 
 
 @dataclass

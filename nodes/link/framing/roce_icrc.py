@@ -33,12 +33,12 @@ from wire.codec.inet import (
 from wire.ib.multicast import MULTICAST_QPN
 from wire.layers.transport import BTH
 
-_SMALLEST: Final = BTH.size() + ICRC_SIZE
-_VARIANT: Final = 4  # the BTH's byte of FECN and BECN
+_SMALLEST = BTH.size() + ICRC_SIZE
+_VARIANT = 4  # the BTH's byte of FECN and BECN
 _DEST_QP, _MULTICAST = slice(5, 8), MULTICAST_QPN.to_bytes(3)
 _pack_icrc: Final = struct.Struct("<I").pack
-_BODIES: Final = slice(-ICRC_SIZE)
-_FROM_PORT_0: Final = Envelope(sport=0)
+_BODIES = slice(-ICRC_SIZE)
+_FROM_PORT_0 = Envelope(sport=0)
 
 
 @lru_cache(maxsize=16384)

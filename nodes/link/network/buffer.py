@@ -1,13 +1,11 @@
 """A buffer that ports share, with tail drop or PFC."""
 
-from typing import Final
-
 from nodes.base.config import at
 from nodes.link.network.event_queue import BYTE_PS
 from nodes.link.network.link_layer import LinkLayer
 from nodes.link.network.ports import Lane, LinkPort
 
-SWITCH_SHARE: Final = 8  # a port may hold an eighth of what is free
+SWITCH_SHARE = 8  # a port may hold an eighth of what is free
 
 
 def headroom(port: LinkPort, layer: LinkLayer, largest: int) -> int:

@@ -9,16 +9,16 @@ from typing import Any, Final
 
 from nodes.base.timers import SECOND, Timer, Timers
 
-PS: Final = 1000  # in a nanosecond
-BYTE_PS: Final = 8 * SECOND * PS
+PS = 1000  # in a nanosecond
+BYTE_PS = 8 * SECOND * PS
 """A byte's time at one bit a second."""
-_IDLE: Final = -1
+_IDLE = -1
 # Moves of the clock in one firing, after which signals and limits get their turn.
-_SPRINT: Final = 64
+_SPRINT = 64
 # A key is an event's time above its place in a list. Numbers compare much faster than tuples.
-_PLACE_BITS: Final = 26  # more frames than a run could have in flight
-_PLACE: Final = (1 << _PLACE_BITS) - 1
-_SPARE_PLACES: Final = 4096
+_PLACE_BITS = 26  # more frames than a run could have in flight
+_PLACE = (1 << _PLACE_BITS) - 1
+_SPARE_PLACES = 4096
 _push: Final = heapq.heappush
 _pop: Final = heapq.heappop
 
@@ -36,7 +36,7 @@ class Event:
         raise NotImplementedError
 
 
-_PAST: Final = Event()
+_PAST = Event()
 
 
 class Call(Event):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Final
 
 from nodes.base.env import Env
 from nodes.base.path import Path
@@ -23,9 +22,9 @@ from wire.codec.inet import CE, ECT, PLAIN, Envelope
 from wire.kinds import Summary
 from wire.network_report import OutageReport
 
-_LONGEST_PROBE: Final = liveness.LONGEST
-_MOST_SPELLS: Final = 256
-_SILENCE: Final = 32  # frames' time, after which a flow's next frame begins a new spell
+_LONGEST_PROBE = liveness.LONGEST
+_MOST_SPELLS = 256
+_SILENCE = 32  # frames' time, after which a flow's next frame begins a new spell
 
 
 @lru_cache(maxsize=16384)

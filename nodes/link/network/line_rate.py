@@ -5,7 +5,6 @@ adapter, a packet is traced as it leaves, and a NAK takes effect with the very n
 """
 
 from collections.abc import Callable
-from typing import Final
 
 from nodes.base.path import Path
 from nodes.base.timers import Callback
@@ -15,7 +14,7 @@ from nodes.link.network.link_layer import CNP_PRIORITY
 from nodes.link.network.ports import Lane, LinkPort, Route
 from nodes.link.scheduler.flow import AcknowledgedFlow
 
-_NO_CEILING: Final = 1 << 20
+_NO_CEILING = 1 << 20
 
 
 class _Limiter:

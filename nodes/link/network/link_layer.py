@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final
 
 from wire.buffer import Buffer
 from wire.codec.inet import ETHERNET_SIZE, IPV4_SIZE, IPV6_SIZE, UDP_SIZE, Envelope
@@ -15,11 +14,11 @@ DATA_DSCP, CNP_DSCP = 26, 48  # as RoCE is usually set up
 
 _FCS, _PREAMBLE_AND_GAP, _SMALLEST_ETHERNET = 4, 20, 64
 _DELIMITERS, _FLOW_CONTROL_PACKET = 2, 6  # on InfiniBand
-_TRANSPORT_HEADERS: Final = 96  # more than any RoCE or InfiniBand packet has around its payload
-_VXLAN_HEADERS: Final = TCP_AT - IPV4_SIZE  # around the inner IP packet
+_TRANSPORT_HEADERS = 96  # more than any RoCE or InfiniBand packet has around its payload
+_VXLAN_HEADERS = TCP_AT - IPV4_SIZE  # around the inner IP packet
 _ROCE_HEADERS, _IB_HEADERS = 16, 26  # BTH and ICRC; and with those, LRH and VCRC
-_IWARP_HEADERS: Final = 60  # IP, TCP, MPA and DDP
-DEST_QP: Final = 5  # in the BTH
+_IWARP_HEADERS = 60  # IP, TCP, MPA and DDP
+DEST_QP = 5  # in the BTH
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Final, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from nodes.link.network.event_queue import PS, Call, Event, EventQueue, wire_time
 from nodes.link.network.link_layer import LinkLayer
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from nodes.link.network.line_rate import LineFlow
 
 # It lies beside the eight priorities, goes first, takes no buffer and is never paused.
-CNP_LANE: Final = 8
-_MOST_IDLE_REFRESHES: Final = 32
+CNP_LANE = 8
+_MOST_IDLE_REFRESHES = 32
 
 
 @dataclass(eq=False)

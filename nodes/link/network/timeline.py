@@ -4,14 +4,13 @@ A series starts with narrow bins, and doubles their width whenever it has too ma
 """
 
 from itertools import zip_longest
-from typing import Final
 
 from nodes.link.network.event_queue import BYTE_PS, PS
 
-_NARROWEST: Final = 20  # a bin is 2 ** this picoseconds wide: about a microsecond
-_MOST_BINS: Final = 512
+_NARROWEST = 20  # a bin is 2 ** this picoseconds wide: about a microsecond
+_MOST_BINS = 512
 # A bin this many times as long as the one before it holds a stop, not a slower rate.
-_STANDSTILL: Final = 3
+_STANDSTILL = 3
 
 
 class RateSeries:

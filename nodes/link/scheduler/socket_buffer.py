@@ -6,7 +6,6 @@ What runs for each message does without min() and max(), which cost several time
 
 from collections import deque
 from collections.abc import Callable
-from typing import Final
 
 from nodes.base.env import Env
 from nodes.base.path import Path
@@ -14,12 +13,12 @@ from nodes.base.timers import MS, US, Callback
 from nodes.link.media import Medium
 from nodes.link.scheduler.flow import AcknowledgedFlow
 
-_PATIENCE: Final = 50 * MS
+_PATIENCE = 50 * MS
 _SMALLEST, _MILD_FLOOR = 2, 32
 _LONGEST_BURST, _SHORTEST_BURST = 60, 16  # packets between requests for an ACK
-_WINDOW_UNIT: Final = 4096  # a window counts packets of this size
-_PACE: Final = 8 * US  # for each packet, where no acknowledgement paces a long message
-_SLOWEST_PACE: Final = 64 * _PACE
+_WINDOW_UNIT = 4096  # a window counts packets of this size
+_PACE = 8 * US  # for each packet, where no acknowledgement paces a long message
+_SLOWEST_PACE = 64 * _PACE
 
 
 class Window:

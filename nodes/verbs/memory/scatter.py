@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Final
 
 from nodes.verbs.memory import Grant, MemoryFault
 from nodes.verbs.memory.backing import BufferMemory, Memory
@@ -109,4 +108,4 @@ class _Chain(Memory):
             rest = rest[size:]
 
 
-NO_MEMORY: Final = Scatter.holding(b"")
+NO_MEMORY = Scatter.holding(b"")

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import index
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
 from zlib_ng.zlib_ng import crc32
 
@@ -38,9 +38,9 @@ if TYPE_CHECKING:
     from nodes.verbs.queues.send import SendWqe
 
 # Where speed matters, a device watches only so many requests and bytes.
-_REQUESTS: Final = 1000
-_BYTES: Final = 32 << 20
-_TOO_FEW: Final = 64 << 10  # to go on for, once a request has not fitted
+_REQUESTS = 1000
+_BYTES = 32 << 20
+_TOO_FEW = 64 << 10  # to go on for, once a request has not fitted
 _LARGEST = 16 << 20
 _INLINE_KEPT = 16
 _MOST_RECEIVES = 512  # that are watched at once; UCX posts thousands as it starts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from operator import index
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -29,7 +29,7 @@ from wire.buffer import Buffer
 if TYPE_CHECKING:
     from nodes.verbs.qp import QueuePair
 
-WC_OPCODES: Final = {
+WC_OPCODES = {
     Opcode.RDMA_WRITE: WcOpcode.RDMA_WRITE,
     Opcode.RDMA_WRITE_WITH_IMM: WcOpcode.RDMA_WRITE,
     Opcode.SEND: WcOpcode.SEND,
@@ -43,20 +43,20 @@ WC_OPCODES: Final = {
     Opcode.FLUSH: WcOpcode.FLUSH,
     Opcode.ATOMIC_WRITE: WcOpcode.ATOMIC_WRITE,
 }
-_ATOMICS: Final = frozenset({Opcode.ATOMIC_CMP_AND_SWP, Opcode.ATOMIC_FETCH_AND_ADD})
-BRINGS_DATA: Final = _ATOMICS | {Opcode.RDMA_READ}
-_FETCHES: Final = BRINGS_DATA | {Opcode.FLUSH, Opcode.ATOMIC_WRITE}
-_LOCAL: Final = frozenset({Opcode.LOCAL_INV, Opcode.BIND_MW})
-_PARTICULAR: Final = frozenset({Opcode.FLUSH, Opcode.ATOMIC_WRITE, Opcode.BIND_MW})
+_ATOMICS = frozenset({Opcode.ATOMIC_CMP_AND_SWP, Opcode.ATOMIC_FETCH_AND_ADD})
+BRINGS_DATA = _ATOMICS | {Opcode.RDMA_READ}
+_FETCHES = BRINGS_DATA | {Opcode.FLUSH, Opcode.ATOMIC_WRITE}
+_LOCAL = frozenset({Opcode.LOCAL_INV, Opcode.BIND_MW})
+_PARTICULAR = frozenset({Opcode.FLUSH, Opcode.ATOMIC_WRITE, Opcode.BIND_MW})
 _NUMBERS = (
     "rkey", "imm_data", "invalidate_rkey", "remote_qkey", "remote_qpn",
     "remote_addr", "compare_add", "swap",
 )  # fmt: skip
 # Plain names for the data path, where looking up an enum member costs as much as a call.
-_INLINE: Final = SendFlags.INLINE.value
-_READ: Final = Opcode.RDMA_READ
-_ATOMIC_WRITE: Final = Opcode.ATOMIC_WRITE
-_SUCCESS: Final = WcStatus.SUCCESS
+_INLINE = SendFlags.INLINE.value
+_READ = Opcode.RDMA_READ
+_ATOMIC_WRITE = Opcode.ATOMIC_WRITE
+_SUCCESS = WcStatus.SUCCESS
 
 
 class SendWqe:

@@ -5,7 +5,7 @@ the frame its headers lie, and no `Packet` is built for it. Anything else takes 
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
@@ -23,20 +23,20 @@ from wire.codec.inet import IPV4_SIZE, IPV6_SIZE, UDP_SIZE
 from wire.ib.opcodes import OPCODES, PSN_MASK, RC, SERVICE_MASK
 from wire.layers.transport import BTH, HEADER_SIZES
 
-_MAX_ROUTES: Final = 1 << 14
-_ACKREQ: Final = 0x80  # in the byte before the PSN
-_PAD_SHIFT: Final = 4
-_PAD_MASK: Final = 3
+_MAX_ROUTES = 1 << 14
+_ACKREQ = 0x80  # in the byte before the PSN
+_PAD_SHIFT = 4
+_PAD_MASK = 3
 # The opcode, SE, M and the pad count; AckReq and the PSN.
-_CHANGING_BTH: Final = b"\xff\xf0" + bytes(BTH(pkey=0, ackreq=1, psn=PSN_MASK))[2:]
-_CHANGING_UDP: Final = bytes(4) + b"\xff" * 4  # the length and the checksum
+_CHANGING_BTH = b"\xff\xf0" + bytes(BTH(pkey=0, ackreq=1, psn=PSN_MASK))[2:]
+_CHANGING_UDP = bytes(4) + b"\xff" * 4  # the length and the checksum
 # By header size: the length and, for IPv4, the identification and the checksum.
-_CHANGING_IP: Final = {
+_CHANGING_IP = {
     IPV4_SIZE: bytes.fromhex("0000ffff ffff0000 0000ffff").ljust(IPV4_SIZE, b"\0"),
     IPV6_SIZE: bytes.fromhex("00000000 ffff").ljust(IPV6_SIZE, b"\0"),
 }
 # By RC opcode: the bytes that follow the BTH and are no payload, and whether it is a response.
-_LAYOUTS: Final = {
+_LAYOUTS = {
     opcode: (HEADER_SIZES[opcode] - BTH_SIZE + ICRC_SIZE, info.is_response)
     for opcode, info in OPCODES.items()
     if opcode & SERVICE_MASK == RC

@@ -6,7 +6,7 @@ takes the full path.
 
 import struct
 from collections.abc import Iterable, Iterator
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from wire.analysis.iwarp.conversations import Conversations
 from wire.analysis.iwarp.tcp import Direction
@@ -19,17 +19,17 @@ from wire.iwarp.classify import Classifier, FrameMap
 from wire.iwarp.segment import TCP_SIZE
 from wire.layers.overlay import ACK, PSH
 
-_MAX_ROUTES: Final = 1 << 14
+_MAX_ROUTES = 1 << 14
 # IPv4: version and size, TOS, length, fragment, protocol. Addresses and ports. The rest of TCP.
-_HEADERS: Final = struct.Struct("!BBH2xHxB2x12sIIBBH4x")
+_HEADERS = struct.Struct("!BBH2xHxB2x12sIIBBH4x")
 _Fields = tuple[int, int, int, int, int, bytes, int, int, int, int, int]
-_HEADERS_SIZE: Final = IPV4_SIZE + TCP_SIZE
-_PLAIN_FLAGS: Final = ACK, ACK | PSH
-_PLAIN_IPV4: Final = 0x45
-_FRAGMENT_BITS: Final = 0x3FFF
-_MARKED: Final = 3
-_ADDRESSES_AT: Final = 12
-_PORTS_END: Final = 24
+_HEADERS_SIZE = IPV4_SIZE + TCP_SIZE
+_PLAIN_FLAGS = ACK, ACK | PSH
+_PLAIN_IPV4 = 0x45
+_FRAGMENT_BITS = 0x3FFF
+_MARKED = 3
+_ADDRESSES_AT = 12
+_PORTS_END = 24
 
 
 class _Route(NamedTuple):

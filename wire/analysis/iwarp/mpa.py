@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from wire.analysis.iwarp.tallies import StreamErrors, Terminates
 from wire.analysis.iwarp.work import Work
@@ -30,12 +30,12 @@ from wire.iwarp.startup import ENHANCED_SIZE, HEADER_SIZE, StartupFrame, parse_s
 from wire.iwarp.terminate import Cause, StreamError
 from wire.layers.iwarp import DDPTagged, DDPUntagged, RdmapOpcode
 
-_DECODER: Final = Decoder()
-_FAILURES: Final = {  # the finding's code, and the packet's note
+_DECODER = Decoder()
+_FAILURES = {  # the finding's code, and the packet's note
     Cause.MPA_BAD_CRC: ("mpa-bad-crc", "bad crc"),
     Cause.MPA_MARKER_MISMATCH: ("mpa-bad-marker", "bad marker"),
 }
-_LONGEST_STARTUP: Final = 1024
+_LONGEST_STARTUP = 1024
 
 
 class FirstFpdu(NamedTuple):
@@ -69,8 +69,8 @@ def _routines() -> Iterator[tuple[bytes, _Routine]]:
         yield header[:CONTROL_SIZE], _Routine(int(opcode), last, len(header), queue, carries)
 
 
-_ROUTINES: Final = dict(_routines())  # by their control bytes
-_QUEUE_AT: Final = 6
+_ROUTINES = dict(_routines())  # by their control bytes
+_QUEUE_AT = 6
 
 
 class MpaReader:

@@ -2,7 +2,6 @@
 
 import heapq
 from collections import deque
-from typing import Final
 
 from wire.analysis.congestion import Congestion
 from wire.analysis.evidence import REORDER_NS, Holes, NumberedTally, Tally
@@ -19,11 +18,11 @@ from wire.iwarp.classify import FrameMap
 from wire.iwarp.reassembly import SEQ_MASK, unwrap
 from wire.layers.overlay import ACK, FIN, PSH, RST, SYN
 
-_MAX_EARLY: Final = 1024
-_MAX_DOUBTFUL: Final = 64
-_SUMS_TO_JUDGE: Final = 3
-_MAX_IN_FLIGHT: Final = 1024
-_FAR: Final = 1 << 30
+_MAX_EARLY = 1024
+_MAX_DOUBTFUL = 64
+_SUMS_TO_JUDGE = 3
+_MAX_IN_FLIGHT = 1024
+_FAR = 1 << 30
 
 
 class InFlight:

@@ -1,13 +1,13 @@
 """The RDMAP messages of one direction, as far as they show work left undone."""
 
 from collections import deque
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from wire.layers.iwarp import RdmapOpcode
 
-_READ_REQUEST: Final = int(RdmapOpcode.READ_REQUEST)
-_READ_RESPONSE: Final = int(RdmapOpcode.READ_RESPONSE)
-_MAX_READS: Final = 1024
+_READ_REQUEST = int(RdmapOpcode.READ_REQUEST)
+_READ_RESPONSE = int(RdmapOpcode.READ_RESPONSE)
+_MAX_READS = 1024
 
 
 class Message(NamedTuple):

@@ -1,7 +1,5 @@
 """Places each packet of one RC flow in its sequence, and hands it to the part that judges it."""
 
-from typing import Final
-
 from wire.analysis import formatting as fmt
 from wire.analysis.congestion import LONG_PAUSE_NS, PAUSE_REACTION_NS, Congestion
 from wire.analysis.evidence import REORDER_NS, Holes, NumberedTally
@@ -21,12 +19,12 @@ from wire.ib.mtu import MTUS
 from wire.ib.opcodes import PSN_MASK, SYNDROME_ACK, SYNDROME_CLASS, Op, psn_difference
 from wire.layers.transport import AETH
 
-_LONGEST_PAUSE_NS: Final = 10_000_000
-_MOST_MISSED_AT_START: Final = 4096
-_ACK: Final = int(Op.ACK)
-_SHORTEST_RESET_NS: Final = 100_000_000  # the silence between two lives of one QP number
-_SHORTEST_TIMEOUT_NS: Final = 1_000_000  # of those that programs use
-_AETH_SIZE: Final = AETH.size()
+_LONGEST_PAUSE_NS = 10_000_000
+_MOST_MISSED_AT_START = 4096
+_ACK = int(Op.ACK)
+_SHORTEST_RESET_NS = 100_000_000  # the silence between two lives of one QP number
+_SHORTEST_TIMEOUT_NS = 1_000_000  # of those that programs use
+_AETH_SIZE = AETH.size()
 _read_aeth = FAST.unpacker(AETH, "syndrome", "msn")
 
 

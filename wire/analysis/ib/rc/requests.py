@@ -2,28 +2,28 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from wire.codec.compiler import FAST
 from wire.ib.opcodes import OPCODES, Op, psn_difference
 from wire.layers.transport import FETH, RETH, AtomicETH
 
-READ: Final = int(Op.READ_REQUEST)
-ATOMICS: Final = frozenset({int(Op.COMPARE_SWAP), int(Op.FETCH_ADD)})
-FETCHES: Final = ATOMICS | {READ, int(Op.ATOMIC_WRITE), int(Op.FLUSH)}
-STARTS: Final = frozenset(code for code, info in OPCODES.items() if info.first)
-FULL: Final = frozenset(code for code, info in OPCODES.items() if not info.last)  # one MTU long
-REMEMBERED: Final = 512
-HEAD_SIZE: Final = AtomicETH.size()  # the longest header that follows a request's BTH
+READ = int(Op.READ_REQUEST)
+ATOMICS = frozenset({int(Op.COMPARE_SWAP), int(Op.FETCH_ADD)})
+FETCHES = ATOMICS | {READ, int(Op.ATOMIC_WRITE), int(Op.FLUSH)}
+STARTS = frozenset(code for code, info in OPCODES.items() if info.first)
+FULL = frozenset(code for code, info in OPCODES.items() if not info.last)  # one MTU long
+REMEMBERED = 512
+HEAD_SIZE = AtomicETH.size()  # the longest header that follows a request's BTH
 
-_REMEMBERED_ACKED: Final = 32
-_FAR: Final = 1 << 17  # a PSN this far from the rest means that the QP was reset
-_RETH_AT: Final = {
+_REMEMBERED_ACKED = 32
+_FAR = 1 << 17  # a PSN this far from the rest means that the QP was reset
+_RETH_AT = {
     code: FETH.size() if "FETH" in info.headers else 0
     for code, info in OPCODES.items()
     if "RETH" in info.headers
 }
-_RETH_SIZE: Final = RETH.size()
+_RETH_SIZE = RETH.size()
 _read_reth = FAST.unpacker(RETH, "va", "rkey", "length")
 _read_atomic = FAST.unpacker(AtomicETH, "va")
 
