@@ -29,6 +29,14 @@ COMPILED = """
     nodes.link.network.buffer nodes.link.network.event_queue nodes.link.network.host_port
     nodes.link.network.line_rate nodes.link.network.ports nodes.link.network.switch
     nodes.link.network.link_layer nodes.link.network.timeline
+    nodes.kernel.descriptors nodes.kernel.processes nodes.kernel.linux.ptrace
+    nodes.kernel.linux.seccomp nodes.kernel.pinning.live nodes.kernel.pinning.address_space
+    nodes.kernel.pinning.calls nodes.kernel.tracer.lull nodes.kernel.tracer.fairness
+    nodes.kernel.tracer.calls.clocks nodes.kernel.tracer.calls.identity nodes.kernel.hosts.tree
+    nodes.kernel.realtime.turns nodes.kernel.tracer.calls.channels nodes.kernel.realtime.doorbells
+    nodes.verbs.misuse.intervals nodes.kernel.uverbs.qp_masks
+    nodes.kernel.syscalls.table nodes.kernel.tracer.lifecycle nodes.kernel.tracer.spawn
+    nodes.kernel.ucma.commands nodes.kernel.ucma.queries nodes.kernel.hosts.netlink
     nodes.kernel.call nodes.kernel.scheduler nodes.kernel.services nodes.kernel.kernel
     nodes.kernel.linux.copier nodes.kernel.linux.procfs nodes.kernel.linux.stand_ins
     nodes.kernel.linux.syscalls nodes.kernel.pinning.memory nodes.kernel.stacks.history

@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from nodes.base.descendants import start_guard
 
@@ -33,12 +34,17 @@ class Guard:
         self.users = 0
         self.prefix, self.disk = f"rdmalab-{secrets.token_hex(8)}-", tempfile.gettempdir()
         self.process = None
+        self.spare: dict[int, list[Any]] = {}
+        """By process, what holds folders that may serve again."""
         if os.name == "posix":
             prefixes = (os.path.join(place, self.prefix) for place in (self.disk, _MEMORY))
             self.process = start_guard(_GUARD, "rdmalab-scratch", *prefixes)
 
-    def new_folder(self) -> str:
+    def new_folder(self, in_memory: bool = False) -> str:
         """It lasts as long as the guard."""
+        if in_memory:
+            with suppress(OSError):
+                return tempfile.mkdtemp(prefix=self.prefix, dir=_MEMORY)
         return tempfile.mkdtemp(prefix=self.prefix, dir=self.disk)
 
 

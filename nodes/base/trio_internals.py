@@ -69,6 +69,16 @@ def runnable_tasks() -> Sized:
     return _run.GLOBAL_RUN_CONTEXT.runner.runq
 
 
+def io_descriptor() -> int:
+    """Linux's. It is readable while a task's descriptor is ready."""
+    return int(_globals.GLOBAL_RUN_CONTEXT.runner.io_manager._epoll.fileno())
+
+
+def seconds_to_deadline() -> float:
+    runner = _run.GLOBAL_RUN_CONTEXT.runner
+    return runner.deadlines.next_deadline() - runner.current_time()
+
+
 def manual_clock() -> MockClock:
     """It only ever jumps, so it need not ask the wall's clock, which it would in every round."""
     clock = MockClock()

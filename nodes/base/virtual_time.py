@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sized
-from typing import Any, Final
+from typing import Any
 
 from nodes.base.timers import NEVER, SECOND, TimerHeap
 from nodes.base.trio_internals import MockClock, Rounds
 
-_BURST: Final = 128  # timers in a row, after which the loop sees to signals and limits
+_BURST = 128  # timers in a row, after which the loop sees to signals and limits
 
 
 class VirtualTime(TimerHeap):

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import trio
 
-from nodes.base.timers import SECOND, TimerHeap
+from nodes.base.timers import SECOND, Stopwatch, TimerHeap
 
 
 class Clock:
@@ -45,6 +45,5 @@ class Clock:
 
 def real_clock(start_ns: int | None = None, epoch_ns: int | None = None) -> Clock:
     """Processes that are given the same `start_ns`, a monotonic time, share one clock."""
-    monotonic = time.monotonic_ns
-    start = monotonic() if start_ns is None else start_ns
-    return Clock(lambda: monotonic() - start, epoch_ns or time.time_ns())
+    start = time.monotonic_ns() if start_ns is None else start_ns
+    return Clock(Stopwatch(start).now, epoch_ns or time.time_ns())

@@ -5,13 +5,11 @@ A task that waits for a completion takes the packets itself for a moment, to spa
 """
 
 import math
-import os
-import select
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 
 import trio
 
-from nodes.base.timers import MS, NEVER, US, Callback
+from nodes.base.timers import NEVER, US, Callback
 from nodes.base.trio_internals import runnable_tasks
 from nodes.base.waiting import Mailbox, Waiters
 from nodes.host.clock import Clock
@@ -19,8 +17,6 @@ from nodes.link.port import Port
 
 _ROUNDS = 16  # before timers and other tasks are sure of a turn
 _TURN = 500 * US  # for which a task that gets its answers at once need not go back to trio
-_COMMANDS_TURN = 5 * MS  # for which a command's calls and packets need no round of trio
-_AWAKE = 300 * US  # for which it looks for the next, since waking a core is slow
 _LONGEST_ABSTENTION = 32
 
 
@@ -143,41 +139,29 @@ class Driver:
                 self._receiving = False
                 return
 
-    async def serve_command(self, descriptor: int, serve: Callback) -> None:
-        """Serves a command's calls, and packets with them for as long as they follow closely."""
+    async def serve_command(
+        self, descriptor: int, serve: Callback, stay_awake: Callable[[], bool]
+    ) -> None:
+        """`stay_awake` serves calls, packets and timers. It says whether that paid."""
         while True:
             await trio.lowlevel.wait_readable(descriptor)
-            self._serve_beside(descriptor, serve)
-
-    def _serve_beside(self, descriptor: int, serve: Callback) -> None:
-        serve()
-        medium, heap, now = self._port.medium, self._timers.heap, self._clock.now
-        if self._abstain or (socket := medium.fileno()) is None:
-            self._abstain = max(self._abstain - 1, 0)
-            return
-        poller, end = select.poll(), now() + _COMMANDS_TURN
-        for watched in (descriptor, socket):
-            poller.register(watched, select.POLLIN)
-        while self._receiving and self._timers.running and not self._runnable and now() < end:
-            due = heap.next_deadline() <= now()
-            ready, sleep_at = dict(poller.poll(0)), now() + _AWAKE
-            while not (ready or due) and now() < sleep_at:
-                os.sched_yield()
-                ready = dict(poller.poll(0))
-            if not (ready or due):  # others in this process may have been kept waiting
-                self._abstain = self._penalty = min(2 * self._penalty + 1, _LONGEST_ABSTENTION)
-                return
-            if descriptor in ready:
-                serve()
+            serve()
+            if self._abstain or not self._receiving:
+                self._abstain = max(self._abstain - 1, 0)
+                continue
+            self._wake_at, self._sleep.deadline = 0, math.inf
             try:
-                if socket in ready:
+                if stay_awake():
                     self._penalty = 0
-                    medium.drain()
-                elif due:
-                    heap.fire_next(now())
-            except BaseException as error:
-                self._errors.put(error)
-                return
+                else:  # others in this process may have been kept waiting
+                    self._abstain = self._penalty = min(2 * self._penalty + 1, _LONGEST_ABSTENTION)
+            finally:
+                self._wake_at = NEVER
+                self._wake_by(self._timers.heap.next_deadline())
+
+    def fail(self, error: BaseException) -> None:
+        """For what the engines have raised in another task than ours."""
+        self._errors.put(error)
 
     def _abstains(self) -> bool:
         """Whether to sleep at once this time."""

@@ -22,13 +22,14 @@ from typing import Any, NamedTuple
 from nodes.base.errors import InputError
 from nodes.base.timers import Callback
 from nodes.kernel.call import Call
-from nodes.kernel.linux.syscalls import syscall
+from nodes.kernel.linux.syscalls import signed, syscall
 from nodes.kernel.scheduler import Scheduler
 from nodes.verbs.types import VerbsError
 
 _SELECT_LIMIT = 1024  # FD_SETSIZE
 _OVERFLOW = range(12288, 16384)
 _LAST_RESORT = range(56, 64)  # for a program that has lowered its own limit
+_WATCHED = 8  # few, since some programs close every number in a loop
 _IN_CLOSE_WRITE = 8
 _INOTIFY_LIMITS = {
     errno.EMFILE: "fs.inotify.max_user_instances (or ulimit -n)",
@@ -70,7 +71,9 @@ class Pipe:
         os.set_blocking(self._ours, False)
         self.inode = os.fstat(self._ours).st_ino
         self.open = True
-        self._ended = False
+        self.ended = False
+        self.on_news: dict[object, Callback] = {}
+        """Each is called once, after the next `put` or at the end."""
         self._descriptors = descriptors
         self._on_release = on_release
         descriptors.opened[self.inode] = self
@@ -92,12 +95,20 @@ class Pipe:
 
     def put(self, data: bytes) -> bool:
         """False if the pipe is full, ended or closed."""
-        if self.open and not self._ended:
-            with suppress(BlockingIOError, BrokenPipeError):
+        if self.open and not self.ended:
+            try:
                 os.write(self._ours, data)
-                self._descriptors.scheduler.notify_runnable()
-                return True
+            except (BlockingIOError, BrokenPipeError):
+                return False
+            self._tell()
+            return True
         return False
+
+    def _tell(self) -> None:
+        for tell in self.on_news.values():
+            tell()
+        self.on_news.clear()
+        self._descriptors.scheduler.notify_runnable()
 
     def reopen(self, mode: int) -> int:
         """We keep no read end open, or we could not tell when the program closes its last."""
@@ -118,12 +129,12 @@ class Pipe:
 
     def end(self) -> None:
         """The program reads what is left, and then its reads fail in place of waiting."""
-        if self.open and not self._ended:
-            reader, self._ended = self.reopen(os.O_RDONLY), True
+        if self.open and not self.ended:
+            reader, self.ended = self.reopen(os.O_RDONLY), True
             self._descriptors.poller.unwatch(self._ours)
             os.close(self._ours)
             self._ours = reader
-            self._descriptors.scheduler.notify_runnable()
+            self._tell()
 
     def close(self) -> None:
         if self.open:
@@ -202,6 +213,7 @@ class Descriptors:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler, self.poller = scheduler, scheduler.poller
         self.ranges = reserved_ranges()
+        self.watched = self.ranges[0][-_WATCHED:]
         self.devices: dict[int, DeviceFile] = {}  # by inode, as are the next three
         self.names: dict[int, str] = {}
         self.opened: dict[int, Pipe | SharedFile] = {}
@@ -210,7 +222,10 @@ class Descriptors:
         self._on_close: dict[int, Callback] = {}
 
     def inode(self, tid: int, number: int) -> int:
-        """Asked each time, since a number says nothing after a fork, a dup2 or an exec."""
+        """A number says nothing after a fork, a dup2 or an exec, unless those are watched."""
+        thread = self.scheduler.processes.threads.get(tid)
+        if thread and (known := thread.process.devices.get(number)):
+            return known
         try:
             return os.stat(f"/proc/{tid}/fd/{number}").st_ino
         except PermissionError:
@@ -228,9 +243,25 @@ class Descriptors:
             for number in reversed(numbers):
                 if number not in taken:
                     with suppress(OSError):  # it is beyond the program's limit
-                        return call.give(descriptor, cloexec, number)
+                        return self._give_as(call, cloexec, descriptor, number)
                     break
         raise VerbsError(errno.EMFILE, "every descriptor that is kept for devices is in use")
+
+    def _give_as(self, call: Call, cloexec: bool, descriptor: int, number: int) -> int:
+        process = self.scheduler.processes.thread(call.tid).process
+        call.give(descriptor, cloexec, number)
+        if number in self.watched:
+            process.devices[number] = os.fstat(descriptor).st_ino
+        return number
+
+    def closing(self, call: Call) -> None:
+        """For each call that may take a watched number from its file."""
+        devices = self.scheduler.processes.thread(call.tid).process.devices
+        if call.name in ("close", "dup2", "dup3"):
+            devices.pop(signed(call.args[call.name != "close"]), None)
+        else:
+            devices.clear()
+        call.proceed()
 
     def on_last_close(self, path: str, callback: Callback) -> None:
         try:

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from ipaddress import ip_address
 from typing import NamedTuple
 
 import trio
@@ -22,6 +21,7 @@ from nodes.kernel.linux.stand_ins import StandIns
 from nodes.kernel.output import Output, Sink
 from nodes.kernel.realtime.scheduler import LinuxScheduler
 from nodes.kernel.scheduler import Scheduler
+from nodes.kernel.sockaddr import parse_ip
 from nodes.kernel.stacks.debugger import Debugger
 from nodes.kernel.stacks.endings import signal_name
 from nodes.kernel.stacks.history import History
@@ -49,7 +49,7 @@ def _exit(status: int) -> Exit:
 
 def _require_loopback(node: Node) -> None:
     """Programs open TCP connections of their own to their peers, and those must stay here."""
-    addresses = (ip_address(host.address) for host in node.port.directory.hosts)
+    addresses = (parse_ip(host.address) for host in node.port.directory.hosts)
     if node.in_lab and not all(address.is_loopback for address in addresses):
         raise InputError(
             "a lab needs loopback addresses to run commands; give commands=True to open_lab "
@@ -154,7 +154,6 @@ class Execution:
             kernel = Kernel(node, scheduler, shell, stand_ins, output, self._listened)
             stack.enter_context(kernel.cleanups)
             stack.callback(self._kill, scheduler)
-            kernel.adapter.require_provider(executable, {**os.environ, **command.env})
             child = self._launch(kernel, executable)
             stack.callback(child.errors.close)
             self._kernel = kernel
@@ -185,6 +184,7 @@ class Execution:
         if kernel.identity.in_cluster:  # names made of host and PID are the same in other runs
             environment["TMPDIR"] = kernel.identity.tree.temporary
         environment |= command.env
+        kernel.adapter.require_provider(executable, environment)
         if self._node.in_lab:
             environment["RDMALAB_HOSTFILE"] = HOSTFILE
             environment["PATH"] = path_with_ssh(environment.get("PATH", os.defpath))

@@ -47,7 +47,7 @@ class Kernel:
         scheduler.endings.before_watchdog = self.waits.check
         self.cleanups = ExitStack()
         """For when every process is dead. What they left open is torn down, as a kernel would."""
-        self.cleanups.enter_context(self.identity.tree.kept())
+        self.identity.tree.keep(self.cleanups)
         self.cleanups.callback(self.descriptors.close)
         self.services = services = Services(
             node, self.adapter, self.descriptors, scheduler, on_listen

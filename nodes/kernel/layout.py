@@ -16,12 +16,20 @@ _TYPES: dict[str, Any] = {
 class Layout(ctypes.Structure):
     """Takes its fields as keywords, and bytes for an array of u8. `bytes()` packs it."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, bytes):
-            memoryview(getattr(self, name)).cast("B")[: len(value)] = value
-        else:
-            getattr(self, name)  # ctypes would take a misspelt name
-            super().__setattr__(name, value)
+    __slots__ = ()  # or ctypes would take a misspelt name
+
+
+class _Array:
+    """Stands before ctypes' own descriptor of such a field, which takes no bytes."""
+
+    def __init__(self, field: Any) -> None:
+        self._field = field
+
+    def __get__(self, owner: Any, kind: object = None) -> Any:
+        return self._field.__get__(owner)
+
+    def __set__(self, owner: Any, value: bytes) -> None:
+        memoryview(self._field.__get__(owner)).cast("B")[: len(value)] = value
 
 
 def layout(fields: str, **nested: Any) -> Any:
@@ -30,7 +38,11 @@ def layout(fields: str, **nested: Any) -> Any:
     for names, kind, count in re.findall(r"([\w,]+):(\w+)(?:\[(\d+)\])?", fields):
         element = (_TYPES | nested)[kind]
         made += [(name, element * int(count) if count else element) for name in names.split(",")]
-    return type("Struct", (Layout,), {"_fields_": made})
+    struct = type("Struct", (Layout,), {"_fields_": made, "__slots__": ()})
+    for name, element in made:
+        if issubclass(element, ctypes.Array):
+            setattr(struct, name, _Array(getattr(struct, name)))
+    return struct
 
 
 def parse(kind: Any, data: bytes) -> Any:

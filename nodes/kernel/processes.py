@@ -5,10 +5,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from nodes.kernel.linux import procfs
-from nodes.kernel.linux.syscalls import syscall
+from nodes.kernel.linux.syscalls import checked, number_of, raw, syscall
 
 if TYPE_CHECKING:
     from nodes.kernel.pinning.address_space import AddressSpace
+
+_BORROW = number_of("pidfd_getfd")
 
 
 class Process:
@@ -18,6 +20,7 @@ class Process:
         self.alive = True
         self.address_space: AddressSpace | None = None  # from its first region on
         self.threads: dict[int, Thread] = {}  # in the order that they were seen
+        self.devices: dict[int, int] = {}  # inodes, by numbers that it has not closed
         self.is_launcher = False
         """Only the processes that it has started use RDMA, as with a shell or mpirun."""
 
@@ -30,7 +33,7 @@ class Process:
 
     def borrow(self, number: int) -> int:
         """A descriptor of ours for one of its open files. The caller closes it."""
-        return syscall("pidfd_getfd", self.pidfd, number, 0)
+        return checked(raw(_BORROW, self.pidfd, number))
 
     def signal(self, number: int) -> None:
         if self.alive:
@@ -41,8 +44,12 @@ class Process:
 class Thread:
     def __init__(self, tid: int, process: Process, number: int) -> None:
         self.tid = tid
-        self.process = process
+        self._process = process
         self.number = number  # among all the threads of its command, from 1
+
+    @property
+    def process(self) -> Process:
+        return self._process
 
 
 class ProcessTable:

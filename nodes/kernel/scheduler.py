@@ -23,6 +23,7 @@ class Poller:
 
     def __init__(self) -> None:
         self.epoll = select.epoll()
+        self._poll = self.epoll.poll
         self._watched: dict[int, Callable[[int], object]] = {}
 
     def watch(self, descriptor: int, events: int, ready: Callable[[int], object]) -> None:
@@ -40,7 +41,7 @@ class Poller:
         return bool(poller.poll(0))
 
     def serve_ready(self) -> bool:
-        ready = self.epoll.poll(0, 64)
+        ready: list[tuple[int, int]] = self._poll(0, 16)
         for descriptor, events in ready:
             if callback := self._watched.get(descriptor):
                 callback(events)

@@ -2,11 +2,13 @@
 
 import socket
 import struct
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
 AF_IB = 27
 SIZES = {int(socket.AF_INET): 16, int(socket.AF_INET6): 28, AF_IB: 48}
+parse_ip = lru_cache(maxsize=1024)(ip_address)
 
 
 class Address(NamedTuple):
@@ -21,7 +23,7 @@ class Address(NamedTuple):
 
     def at(self, ip: str) -> "Address":
         """The same family and port, if the family can hold the address."""
-        parsed = ip_address(ip)
+        parsed = parse_ip(ip)
         return Address(socket.AF_INET6 if parsed.version == 6 else self.family, parsed, self.port)
 
     def pack(self) -> bytes:

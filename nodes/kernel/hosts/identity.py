@@ -31,7 +31,7 @@ class Identity:
         if self.in_cluster:
             mounts |= {os.fsdecode(SHARED_MEMORY): {}, "/etc/nsswitch.conf": _without_dns}
         self.tree = Tree(mounts)
-        node.cleanups.enter_context(self.tree.kept())
+        self.tree.keep(node.cleanups)
 
     def _own_files(self) -> dict[str, Entry]:
         node = self._node

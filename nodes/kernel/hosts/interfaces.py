@@ -3,7 +3,7 @@
 import errno
 import socket
 import struct
-from functools import partial
+from functools import lru_cache, partial
 from ipaddress import IPv4Interface
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ _ETHERNET, _INFINIBAND, _LOOPBACK_TYPE = 1, 32, 772
 _NAME_SIZE, _REQUEST_SIZE = 16, 40
 _LIST = struct.Struct("i4xQ")  # ifconf
 _USUAL_MTU, _JUMBO_MTU, _QUEUE_LENGTH = 1500, 9000, 1000
+_ipv4 = lru_cache(maxsize=1024)(IPv4Interface)
 
 
 class Interface(NamedTuple):
@@ -44,12 +45,12 @@ def interface_name(adapter: Node) -> str:
 def interfaces(node: Node) -> list[Interface]:
     """The programs' own TCP does not cross the lab's links, so it outlasts their carrier."""
     up = _UP | _RUNNING | _LOWER_UP
-    loopback = IPv4Interface("127.0.0.1/8"), bytes(6), 65536, _LOOPBACK_TYPE, up | _LOOPBACK
+    loopback = _ipv4("127.0.0.1/8"), bytes(6), 65536, _LOOPBACK_TYPE, up | _LOOPBACK
     return [Interface(1, "lo", *loopback)] + [
         Interface(
             number,
             interface_name(adapter),
-            IPv4Interface(f"{adapter.address}/24"),
+            _ipv4(f"{adapter.address}/24"),
             adapter.port.host.hardware_address,
             _USUAL_MTU if adapter.device.mtu < _USUAL_MTU else _JUMBO_MTU,
             _INFINIBAND if adapter.fabric == "ib" else _ETHERNET,

@@ -109,11 +109,9 @@ def _look_up(node: Node, kind: int, body: bytes) -> bytes | int:
 class RouteSocket(DeviceFile):
     """Its descriptor is a pipe, which holds a byte for each datagram that waits."""
 
-    opened: Pipe
-
     def __init__(self, node: Node, descriptors: Descriptors) -> None:
         self._node, self._descriptors = node, descriptors
-        self.opened = Pipe(descriptors, self.release)
+        self.opened = self._pipe = Pipe(descriptors, self.release)
         self._unread: deque[bytes] = deque()
         self._port = 1
 
@@ -131,7 +129,8 @@ class RouteSocket(DeviceFile):
     def setsockopt(self, call: Call) -> None:
         call.answer()
 
-    connect = setsockopt
+    def connect(self, call: Call) -> None:
+        call.answer()
 
     def getsockopt(self, call: Call) -> None:
         raise OSError(errno.ENOPROTOOPT, "the socket has no options")
@@ -157,7 +156,7 @@ class RouteSocket(DeviceFile):
                 raise OSError(errno.ENOBUFS, "too many answers are unread")
             for datagram in self._answers(data[:length]):
                 self._unread.append(datagram)
-                self.opened.put(b"m")
+                self._pipe.put(b"m")
             data = data[length + 3 & ~3 :]
         call.answer(total)
 
@@ -209,7 +208,7 @@ class RouteSocket(DeviceFile):
         tell(bool(rest))
         if not flags & socket.MSG_PEEK:
             self._unread.popleft()
-            self.opened.take_back(lambda unread: unread[1:])
+            self._pipe.take_back(lambda unread: unread[1:])
         call.answer(len(datagram) - (0 if flags & socket.MSG_TRUNC else len(rest)))
 
 

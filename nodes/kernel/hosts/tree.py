@@ -3,12 +3,11 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from nodes.base.scratch import scratch_folder
+from nodes.base.scratch import Guard, guarded
 
 SHARED_MEMORY = b"/dev/shm"
 
@@ -24,38 +23,68 @@ A function that gives None stands for something that is not there.
 """
 
 
+class _Store:
+    """Real files. Each is brought up to date as it is looked at, so they serve run after run."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.root = os.fsencode(os.path.realpath(guard.new_folder(in_memory=True)))
+        self.temporary = guard.new_folder()
+        self.written: dict[bytes, bytes] = {}
+        self.folders: set[bytes] = set()
+
+
 class Tree:
     """Its files are real ones under `root`, which is made when the first is needed."""
 
     def __init__(self, mounts: Mapping[str, Entry]) -> None:
         self._mounts = {os.fsencode(path) + b"/": entry for path, entry in mounts.items()}
         self.prefixes = tuple(self._mounts)
-        self.root = b""
+        self.root = self._temporary = b""
         self._written: dict[bytes, bytes] = {}
         self._folders: set[bytes] = set()
         self._held, self._users = ExitStack(), 0
 
-    @contextmanager
-    def kept(self) -> Iterator[None]:
-        """The last user to leave removes the files."""
+    def keep(self, until: ExitStack) -> None:
+        """The last user to leave gives the files up."""
         self._users += 1
-        try:
-            yield
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._held.close()
+        until.callback(self._leave)
 
-    @cached_property
+    def _leave(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._held.close()
+
+    def _open(self) -> None:
+        guard = self._held.enter_context(guarded())
+        spare = guard.spare.setdefault(os.getpid(), [])
+        store: _Store = spare.pop() if spare else _Store(guard)
+        self.root, self._temporary = store.root, os.fsencode(store.temporary)
+        self._written, self._folders = store.written, store.folders
+        self._held.callback(self._put_back, store, spare)
+
+    def _put_back(self, store: _Store, spare: list[_Store]) -> None:
+        """What cannot be removed is left to the guard."""
+        if SHARED_MEMORY in self._folders:
+            self._remove(SHARED_MEMORY)
+        with suppress(OSError):
+            if os.listdir(store.temporary):
+                shutil.rmtree(store.temporary)
+                os.mkdir(store.temporary, 0o700)
+            if not os.path.lexists(self.root + SHARED_MEMORY):
+                spare.append(store)
+        self.root = b""
+
+    @property
     def temporary(self) -> str:
         """A plain folder, which lasts as long as the files."""
-        return self._held.enter_context(scratch_folder())
+        if not self.root:
+            self._open()
+        return os.fsdecode(self._temporary)
 
     def real(self, path: bytes, listed: bool = False) -> bytes:
         """Brings a file up to date, or with `listed` a folder's names, and gives its real path."""
         if not self.root:
-            folder = self._held.enter_context(scratch_folder(in_memory=True))
-            self.root = os.fsencode(os.path.realpath(folder))
+            self._open()
         if (path + b"/").startswith(SHARED_MEMORY + b"/"):
             self._make_folder(SHARED_MEMORY)
         else:
@@ -88,8 +117,9 @@ class Tree:
         text = os.fsencode(entry.target if isinstance(entry, Link) else f"{entry}\n")
         if self._written.get(path) != text:
             self._make_folder(path.rpartition(b"/")[0])
-            self._written[path] = text
             if isinstance(entry, Link):
+                if path in self._written:
+                    self._remove(path)
                 os.symlink(text, self.root + path)
             else:  # in place, for a program that keeps the file open
                 descriptor = os.open(self.root + path, os.O_WRONLY | os.O_CREAT, 0o644)
@@ -97,6 +127,7 @@ class Tree:
                     os.ftruncate(descriptor, os.write(descriptor, text))
                 finally:
                     os.close(descriptor)
+            self._written[path] = text
 
     def _fill(self, path: bytes, folder: Mapping[str, Entry]) -> None:
         names = []
@@ -115,14 +146,13 @@ class Tree:
                     os.rename(real + b".moved", real + moved)
 
     def _remove(self, path: bytes) -> None:
-        def stays(other: bytes) -> bool:
-            return not (other + b"/").startswith(path + b"/")
-
         shutil.rmtree(self.root + path, ignore_errors=True)
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             os.unlink(self.root + path)
-        self._folders = set(filter(stays, self._folders))
-        self._written = {other: text for other, text in self._written.items() if stays(other)}
+        for other in [*self._folders, *self._written]:
+            if (other + b"/").startswith(path + b"/"):
+                self._folders.discard(other)
+                self._written.pop(other, None)
 
 
 def _now(entry: Entry | None) -> Entry | None:

@@ -1,10 +1,13 @@
 """Starts a program under a seccomp filter."""
 
+import ctypes
 import errno
+import gc
 import os
 import platform
 import signal
 import socket
+import struct
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,9 +17,15 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from nodes.base.errors import InputError
-from nodes.kernel.linux import procfs
-from nodes.kernel.linux.seccomp import install_here
-from nodes.kernel.linux.syscalls import ARCHITECTURES, syscall
+from nodes.kernel.linux import procfs, seccomp
+from nodes.kernel.linux.syscalls import (
+    ARCHITECTURES,
+    architecture,
+    as_argument,
+    last_error,
+    libc,
+    syscall,
+)
 
 FILTER, EXEC = b"f", b"x"  # the step that failed
 RESET_SIGNALS = (
@@ -142,6 +151,27 @@ def refusal(step: bytes, number: int, executable: str) -> InputError:
     return InputError(f"cannot run {executable}: {os.strerror(number)}{hint}")
 
 
+def _filter_here(program: bytes, parent: socket.socket) -> None:
+    """Installs the filter, and sends `parent` the listener.
+
+    Until then nobody could answer a munmap of Python's. So nothing is collected meanwhile, and no
+    Python function returns, which may free a block of frames.
+    """
+
+    def call(name: str, *arguments: object) -> int:
+        number = architecture().numbers[name]
+        if (result := libc().syscall(*map(as_argument, (number, *arguments)))) < 0:
+            raise last_error()
+        if name == "seccomp":
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", result)
+            parent.sendmsg([b"ok"], [rights], seccomp.UNTRAPPED_SEND)
+        return int(result)
+
+    code = ctypes.create_string_buffer(program, len(program))
+    gc.disable()
+    seccomp.install(call, seccomp.header(program, ctypes.addressof(code)))
+
+
 def _become(how: Launch, parent: socket.socket) -> NoReturn:
     step = EXEC
     try:
@@ -158,7 +188,7 @@ def _become(how: Launch, parent: socket.socket) -> NoReturn:
         if how.cwd:
             os.chdir(how.cwd)
         step = FILTER
-        install_here(how.seccomp_filter, parent)
+        _filter_here(how.seccomp_filter, parent)
         step = EXEC
         os.execve(how.executable, list(how.argv), how.environment)
     except OSError as error:

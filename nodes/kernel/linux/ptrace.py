@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from nodes.kernel.linux import procfs
-from nodes.kernel.linux.syscalls import last_error, libc, syscall
+from nodes.kernel.linux.syscalls import checked, libc, number_of, raw, syscall
 
 TRACEME, CONT, SINGLESTEP, GETREGS, SETREGS, GETFPREGS = 0, 7, 9, 12, 13, 14
 ATTACH, DETACH, SYSCALL = 16, 17, 24
@@ -36,7 +36,8 @@ ARGUMENTS = "rdi", "rsi", "rdx", "r10", "r8", "r9"
 ALL_CHILDREN, OWN_CHILDREN = 0x40000000, 0x20000000
 _SIGINFO = struct.Struct("iii4xi108x")
 _SIGEV_THREAD_ID = 4
-_ptrace, _waitpid, _byref = libc().ptrace, libc().waitpid, ctypes.byref
+_PTRACE, _WAIT, _SET_TIMER = number_of("ptrace"), number_of("wait4"), number_of("timer_settime")
+_ADDRESS_OF, _INT = ctypes.addressof, ctypes.c_int
 _TICK_SIGNAL = 61  # a real-time signal, near the end that programs take last
 
 
@@ -60,14 +61,16 @@ class Signal(NamedTuple):
     sender: int
 
 
-def request(what: int, tid: int, data: Any = None, address: int | None = None) -> None:
-    """A number must fit a C int: declaring the arguments' types would double the cost."""
-    if _ptrace(what, tid, address, data):
-        raise Gone(tid) if ctypes.get_errno() == errno.ESRCH else last_error()
+def request(what: int, tid: int, data: Any = 0, address: int = 0) -> None:
+    """`data` is a number, or an object of ctypes."""
+    result = raw(_PTRACE, what, tid, address, data if isinstance(data, int) else _ADDRESS_OF(data))
+    if result and result == -errno.ESRCH:
+        raise Gone(tid)
+    checked(result)
 
 
 def registers(tid: int) -> Registers:
-    request(GETREGS, tid, _byref(found := Registers()))
+    request(GETREGS, tid, found := Registers())
     return found
 
 
@@ -75,7 +78,7 @@ def set_registers(tid: int, new: Registers, args: Sequence[int] = ()) -> None:
     """`args` are the first arguments of a call, which are put into `new`."""
     for name, value in zip(ARGUMENTS, args, strict=False):
         setattr(new, name, value)
-    request(SETREGS, tid, ctypes.byref(new))
+    request(SETREGS, tid, new)
 
 
 def before_call(regs: Registers, number: int) -> Registers:
@@ -91,7 +94,7 @@ def below_stack(regs: Registers, length: int) -> int:
 
 
 def event_message(tid: int) -> int:
-    request(GETEVENTMSG, tid, ctypes.byref(message := ctypes.c_ulong()))
+    request(GETEVENTMSG, tid, message := ctypes.c_ulong())
     return message.value
 
 
@@ -118,19 +121,18 @@ def set_sender(tid: int, sender: int) -> None:
 
 def wait(tid: int, options: int = 0) -> int | None:
     """A thread's next status. None if a signal came first, or with WNOHANG if there is none."""
-    status = ctypes.c_int()
-    if (found := _waitpid(tid, _byref(status), ALL_CHILDREN | options)) > 0:
+    status = _INT()
+    if (found := raw(_WAIT, tid, _ADDRESS_OF(status), ALL_CHILDREN | options)) > 0:
         return status.value
-    if found and ctypes.get_errno() == errno.ECHILD:
+    if found == -errno.ECHILD:
         raise Gone(tid)
     return None
 
 
 def wait_for_any() -> tuple[int, int]:
     """One of this thread's own tracees, and its status. 0 if `end_wait` came first."""
-    status = ctypes.c_int()
-    tid = libc().waitpid(-1, ctypes.byref(status), ALL_CHILDREN | OWN_CHILDREN)
-    if tid < 0 and ctypes.get_errno() == errno.ECHILD:
+    status = _INT()
+    if (tid := raw(_WAIT, -1, _ADDRESS_OF(status), ALL_CHILDREN | OWN_CHILDREN)) == -errno.ECHILD:
         raise Gone
     return max(tid, 0), status.value
 
@@ -157,12 +159,12 @@ class Ticker:
         event = struct.pack("8xiii44x", _TICK_SIGNAL, _SIGEV_THREAD_ID, threading.get_native_id())
         syscall("timer_create", 1, event, number := bytearray(4))
         self._number = int.from_bytes(number, "little")
-        self.period = 0
+        self.period, self._times = 0, (ctypes.c_int64 * 4)()
 
     def set(self, period: int) -> None:
         """In nanoseconds, below a second. 0 stops it."""
-        self.period = period
-        libc().syscall(223, self._number, 0, struct.pack("8xq8xq", period, period), None)
+        self.period = self._times[1] = self._times[3] = period
+        raw(_SET_TIMER, self._number, 0, _ADDRESS_OF(self._times))
 
     def close(self) -> None:
         self.period = 0

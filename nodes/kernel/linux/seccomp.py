@@ -1,18 +1,16 @@
 """Seccomp: a filter chooses system calls, and a listener or a tracer answers them."""
 
-import ctypes
 import fcntl
-import gc
 import os
-import socket
 import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
-from nodes.kernel.linux.syscalls import architecture, as_argument, last_error, libc
+from nodes.kernel.linux.syscalls import architecture
 
 _LOAD, _AND, _EQUAL, _ABOVE, _AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x25, 0x35, 0x06
+_SKIP, _FEW_CASES = 0x05, 12
 _ALLOW, NOTIFY, TRACE, ERRNO = 0x7FFF0000, 0x7FC00000, 0x7FF00000, 0x00050000
 _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
 _NO_NEW_PRIVS, _SET_MODE_FILTER = 38, 1
@@ -24,10 +22,10 @@ _SET_FLAGS = 0x40082104
 _SETFD = _SYNC_WAKE_UP = 1
 _WORD = 0xFFFFFFFF
 
-_instruction = struct.Struct("HBBI").pack
+_instruction: Final = struct.Struct("HBBI").pack
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _EMPTY = bytes(_NOTIFICATION.size)
-_response = struct.Struct("QqiI").pack
+_response: Final = struct.Struct("QqiI").pack
 _descriptor = struct.Struct("QIIII").pack
 
 UNTRAPPED_SEND = 0x40000000
@@ -52,28 +50,53 @@ class Trap(NamedTuple):
 
 
 def compile_filter(traps: Iterable[Trap], usual: int) -> bytes:
+    """Linux tries it on every call number as it installs it, so short paths make a quick start."""
     machine = architecture()
+    by_number: dict[int, list[Trap]] = {}
+    for trap in dict.fromkeys(traps):
+        others = by_number.setdefault(machine.numbers[trap.name], [])
+        if not others or others[-1].conditions:
+            while others and not trap.conditions and others[-1].action == trap.action:
+                others.pop()
+            others.append(trap)
     program = [
         _instruction(_LOAD, 0, 0, _ARCHITECTURE_AT),
         _instruction(_EQUAL, 1, 0, machine.audit),
         _instruction(_RETURN, 0, 0, usual),  # a 32-bit program, which the report must name
         _instruction(_LOAD, 0, 0, _NUMBER_AT),
     ]
-    for name, conditions, action in dict.fromkeys(traps):
-        left = 4 * len(conditions) + 1  # instructions up to the next trap
-        program.append(_instruction(_EQUAL, 0, left + bool(conditions), machine.numbers[name]))
-        for argument, lowest, highest, mask in conditions:
-            left -= 4
-            program += [
-                _instruction(_LOAD, 0, 0, _ARGUMENTS_AT + 8 * argument),
-                _instruction(_AND, 0, 0, mask),
-                _instruction(_AT_LEAST, 0, left + 1, lowest),
-                _instruction(_ABOVE, left, 0, highest),
-            ]
-        program.append(_instruction(_RETURN, 0, 0, action or usual))
-        if conditions:
-            program.append(_instruction(_LOAD, 0, 0, _NUMBER_AT))
-    return b"".join([*program, _instruction(_RETURN, 0, 0, _ALLOW)])
+    cases = [(number, _decide(by_number[number], usual)) for number in sorted(by_number)]
+    return b"".join(program + _search(cases))
+
+
+def _search(cases: list[tuple[int, list[bytes]]]) -> list[bytes]:
+    if len(cases) > _FEW_CASES:
+        half = len(cases) // 2
+        lower = _search(cases[:half])
+        fork = _instruction(_AT_LEAST, 0, 1, cases[half][0]), _instruction(_SKIP, 0, 0, len(lower))
+        return [*fork, *lower, *_search(cases[half:])]
+    program = []
+    for number, decision in cases:
+        program += [_instruction(_EQUAL, 0, len(decision), number), *decision]
+    return [*program, _instruction(_RETURN, 0, 0, _ALLOW)]
+
+
+def _decide(traps: list[Trap], usual: int) -> list[bytes]:
+    """For one call. It is written from its end, so that each test knows how much to skip."""
+    program = [_instruction(_RETURN, 0, 0, _ALLOW)] if traps[-1].conditions else []
+    for trap in reversed(traps):
+        rest = [_instruction(_RETURN, 0, 0, trap.action or usual)]
+        for argument, lowest, highest, mask in trap.conditions:
+            if lowest == highest:
+                rest.insert(0, _instruction(_EQUAL, 0, len(rest), lowest))
+            else:
+                rest.insert(0, _instruction(_ABOVE, len(rest), 0, highest))
+                rest.insert(0, _instruction(_AT_LEAST, 0, len(rest), lowest))
+            if mask != _WORD:
+                rest.insert(0, _instruction(_AND, 0, 0, mask))
+            rest.insert(0, _instruction(_LOAD, 0, 0, _ARGUMENTS_AT + 8 * argument))
+        program = rest + program
+    return program
 
 
 def header(program: bytes, address: int) -> bytes:
@@ -84,27 +107,6 @@ def install(call: Callable[..., int], header: object) -> int:
     """Filters a process and all its descendants, for good. Gives the listener's descriptor."""
     call("prctl", _NO_NEW_PRIVS, 1, 0, 0, 0)
     return call("seccomp", _SET_MODE_FILTER, _FLAGS, header)
-
-
-def install_here(program: bytes, parent: socket.socket) -> None:
-    """As `install`, and sends `parent` the listener.
-
-    Until then nobody could answer a munmap of Python's. So nothing is collected meanwhile, and no
-    Python function returns, which may free a block of frames.
-    """
-
-    def call(name: str, *arguments: object) -> int:
-        number = architecture().numbers[name]
-        if (result := libc().syscall(*map(as_argument, (number, *arguments)))) < 0:
-            raise last_error()
-        if name == "seccomp":
-            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", result)
-            parent.sendmsg([b"ok"], [rights], UNTRAPPED_SEND)
-        return int(result)
-
-    code = ctypes.create_string_buffer(program, len(program))
-    gc.disable()
-    install(call, header(program, ctypes.addressof(code)))
 
 
 def enable_sync_wakeup(listener: int) -> None:

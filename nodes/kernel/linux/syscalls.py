@@ -7,6 +7,8 @@ import re
 from functools import cache
 from typing import Any, NamedTuple
 
+from mypy_extensions import i64
+
 # Each call with its number on x86-64, and on arm64, which lacks the older ones and is untested.
 _NUMBERS = """
 read=0/63 write=1/64 open=2 close=3/57 stat=4 fstat=5/80 lstat=6 poll=7 ioctl=16/29 readv=19/65
@@ -43,7 +45,7 @@ memfd_create=319/279 statx=332/291 rseq=334/293 pidfd_send_signal=424/424 io_uri
 pidfd_open=434/434 openat2=437/437 pidfd_getfd=438/438 faccessat2=439/439 epoll_pwait2=441/441
 epoll_ctl=233/21 uname=63/160 getsockopt=55/209
 munmap=11/215 brk=12/214 mremap=25/216 madvise=28/233 shmdt=67/197
-execveat=322/281 futex_waitv=449/449 fchmodat2=452/452
+dup2=33 dup3=292/24 unshare=272/97 execveat=322/281 futex_waitv=449/449 fchmodat2=452/452
 """
 
 
@@ -80,6 +82,11 @@ def architecture() -> Architecture:
     return ARCHITECTURES[platform.machine()]
 
 
+def number_of(name: str) -> int:
+    """One that Linux refuses, on a machine that `require_support` does."""
+    return architecture().numbers[name] if platform.machine() in ARCHITECTURES else -1
+
+
 def call_name(number: int) -> str:
     names = (name for name, known in architecture().numbers.items() if known == number)
     return next(names, f"system call {number}")
@@ -109,6 +116,30 @@ def syscall(name: str, *arguments: Any) -> int:
     result: int = libc().syscall(*map(as_argument, (number, *arguments)))
     if result == -1:
         raise last_error()
+    return result
+
+
+@cache
+def _with_registers() -> Any:
+    function = libc()["syscall"]
+    function.restype, function.argtypes = ctypes.c_long, [ctypes.c_long] * 7
+    return function
+
+
+def _call(number: i64, a: i64, b: i64, c: i64, d: i64, e: i64, f: i64) -> i64:
+    """scripts/compiler.py puts the C library's own function in the place of this one."""
+    result: int = _with_registers()(number, a, b, c, d, e, f)
+    return result if result >= 0 else -ctypes.get_errno()
+
+
+def raw(number: int, a: int, b: int = 0, c: int = 0, d: int = 0, e: int = 0) -> int:
+    """For the calls that every stop makes. An errno is given as its negative."""
+    return _call(i64(number), i64(a), i64(b), i64(c), i64(d), i64(e), i64(0))
+
+
+def checked(result: int) -> int:
+    if result < 0:
+        raise OSError(-result, os.strerror(-result))
     return result
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.memory import Mapping, mappings_within
-from nodes.kernel.pinning.pages import FilePages, LivePages, copy_of, mapped_file
+from nodes.kernel.pinning.live import LivePages
+from nodes.kernel.pinning.pages import FilePages, copy_of, mapped_file
 from nodes.kernel.processes import Process
 from nodes.verbs.memory.backing import Memory
 from nodes.verbs.misuse.buffers import BufferWatch

@@ -1,4 +1,4 @@
-"""Where a region's pages can be: in a process, in a file that it had mapped, or only with us."""
+"""Where a region's pages can be reached, other than by a plain copy from their process."""
 
 import mmap
 import os
@@ -6,12 +6,10 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from glob import glob
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from nodes.kernel.linux import procfs
-from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.memory import Mapping, mappings_within
-from nodes.kernel.processes import Process
 from nodes.verbs.memory import MemoryFault
 from nodes.verbs.memory.backing import BufferMemory, Memory
 from wire.buffer import Buffer
@@ -81,61 +79,19 @@ def _has_memory(tid: int) -> bool:
     return procfs.read(f"/proc/{tid}/statm")[:2] not in (b"", b"0 ")
 
 
-class LivePages(Memory):
-    """A process's address space. An offset is an address."""
+def has_memory(pid: int) -> bool:
+    return any(map(_has_memory, procfs.threads_of(pid)))
 
-    def __init__(self, process: Process, copier: Copier) -> None:
-        self._process, self._copier = process, copier
 
-    def _force(self, copy: Callable[[Memory, int, Any], T], address: int, what: Any) -> T:
-        """mprotect does not stop an adapter, and a main thread that has ended has no memory."""
-        length = what if isinstance(what, int) else len(what)
-        for tid in filter(_has_memory, procfs.threads_of(self._process.pid)):
-            with suppress(OSError):
-                mapping = next(mappings_within(tid, address, address + length), None)
-                if not mapping or mapping.start > address:
-                    break
-                if mapping.shared and address + length <= mapping.end:  # noqa: SIM102
-                    if file := mapped_file(tid, mapping):
-                        return copy(file, mapping.offset + address - mapping.start, what)
-                return copy(process_file(tid), address, what)
-        raise MemoryFault(f"cannot reach the program's {length} bytes at {address:#x}")
-
-    def read(self, offset: int, length: int) -> Buffer:
-        if not self._process.alive:  # its number may be another's by now
-            raise MemoryFault("the process has ended")
-        try:
-            return self._copier.read(self._process.pid, offset, length)
-        except MemoryFault:
-            data = self._force(lambda pages, at, size: pages.read(at, size), offset, length)
-            if self._is_dying():  # then that has given only zeros
-                raise
-            return data
-
-    def _is_dying(self) -> bool:
-        return not any(map(_has_memory, procfs.threads_of(self._process.pid)))
-
-    def write(self, offset: int, data: Buffer) -> None:
-        try:
-            if self._process.alive:
-                self._copier.write(self._process.pid, offset, data)
-        except MemoryFault:
-            self._write_by_force(offset, data)
-
-    def write_strided(self, offset: int, data: memoryview, starts: range, size: int) -> None:
-        view, end = self._copier.view, 0  # a burst is far smaller than the copier's buffer
-        for start in starts:
-            view[end : (end := end + size)] = data[start : start + size]
-        try:
-            if self._process.alive:
-                self._copier.send(self._process.pid, offset, end)
-        except MemoryFault:
-            self._write_by_force(offset, view[:end])
-
-    def _write_by_force(self, address: int, data: Buffer) -> None:
-        """A write into a dying process draws no NAK, since pinned pages would outlast it."""
-        try:
-            self._force(lambda pages, at, what: pages.write(at, what), address, data)
-        except MemoryFault:
-            if not self._is_dying():
-                raise
+def by_force(pid: int, address: int, length: int, copy: Callable[[Memory, int], T]) -> T:
+    """mprotect does not stop an adapter, and a main thread that has ended has no memory."""
+    for tid in filter(_has_memory, procfs.threads_of(pid)):
+        with suppress(OSError):
+            mapping = next(mappings_within(tid, address, address + length), None)
+            if not mapping or mapping.start > address:
+                break
+            if mapping.shared and address + length <= mapping.end:  # noqa: SIM102
+                if file := mapped_file(tid, mapping):
+                    return copy(file, mapping.offset + address - mapping.start)
+            return copy(process_file(tid), address)
+    raise MemoryFault(f"cannot reach the program's {length} bytes at {address:#x}")

@@ -141,7 +141,7 @@ class Monitor:
         finally:
             if tid in self._resumed:
                 request = ptrace.SYSCALL
-            ptrace.request(request, tid, None if event else number)
+            ptrace.request(request, tid, 0 if event else number)
         if request == ptrace.DETACH:
             self.tids.discard(tid)
 

@@ -23,6 +23,7 @@ from nodes.kernel.realtime.call import NotifiedCall
 from nodes.kernel.realtime.doorbells import Doorbells
 from nodes.kernel.realtime.monitor import Job, Monitor, detach
 from nodes.kernel.realtime.threads import doing, is_signalled
+from nodes.kernel.realtime.turns import stay_awake
 from nodes.kernel.scheduler import Poller, Scheduler, Wait
 from nodes.kernel.stacks.origins import WHOLE, Origin, capture
 
@@ -78,7 +79,9 @@ class LinuxScheduler(Scheduler):
         return child
 
     def serve(self) -> Awaitable[None]:
-        return self._node.driver.serve_command(self.poller.epoll.fileno(), self.poller.serve_ready)
+        node, poller = self._node, self.poller
+        turn = partial(stay_awake, node, poller, self.listener, self._receive)
+        return node.driver.serve_command(poller.epoll.fileno(), poller.serve_ready, turn)
 
     # Calls
 

@@ -107,6 +107,10 @@ def _both_clocks(kernel: Kernel) -> Iterator[Row]:
         faults = SocketFaults(kernel.node, kernel.scheduler, kernel.sockets)
         kernel.cleanups.callback(faults.close)
         yield _row("write writev sendto sendmsg shutdown", faults.write)
+    closing, watched = kernel.descriptors.closing, kernel.descriptors.watched
+    for names, place in (("close", 0), ("dup2 dup3", 1)):
+        yield _row(names, closing, Within(place, watched[0], watched[-1]))._replace(free=True)
+    yield _row("close_range unshare execve execveat", closing)._replace(free=True)
     yield Row(pinning.TRAPS, partial(pinning.watch, kernel.scheduler), free=True)
 
 

@@ -5,14 +5,13 @@ make millions of calls. Linux may run any thread slowly, so we let few calls fil
 """
 
 from collections import Counter
-from typing import Final
 
 from nodes.base.env import Env
 from nodes.base.timers import NEVER, Timer, TimerHeap
 
-_BETWEEN_LOOKS: Final = 2048  # calls. A retry that is due at the same time at two looks is awaited
-_IN_THE_REST: Final = 1024
-_MOST_TRIES: Final = 3  # of one timer, or a busy peer that is not yet ready would be given up on
+_BETWEEN_LOOKS = 2048  # calls. A retry that is due at the same time at two looks is awaited
+_IN_THE_REST = 1024
+_MOST_TRIES = 3  # of one timer, or a busy peer that is not yet ready would be given up on
 
 
 class Drag:

@@ -62,11 +62,11 @@ class _Puppet:
         return address
 
     def put_strings(self, strings: Iterable[str]) -> int:
-        encoded = [os.fsencode(text) + b"\0" for text in strings]
-        address, pointers = self.put(b"".join(encoded)), []
-        for text in encoded:
+        encoded = os.fsencode("".join([f"{text}\0" for text in strings]))
+        address, pointers = self.put(encoded), []
+        for text in encoded.split(b"\0")[:-1]:
             pointers.append(address)
-            address += len(text)
+            address += len(text) + 1
         return self.put(struct.pack(f"{len(pointers) + 1}Q", *pointers, 0))
 
     def call(self, name: str, *args: int) -> int:

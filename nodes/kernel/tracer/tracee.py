@@ -7,7 +7,7 @@ import os
 import select
 import struct
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from nodes.base.progress import note_progress
 from nodes.base.timers import MS, Callback, Timer
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 RECEIVING = seccomp.Within(5, 0x52444D47, 0x52444D47)
 """Marks a getppid that we make in a thread's name, since only a notification can give it a file."""
 _WORD = (1 << 64) - 1
-_CALL = struct.Struct("56x3Q16x3Qq8xQ")  # in Registers, whose fields are slow to get one by one
+# Those of Registers, whose fields are slow to get one by one
+_call_in: Final = struct.Struct("56x3Q16x3Qq8xQ").unpack_from
 
 
 class TracedProcess(Process):
     threads: dict[int, Tracee]  # type: ignore[assignment]
-    alive: bool
 
     def __init__(self, pid: int, scheduler: LabScheduler, parent: TracedProcess | None) -> None:
         super().__init__(pid)
@@ -93,14 +93,12 @@ class Parked(Wait):
 
 
 class Tracee(Thread):
-    tid: int
-    process: TracedProcess
     timer: Timer
     """Gives it its next turn."""
 
     def __init__(self, tid: int, process: TracedProcess, number: int) -> None:
         super().__init__(tid, process, number)
-        self.scheduler = process.scheduler
+        self._traced, self.scheduler = process, process.scheduler
         self.call: TracedCall | None = None  # the latest
         self.wait: Parked | None = None
         self.delay: int | None = None  # during its turn: when it can go on, or None if it waits
@@ -126,6 +124,10 @@ class Tracee(Thread):
         self.first_look = 2 * MS  # of CPU time with no call, after which we see what it is doing
         self.computed = self.computing_since = 0  # CPU time since its last call, and from when
         self.interrupted: tuple[Hashable, int] | None = None  # a call that restarts, and its end
+
+    @property
+    def process(self) -> TracedProcess:
+        return self._traced
 
     def await_stop(self) -> int:
         """For a thread that runs none of its own code meanwhile."""
@@ -157,7 +159,7 @@ class TracedCall(Call):
         self.thread, self.regs = thread, regs
         thread.calls += 1
         self.tid, self.copier = thread.tid, thread.scheduler.copier
-        r10, r9, r8, rdx, rsi, rdi, self.number, segment = _CALL.unpack_from(regs)
+        r10, r9, r8, rdx, rsi, rdi, self.number, segment = _call_in(regs)
         self.args = [rdi, rsi, rdx, r10, r8, r9]
         self.is_compat = segment == ptrace.COMPAT_CODE
         self.answered = False
@@ -258,7 +260,7 @@ class TracedCall(Call):
     def leave(self, value: int) -> None:
         regs = self.regs
         regs.rax, regs.orig_rax = value, -1 if self.entered else self.number
-        ptrace.request(ptrace.SETREGS, self.tid, ctypes.byref(regs))
+        ptrace.request(ptrace.SETREGS, self.tid, regs)
 
     def answer(self, value: int = 0) -> None:
         self._end_notice()
@@ -302,8 +304,8 @@ class TracedCall(Call):
         own, lent, mask = self.args[0], self.give(descriptor, cloexec=True), ctypes.c_int64()
         self._end_notice()
         # A signal such as SIGPIPE must not come between these calls.
-        ptrace.request(ptrace.GETSIGMASK, self.tid, ctypes.byref(mask), 8)
-        ptrace.request(ptrace.SETSIGMASK, self.tid, ctypes.byref(ctypes.c_int64(-1)), 8)
+        ptrace.request(ptrace.GETSIGMASK, self.tid, mask, 8)
+        ptrace.request(ptrace.SETSIGMASK, self.tid, ctypes.c_int64(-1), 8)
         self._enter_again()
         self.change(0, lent)
         try:
@@ -312,7 +314,7 @@ class TracedCall(Call):
             self.args[0] = own
             self._enter_again()
             self.run_other("close", lent, may_block=True)
-            ptrace.request(ptrace.SETSIGMASK, self.tid, ctypes.byref(mask), 8)
+            ptrace.request(ptrace.SETSIGMASK, self.tid, mask, 8)
 
     def _enter_again(self) -> None:
         if not self.entered:

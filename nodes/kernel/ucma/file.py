@@ -30,15 +30,13 @@ _WHAT = "an rdma_cm event"
 
 
 class UcmaFile(DeviceFile):
-    opened: Pipe
-
     def __init__(self, services: Services, table: Table) -> None:
         self.services = services
         self.node = services.node
         self.table = table
         self.channel = EventChannel()
         self.channel.on_ready = self._on_event
-        self.opened = Pipe(services.descriptors, self.release)
+        self.opened = self._pipe = Pipe(services.descriptors, self.release)
         self._readable = self._fresh = False
         self._blocked: list[Wait] = []
 
@@ -119,11 +117,11 @@ class UcmaFile(DeviceFile):
         """
         readable = self._next_event() is not None
         if readable and (self._fresh or not self._readable):
-            if not self.opened.put(b"e"):
-                self.opened.take_back()
-                self.opened.put(b"e")
+            if not self._pipe.put(b"e"):
+                self._pipe.take_back()
+                self._pipe.put(b"e")
         elif self._readable and not readable:
-            self.opened.take_back()
+            self._pipe.take_back()
         self._readable, self._fresh = readable, False
 
     def _get_event(self, call: Call, response: int, room: int) -> None:

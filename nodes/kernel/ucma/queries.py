@@ -2,7 +2,6 @@
 
 import socket
 from functools import lru_cache
-from ipaddress import ip_address
 from typing import Any
 
 from nodes.kernel import sockaddr
@@ -56,7 +55,7 @@ def _packed(family: int, endpoint: Endpoint | None, wildcard: bool) -> bytes:
     if not (family and endpoint):
         return b""
     address = Address(
-        family, ip_address("0.0.0.0" if family == socket.AF_INET else "::"), endpoint.port
+        family, sockaddr.parse_ip("0.0.0.0" if family == socket.AF_INET else "::"), endpoint.port
     )
     return (address if wildcard else address.at(endpoint.address)).pack()
 

@@ -12,13 +12,14 @@ from contextlib import suppress
 from functools import partial
 
 from nodes.base.timers import MS, US, Callback
-from nodes.kernel.descriptors import Descriptors
+from nodes.kernel.descriptors import Descriptors, Pipe
 from nodes.kernel.linux import procfs, ptrace
 from nodes.kernel.linux.syscalls import MILLISECONDS_AT, TIMEOUT_AT, signed, syscall
 from nodes.kernel.output import Output
 from nodes.kernel.syscalls.sockets import flags_of, peeks_from_start, pieces, rest_of, waits_for_all
 from nodes.kernel.tracer.calls import terminals
-from nodes.kernel.tracer.calls.clocks import REALTIME, pack_time, read_time, usage
+from nodes.kernel.tracer.calls.channels import read_channel
+from nodes.kernel.tracer.calls.clocks import LONGEST, REALTIME, pack_time, read_time, usage
 from nodes.kernel.tracer.calls.identity import give_random
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.scheduler import LabScheduler
@@ -267,6 +268,13 @@ class Blocking:
             return
         if stat.S_ISFIFO(file.st_mode) and (reader := self._descriptors.readers.get(file.st_ino)):
             reader(call)
+            pipe, what = (
+                self._descriptors.opened.get(file.st_ino),
+                self._descriptors.names[file.st_ino],
+            )
+            is_plain = call.name == "read" and call.args[2] > 0
+            if is_plain and isinstance(pipe, Pipe) and read_channel(call, pipe, what):
+                return
         if call.name in ("accept", "accept4") and self._timeouts:
             call.then(partial(self._inherit_timeouts, call, file.st_ino))
         self._transfer(call, file, select.POLLIN, waits_for_all(call))
@@ -420,7 +428,7 @@ def _timeout(call: TracedCall) -> int | None:
 def _lenient_time(call: TracedCall, address: int, unit: int) -> int:
     """select takes a million microseconds or more, and a socket takes a negative time."""
     seconds, fraction = struct.unpack("qq", call.read(address, 16))
-    return int(min(seconds * 1000 * MS + fraction * unit, 1 << 62))
+    return int(min(seconds * 1000 * MS + fraction * unit, LONGEST))
 
 
 def _tell_left(call: TracedCall, address: int, unit: int, left: int) -> None:

@@ -18,6 +18,7 @@ from nodes.verbs.memory import MemoryFault
 REALTIME, MONOTONIC = 0, 1
 WALL_CLOCKS, STEADY_CLOCKS = (REALTIME, 5, 8, 11), (MONOTONIC, 4, 6, 7, 9)
 UPTIME = 1000 * SECOND  # at the start of a run, since programs take 0 for "never"
+LONGEST = 3 << 60  # a century, so that the end of a timeout comes before NEVER
 ABSOLUTE = 1
 PAIR = struct.Struct("qq")  # a timespec or a timeval
 _CPU_CLOCKS, _LONGEST_CPU_STEP, _TICKS = (2, 3), 10 * MS, 100
@@ -31,7 +32,7 @@ def read_time(call: Call, address: int, unit: int = 1) -> int:
     seconds, fraction = PAIR.unpack(call.read(address, PAIR.size))
     if seconds < 0 or not 0 <= fraction * unit < SECOND:
         raise OSError(errno.EINVAL, "not a time")
-    return min(int(seconds * SECOND + fraction * unit), 1 << 62)
+    return min(int(seconds * SECOND + fraction * unit), LONGEST)
 
 
 def pack_time(nanoseconds: int, unit: int = 1) -> bytes:

@@ -53,7 +53,7 @@ class Debuggers:
             start, room = _VECTOR.unpack(call.read(data, _VECTOR.size))
             buffer = ctypes.create_string_buffer(min(room, _LARGEST_SET))
             vector = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(buffer))
-            ptrace.request(request, tid, vector, address)
+            ptrace.request(request, tid, vector, signed(address))
             call.write(start, buffer.raw[: vector[1]])
             call.write(data, _VECTOR.pack(start, vector[1]))
         else:
