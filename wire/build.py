@@ -35,7 +35,7 @@ COMPILED = """
     nodes.kernel.tracer.calls.clocks nodes.kernel.tracer.calls.identity nodes.kernel.hosts.tree
     nodes.kernel.realtime.turns nodes.kernel.tracer.calls.channels nodes.kernel.realtime.doorbells
     nodes.verbs.misuse.intervals nodes.kernel.uverbs.qp_masks
-    nodes.kernel.syscalls.table nodes.kernel.tracer.lifecycle nodes.kernel.tracer.spawn
+    nodes.kernel.syscalls.table nodes.kernel.tracer.lifecycle
     nodes.kernel.ucma.commands nodes.kernel.ucma.queries nodes.kernel.hosts.netlink
     nodes.kernel.call nodes.kernel.scheduler nodes.kernel.services nodes.kernel.kernel
     nodes.kernel.linux.copier nodes.kernel.linux.procfs nodes.kernel.linux.stand_ins

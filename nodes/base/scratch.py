@@ -8,7 +8,7 @@ import os
 import secrets
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -34,8 +34,9 @@ class Guard:
         self.users = 0
         self.prefix, self.disk = f"rdmalab-{secrets.token_hex(8)}-", tempfile.gettempdir()
         self.process = None
-        self.spare: dict[int, list[Any]] = {}
-        """By process, what holds folders that may serve again."""
+        self.kept: dict[Hashable, Any] = {}
+        """What may serve again in a later run. A fork inherits it, so a key names its owner."""
+        self.on_end: dict[int, list[Callable[[], object]]] = {}  # by process
         if os.name == "posix":
             prefixes = (os.path.join(place, self.prefix) for place in (self.disk, _MEMORY))
             self.process = start_guard(_GUARD, "rdmalab-scratch", *prefixes)
@@ -66,6 +67,8 @@ def guarded() -> Iterator[Guard]:
             guard.users -= 1
             if not guard.users:
                 _guard = None
+                for cleanup in guard.on_end.get(os.getpid(), ()):
+                    cleanup()
                 if guard.process:
                     guard.process.communicate(b"\n")
 

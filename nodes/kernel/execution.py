@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import trio
 
@@ -26,6 +26,7 @@ from nodes.kernel.stacks.debugger import Debugger
 from nodes.kernel.stacks.endings import signal_name
 from nodes.kernel.stacks.history import History
 from nodes.kernel.tracer.scheduler import LabScheduler
+from nodes.kernel.tracer.start.startup import start
 from nodes.kernel.tracer.tracer import Tracer
 from nodes.verbs.misuse.events import LONG_WAIT
 
@@ -155,7 +156,8 @@ class Execution:
             stack.enter_context(kernel.cleanups)
             stack.callback(self._kill, scheduler)
             child = self._launch(kernel, executable)
-            stack.callback(child.errors.close)
+            if child.errors:
+                stack.enter_context(child.errors)
             self._kernel = kernel
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(scheduler.serve)
@@ -190,9 +192,11 @@ class Execution:
             environment["PATH"] = path_with_ssh(environment.get("PATH", os.defpath))
         streams = output.theirs if output else self._login.descriptors[:3] if self._login else None
         program = kernel.scheduler.table.seccomp_filter
-        how = executable, command.argv, environment, program, command.cwd, streams
+        how = launch.Launch(executable, command.argv, environment, program, command.cwd, streams)
         try:
-            return kernel.scheduler.start(launch.Launch(*how))
+            if isinstance(kernel.scheduler, LabScheduler):
+                return start(kernel, kernel.scheduler, how)
+            return cast(LinuxScheduler, kernel.scheduler).start(how)
         finally:
             if output:
                 output.handed_over()

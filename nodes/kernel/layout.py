@@ -26,7 +26,7 @@ class _Array:
         self._field = field
 
     def __get__(self, owner: Any, kind: object = None) -> Any:
-        return self._field.__get__(owner)
+        return self._field.__get__(owner, kind)
 
     def __set__(self, owner: Any, value: bytes) -> None:
         memoryview(self._field.__get__(owner)).cast("B")[: len(value)] = value

@@ -10,7 +10,6 @@ from nodes.base.timers import Callback, Timer
 from nodes.kernel.call import Call, Rows
 from nodes.kernel.deaths import Deaths
 from nodes.kernel.linux.copier import Copier
-from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.obstacles import Obstacles
 from nodes.kernel.processes import Process, ProcessTable, Thread
 from nodes.kernel.stacks.endings import Endings
@@ -96,9 +95,6 @@ class Scheduler(ABC):
         """The thread stands at what may be reported as a failure."""
         if self.debugger:
             self.debugger(thread, origin.stack(what))
-
-    @abstractmethod
-    def start(self, launch: Launch) -> Child: ...
 
     @abstractmethod
     def serve(self) -> Awaitable[None]:

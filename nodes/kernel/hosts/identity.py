@@ -30,7 +30,7 @@ class Identity:
             mounts |= self._own_files() | interfaces.files(node)
         if self.in_cluster:
             mounts |= {os.fsdecode(SHARED_MEMORY): {}, "/etc/nsswitch.conf": _without_dns}
-        self.tree = Tree(mounts)
+        self.tree = Tree(node.name, mounts)
         self.tree.keep(node.cleanups)
 
     def _own_files(self) -> dict[str, Entry]:

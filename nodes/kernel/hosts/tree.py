@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -36,7 +36,8 @@ class _Store:
 class Tree:
     """Its files are real ones under `root`, which is made when the first is needed."""
 
-    def __init__(self, mounts: Mapping[str, Entry]) -> None:
+    def __init__(self, host: str, mounts: Mapping[str, Entry]) -> None:
+        self._host = host
         self._mounts = {os.fsencode(path) + b"/": entry for path, entry in mounts.items()}
         self.prefixes = tuple(self._mounts)
         self.root = self._temporary = b""
@@ -56,7 +57,7 @@ class Tree:
 
     def _open(self) -> None:
         guard = self._held.enter_context(guarded())
-        spare = guard.spare.setdefault(os.getpid(), [])
+        spare = guard.kept.setdefault((_Store, os.getpid(), self._host), [])
         store: _Store = spare.pop() if spare else _Store(guard)
         self.root, self._temporary = store.root, os.fsencode(store.temporary)
         self._written, self._folders = store.written, store.folders
@@ -92,6 +93,12 @@ class Tree:
             if listed and isinstance(entry, Mapping):
                 self._fill(path, entry)
         return self.root + path
+
+    def describe(self, path: bytes) -> Hashable:
+        """A file's text, or the names in a folder."""
+        if isinstance(entry := self._find(path), Mapping):
+            return tuple([name for name, inner in entry.items() if _now(inner) is not None])
+        return repr(entry)
 
     def _find(self, path: bytes) -> Entry:
         prefix = next(filter((path + b"/").startswith, self.prefixes))

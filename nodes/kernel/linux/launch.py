@@ -58,7 +58,7 @@ class Launch(NamedTuple):
 class Child(NamedTuple):
     pid: int
     listener: int
-    errors: socket.socket  # closes with nothing sent once the program runs
+    errors: socket.socket | None = None  # closes with nothing sent once the program runs
 
 
 @cache
@@ -115,9 +115,8 @@ def adopting_orphans() -> Iterator[None]:
 
 def check_started(child: Child, executable: str) -> None:
     """For a child that has ended. Raises InputError if it never became the program."""
-    child.errors.setblocking(False)
     try:
-        message = child.errors.recv(64)
+        message = child.errors.recv(64, socket.MSG_DONTWAIT) if child.errors else b""
     except BlockingIOError:
         return
     if message:

@@ -31,6 +31,7 @@ STEPPED = signal.SIGTRAP << 8 | 0x7F
 RESTART, RESTART_ALWAYS, RESTART_UNLESS_HANDLED, RESTART_BLOCK = 512, 513, 514, 516
 """ERESTARTSYS and its kin, on which the kernel acts as it delivers a signal."""
 
+ENTRY = -errno.ENOSYS  # the result that a call has as it begins
 COMPAT_CODE = 0x23  # the code segment of a 32-bit program
 ARGUMENTS = "rdi", "rsi", "rdx", "r10", "r8", "r9"
 ALL_CHILDREN, OWN_CHILDREN = 0x40000000, 0x20000000

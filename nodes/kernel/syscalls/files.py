@@ -3,8 +3,9 @@
 import errno
 import os
 import re
+import stat
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -123,14 +124,35 @@ class Files:
             return None
         path = _normal(path)
         # ".." may lead out again. There we open nothing that could block.
-        if self._is_ours(path) or path.startswith(b"/sys/") or os.path.isdir(path):
+        if self.is_ours(path) or path.startswith(b"/sys/") or os.path.isdir(path):
             return path
         return None
+
+    def shown(self, tid: int, folder: int, path: bytes) -> bytes:
+        """The absolute path, as the program would write it."""
+        return self._resolve(tid, folder, path) or absolute(tid, folder, path)
+
+    def is_device(self, path: bytes) -> bool:
+        return path in self._devices or _normal(path).startswith(b"/dev/")
+
+    def stamp(self, path: bytes, opened: bool) -> Hashable:
+        """It changes with what a program finds there. Only a folder that is opened is listed."""
+        try:
+            if self.is_ours(path):
+                return self._tree.describe(path)
+            file = os.stat(path)
+        except OSError as error:
+            return error.errno
+        if path.startswith((b"/proc/", b"/sys/")):  # whose times and numbers say nothing
+            return file.st_mode
+        if stat.S_ISDIR(file.st_mode):
+            return file.st_mode, file.st_ino, file.st_mtime_ns if opened else 0
+        return file.st_mode, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
 
     def _is_under_root(self, path: bytes) -> bool:
         return bool(root := self._tree.root) and path.startswith(root + b"/")
 
-    def _is_ours(self, path: bytes) -> bool:
+    def is_ours(self, path: bytes) -> bool:
         """A folder in the machine's /dev/shm may be where the user works, so all hosts see it."""
         if not (path + b"/").startswith(self._tree.prefixes):
             return False
@@ -139,9 +161,9 @@ class Files:
 
     def _passes_through_ours(self, path: bytes) -> bool:
         if b"/." not in path and b"//" not in path:
-            return self._is_ours(path.rstrip(b"/"))
+            return self.is_ours(path.rstrip(b"/"))
         first = (path + b"/").partition(b"/../")[0]
-        return self._is_ours(_normal(path)) or self._is_ours(_normal(first))
+        return self.is_ours(_normal(path)) or self.is_ours(_normal(first))
 
     def _is_device(self, call: Call) -> bool:
         descriptors = self._descriptors
@@ -149,7 +171,7 @@ class Files:
 
     def _real(self, path: bytes, listed: bool = False) -> bytes:
         """A device file is a link to the character device, for as long as it exists."""
-        return self._tree.real(path, listed) if self._is_ours(path) else path or _CHARACTER_DEVICE
+        return self._tree.real(path, listed) if self.is_ours(path) else path or _CHARACTER_DEVICE
 
     def _open(self, call: Call, path: bytes, flags: int, mode: int = 0, *_: int) -> int:
         flags, listed = signed(flags), not flags & os.O_PATH

@@ -19,7 +19,7 @@ from nodes.kernel.tracer.tracee import TracedCall, TracedProcess, Tracee
 if TYPE_CHECKING:
     from nodes.kernel.tracer.tracer import Tracer
 
-_AT_IGNORE, _AT_RANDOM, _AT_SYSINFO_EHDR = 1, 25, 33
+_AT_IGNORE, _AT_BASE, _AT_RANDOM, _AT_SYSINFO_EHDR = 1, 7, 25, 33
 _WORD = struct.Struct("Q")
 _SLOWEST_START = 20 * US
 
@@ -104,6 +104,7 @@ class Lifecycle:
                 "and it cannot run in virtual time; make its file readable"
             )
         entries, copier = dict(struct.iter_unpack("QQ", vector)), scheduler.copier
+        process.has_loader = bool(entries.get(_AT_BASE))
         stack = copier.read(thread.tid, regs.rsp, entries[_AT_RANDOM] - regs.rsp)
         if _AT_SYSINFO_EHDR in entries:
             at = stack.index(struct.pack("QQ", _AT_SYSINFO_EHDR, entries[_AT_SYSINFO_EHDR]))

@@ -78,7 +78,7 @@ def _run(thread: Tracee, counter: int) -> int | None:
         return None
     if thread.has_spun:
         thread.scheduler.tracer.ticker.set(_QUICK_TICK)
-    ptrace.request(ptrace.CONT, thread.tid, thread.signal)
+    ptrace.request(thread.resume, thread.tid, thread.signal)
     thread.signal = 0
     status = _next_status(thread)
     return _Watch(thread, counter).until_stop() if status is None else status

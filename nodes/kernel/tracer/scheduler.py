@@ -25,7 +25,6 @@ from nodes.kernel.stacks.origins import WHOLE, Origin
 from nodes.kernel.tracer import preemption
 from nodes.kernel.tracer.calls.clocks import STEADY_CLOCKS, UPTIME, WALL_CLOCKS
 from nodes.kernel.tracer.idling import Idle, Streak
-from nodes.kernel.tracer.spawn import spawn
 from nodes.kernel.tracer.tracee import Parked, TracedCall, TracedProcess, Tracee
 from nodes.kernel.tracer.tracer import Tracer
 from nodes.kernel.uverbs.shims import RETURNED
@@ -62,20 +61,25 @@ class LabScheduler(Scheduler):
         self.idlers: dict[Tracee, None] = next(neighbours, {})
         """The node's threads that are held because they keep finding nothing."""
         self.listener = -1
+        self.is_starting = False
+        self.ahead = 0  # the time on its clocks as it starts, which the lab has yet to reach
         self._inherited = tracer.inherited
         self._noted = False
 
     def traced(self) -> list[TracedProcess]:
         return cast(list[TracedProcess], list(self.processes.processes.values()))
 
+    def now(self) -> int:
+        return self.ahead if self.is_starting else self.tracer.now()
+
     def time(self, clock: int) -> int | None:
         """None for a clock that is not the lab's."""
         if clock in WALL_CLOCKS:
-            return self.tracer.epoch_ns + self.tracer.now()
-        return UPTIME + self.tracer.now() if clock in STEADY_CLOCKS else None
+            return self.tracer.epoch_ns + self.now()
+        return UPTIME + self.now() if clock in STEADY_CLOCKS else None
 
-    def start(self, how: Launch) -> Child:
-        child = spawn(how, self.copier)
+    def adopt(self, child: Child, how: Launch) -> Tracee:
+        """Its first process, which is stopped."""
         self.listener = child.listener
         thread = self.tracer.lifecycle.add(child.pid, TracedProcess(child.pid, self, None))
         if not procfs.read(f"/proc/{child.pid}/personality").strip().endswith(b"40000"):
@@ -89,8 +93,8 @@ class LabScheduler(Scheduler):
             numbers = map(int, os.listdir(f"/proc/{child.pid}/fd"))
             files = (procfs.descriptor(child.pid, number) for number in numbers)
             self._inherited |= {(file.st_dev, file.st_ino) for file in files if file}
-        self.tracer.lifecycle.execed(thread)
-        return child
+        self.ahead = thread.timer.deadline
+        return thread
 
     def serve(self) -> Awaitable[None]:
         return self.tracer.outside.serve()
@@ -113,7 +117,7 @@ class LabScheduler(Scheduler):
         return _LEAST_WAKING + self.chance.getrandbits(_WAKING_BITS)
 
     def may_preempt(self, thread: Tracee, name: str, empty: bool, stack: int) -> bool:
-        if not self.races.watches(name):
+        if self.is_starting or not self.races.watches(name):
             return False
         if order := preemption.chance(thread, name, empty, stack):
             preemption.set_aside(thread, name, order)
@@ -136,6 +140,11 @@ class LabScheduler(Scheduler):
         return not is_verb and self.may_preempt(thread, "poll_cq", True, call.regs.rsp)
 
     def hold(self, thread: Tracee, idle: Idle | None) -> None:
+        if self.is_starting:
+            self.ahead += _LEAST_COST
+            thread.process.cpu += _LEAST_COST
+            thread.delay = 0
+            return
         cost, thread.unpaid = _LEAST_COST + self.chance.getrandbits(_COST_BITS), 0
         if idle is None:
             if thread.process.haste:

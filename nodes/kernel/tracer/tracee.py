@@ -50,6 +50,7 @@ class TracedProcess(Process):
         self.adopts = False  # the orphans among its descendants
         self.orphan_signal = 0  # that it has asked for at its parent's death
         self._has_device = False
+        self.has_loader = False  # which makes its first calls
         self.program: str = parent.program if parent else ""  # the file that it runs
         self.code: range = parent.code if parent else range(0)  # the addresses of its own
 
@@ -103,6 +104,7 @@ class Tracee(Thread):
         self.wait: Parked | None = None
         self.delay: int | None = None  # during its turn: when it can go on, or None if it waits
         self.pending: Callback | None = None  # for its next turn, in place of running
+        self.resume = ptrace.CONT  # the request that lets it run
         self.signal = 0  # that it takes when it goes on
         self.may_be_signalled = False  # so that its next wait must look for that
         self.halted = False  # by SIGSTOP, or by the tracer that a sanitizer starts

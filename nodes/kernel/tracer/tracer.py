@@ -101,7 +101,24 @@ class Tracer:
         else:
             thread.timer.start(delay)
 
+    def alone(self, thread: Tracee, work: Callback) -> None:
+        """As a turn, but from a task, and with no work on other threads."""
+        thread.timer.stop()
+        self._current, self._busy = thread, True
+        self._start_ticks()
+        try:
+            self.guard(thread, work)
+        finally:
+            self._current, self._busy = None, False
+            self._stop_ticks()
+        if thread.delay is not None:
+            thread.timer.start(max(thread.delay, thread.scheduler.ahead - self.now()))
+        self.notify_runnable()
+
     def turn(self, thread: Tracee) -> None:
+        if (lead := thread.scheduler.ahead - self.now()) > 0:
+            thread.timer.start(lead)
+            return
         self._current, self._busy = thread, True
         thread.scheduler.idlers.pop(thread, None)
         for buffers in thread.scheduler.buffers:

@@ -109,6 +109,7 @@ class _Search:
         )
         self._failures: dict[str, Outcome] = {}
         self._clean: dict[str, Outcome] = {}
+        self._roots: dict[Plan, Outcome] = {}  # the runs with no fault added
         self._counts: Counter[str] = Counter()
         self._leaks: dict[tuple[str, str, str], Leak] = {}
         self._met: Counter[Met] = Counter()
@@ -119,8 +120,8 @@ class _Search:
         try:
             self._search()
             groups = list(self._failures.values())[:MOST_GROUPS]
-            faulty = [outcome for outcome in groups if outcome.plan.steps]
-            arguments = self._scenario, faulty, self._budget, bool(self._breaks)
+            faulty = [self._with_frames(outcome) for outcome in groups if outcome.plan.steps]
+            arguments = self._scenario, faulty, self._budget, bool(self._breaks), set(self._roots)
             for outcome in spread(self._executor, shrink, *arguments):
                 self._failures[outcome.signature] = outcome
         except KeyboardInterrupt:
@@ -130,6 +131,15 @@ class _Search:
             self._sum_up().ok = False
             raise
         return self._sum_up()
+
+    def _with_frames(self, failure: Outcome) -> Outcome:
+        """Up to its first fault, a run is the same as that without any."""
+        root = self._roots.get(Plan(failure.plan.seed))
+        return (
+            failure._replace(frames=root.frames)
+            if root and len(failure.plan.steps) == 1
+            else failure
+        )
 
     def _sum_up(self) -> Exploration:
         found = self._found
@@ -147,6 +157,7 @@ class _Search:
         space, found, seed = self._space, self._found, self._scenario.options.seed
         seeds = (Plan((seed + order) % _SEEDS) for order in range(space.orders))
         roots = list(self._level(Level(0, space.orders), seeds, frames=True))
+        self._roots = {root.plan: root for root in roots}
         sites = roots[0].frames or []
         found.frames = sum(isinstance(site, Frame) for site in sites)
         self._budget = _SPARE_TICKS + _TICKS_FACTOR * roots[0].ticks

@@ -1,6 +1,6 @@
 """Cuts a failing plan down to the faults that it needs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import combinations
 
 from nodes.lab.explore.plan import Harm, Plan, Step, by_kind
@@ -11,9 +11,18 @@ from nodes.lab.scenario.model import Scenario
 _MOST_RUNS = 1500
 
 
-def shrink(scenario: Scenario, failure: Outcome, budget: int, passages: bool = False) -> Outcome:
-    """Delta debugging: takes any simpler plan that fails in the same way, until there is none."""
-    tried: set[Plan] = set()
+def shrink(
+    scenario: Scenario,
+    failure: Outcome,
+    budget: int,
+    passages: bool = False,
+    roots: Collection[Plan] = (),
+) -> Outcome:
+    """Delta debugging: takes any simpler plan that fails in the same way, until there is none.
+
+    The `roots` are known not to. A failure's `frames` need be right only up to its last fault.
+    """
+    tried = {*roots, failure.plan} if failure.frames else set(roots)
 
     def same(plan: Plan) -> Outcome | None:
         if plan in tried or len(tried) >= _MOST_RUNS:

@@ -4,15 +4,17 @@ import gc
 import re
 import threading
 import traceback
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from nodes.base.errors import InputError, leaves
+from nodes.base.scratch import guarded
 from nodes.base.stacks import Refusal, Stack
 from nodes.base.timers import NEVER, SECOND
 from nodes.host.node import Node
@@ -33,6 +35,7 @@ from nodes.lab.scenario.run import RunHooks, run_scenario
 
 _NUMBERS = re.compile(r"0x[0-9a-f]+|(?<!py:)(?<!\d)\d+")
 _OBJECTS_BEFORE_GC = 20_000
+Observer = Callable[[Node], object]
 
 
 class Outcome(NamedTuple):
@@ -108,10 +111,14 @@ def attempt(
 ) -> Outcome:
     """`budget` bounds the meter's ticks. With `frames`, it lists where more faults could strike."""
 
+    def run(checks: Checks, *more: Observer) -> Outcome:
+        sites = FaultSites(passages, watch=watch)
+        return _attempt(scenario, plan, budget, frames, sites, checks, out, more)
+
     def once(checks: Checks) -> Outcome:
-        return _attempt(
-            scenario, plan, budget, frames, FaultSites(passages, watch=watch), checks, out
-        )
+        if out or not any(node.command for node in scenario.nodes.values()):
+            return run(checks)
+        return _with_forks(partial(run, checks), lambda: run(Checks(locates=checks.locates)))
 
     with alone():
         # Nearly all that a run makes lives until its end, and none of it longer.
@@ -128,6 +135,22 @@ def attempt(
             gc.set_threshold(*thresholds)
 
 
+def _with_forks(run: Callable[[Observer], Outcome], afresh: Callable[[], Outcome]) -> Outcome:
+    """Commands may be forks of those of earlier runs, but no failure is believed of those alone."""
+    from nodes.kernel.tracer.start.templates import templates_of  # only for Linux
+
+    with guarded() as guard:
+        templates = templates_of(guard)
+        forks = templates.forks
+        outcome = run(templates.lend)
+        signature = outcome.signature
+        if signature and templates.forks > forks and signature not in templates.trusted:
+            outcome = afresh()
+            templates.is_off |= outcome.signature != signature
+        templates.trusted.add(outcome.signature)
+        return outcome
+
+
 def _attempt(
     scenario: Scenario,
     plan: Plan,
@@ -136,6 +159,7 @@ def _attempt(
     sites: FaultSites,
     checks: Checks,
     out: Path | None,
+    more: Sequence[Observer],
 ) -> Outcome:
     capture = bool(out) or any(expectation.packet for expectation in scenario.expectations)
     options = msgspec.structs.replace(
@@ -143,7 +167,7 @@ def _attempt(
     )
     faults = [*scenario.faults, *map(_fault, plan.rules)]
     meter = _Meter(budget, options.time_limit)
-    observers = [meter.attach, checks.attach, *([sites.attach] if frames else [])]
+    observers = [meter.attach, checks.attach, *([sites.attach] if frames else []), *more]
     with own_folder(scenario, for_programs=True) as (moved, as_users), ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.enter_context(watchdog(lambda: meter.ticks, options.hang_limit / SECOND))

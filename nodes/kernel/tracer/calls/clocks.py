@@ -150,7 +150,7 @@ def answer_rdtsc(thread: Tracee) -> bool:
     if not code.startswith((_RDTSC, _RDTSCP)):
         return False
     # A program finds the counter's rate by reading it after a clock, so no hold may show there.
-    now = streak.clock_read if streak and streak.last is READING else scheduler.tracer.now()
+    now = streak.clock_read if streak and streak.last is READING else scheduler.now()
     cycles = (UPTIME + now) * _cycles_in_a_microsecond() // US
     regs.rdx, regs.rax = divmod(cycles, 1 << 32)
     if code == _RDTSCP:

@@ -56,8 +56,12 @@ class Identities:
         self._real = [os.getpid()]
         self.tag = b"~" + secrets.token_hex(3).encode()  # see temporaries.py
 
+    @property
+    def next(self) -> int:
+        return FIRST_ID + len(self._real)
+
     def add(self, tid: int) -> None:
-        self._shown[tid] = FIRST_ID + len(self._real)
+        self._shown[tid] = self.next
         self._real.append(tid)
 
     def shown(self, real: int) -> int:

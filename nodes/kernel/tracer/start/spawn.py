@@ -19,7 +19,7 @@ from nodes.kernel.linux import launch, ptrace, seccomp
 from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.linux.memory import overwrite_code
-from nodes.kernel.linux.syscalls import architecture
+from nodes.kernel.tracer.start.puppet import Puppet, kill
 
 _NO_RANDOM_ADDRESSES, _PR_SET_TSC, _TSC_TRAPS = 0x40000, 26, 2
 _SYSCALL = b"\x0f\x05"
@@ -33,28 +33,31 @@ def _sleep() -> str:
     return found
 
 
-class _Puppet:
-    def __init__(self, pid: int, copier: Copier, room: int) -> None:
-        self._pid, self._copier = pid, copier
-        try:
-            ptrace.request(ptrace.SEIZE, pid, ptrace.CONTROL)
-        except PermissionError:
-            raise InputError(
-                "virtual time needs ptrace, which is forbidden here; run in real time, or allow "
-                "ptrace in the container's seccomp profile, and do not run rdmalab itself under "
-                "strace -f"
-            ) from None
+def _take_over(pid: int) -> Puppet:
+    try:
+        ptrace.request(ptrace.SEIZE, pid, ptrace.CONTROL)
+    except PermissionError:
+        raise InputError(
+            "virtual time needs ptrace, which is forbidden here; run in real time, or allow "
+            "ptrace in the container's seccomp profile, and do not run rdmalab itself under "
+            "strace -f"
+        ) from None
+    ptrace.request(ptrace.INTERRUPT, pid)
+    while os.waitpid(pid, ptrace.ALL_CHILDREN)[1] >> 16 == ptrace.EXEC:  # not quite over
         ptrace.request(ptrace.INTERRUPT, pid)
-        while self._wait() >> 16 == ptrace.EXEC:  # its own, which was not quite over
-            ptrace.request(ptrace.INTERRUPT, pid)
-            ptrace.request(ptrace.CONT, pid)
-        self._regs = ptrace.registers(pid)
-        overwrite_code(pid, self._regs.rip, _SYSCALL)
-        private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        self._free = self.call("mmap", 0, room, mmap.PROT_READ | mmap.PROT_WRITE, private, -1, 0)
+        ptrace.request(ptrace.CONT, pid)
+    regs = ptrace.registers(pid)
+    overwrite_code(pid, regs.rip, _SYSCALL)
+    return Puppet(pid, regs)
 
-    def _wait(self) -> int:
-        return os.waitpid(self._pid, ptrace.ALL_CHILDREN)[1]
+
+class _Room:
+    """Memory of the puppet's, for the arguments of its calls."""
+
+    def __init__(self, puppet: Puppet, copier: Copier, size: int) -> None:
+        self._pid, self._copier = puppet.pid, copier
+        private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self._free = puppet.call("mmap", 0, size, mmap.PROT_READ | mmap.PROT_WRITE, private, -1, 0)
 
     def put(self, data: bytes) -> int:
         address, self._free = self._free, self._free + len(data) + 8 & -8
@@ -68,21 +71,6 @@ class _Puppet:
             pointers.append(address)
             address += len(text) + 1
         return self.put(struct.pack(f"{len(pointers) + 1}Q", *pointers, 0))
-
-    def call(self, name: str, *args: int) -> int:
-        """After a successful exec, it is stopped at the program's first instruction."""
-        regs, stops = self._regs, 2  # at its entry and at its exit
-        regs.rax, regs.orig_rax = architecture().numbers[name], -1
-        ptrace.set_registers(self._pid, regs, (*args, *[0] * 6))
-        while stops:
-            ptrace.request(ptrace.SYSCALL, self._pid)
-            if (status := self._wait()) >> 16 == ptrace.EXEC:
-                return 0
-            stops -= status == ptrace.AT_CALL
-        result: int = ptrace.registers(self._pid).rax
-        if result < 0:
-            raise OSError(-result, os.strerror(-result))
-        return result
 
 
 def spawn(how: Launch, copier: Copier) -> Child:
@@ -101,32 +89,31 @@ def spawn(how: Launch, copier: Copier) -> Child:
             **group,  # type: ignore[arg-type]
         )
     try:
-        return Child(pid, _become(how, pid, copier, ours, number), ours)
+        return Child(pid, _become(how, pid, copier, ours, number))
     except BaseException:
-        ours.close()
-        os.kill(pid, signal.SIGKILL)
-        while os.WIFSTOPPED(os.waitpid(pid, ptrace.ALL_CHILDREN)[1]):
-            ptrace.request(ptrace.CONT, pid)
+        kill(pid)
         raise
+    finally:
+        ours.close()
 
 
 def _become(how: Launch, pid: int, copier: Copier, ours: socket.socket, theirs: int) -> int:
     """Gives the seccomp listener."""
     environment = [f"{name}={value}" for name, value in how.environment.items()]
-    room = sum(4 * len(text) + 16 for text in (*how.argv, *environment)) + (1 << 17)
-    puppet = _Puppet(pid, copier, room)
+    size = sum(4 * len(text) + 16 for text in (*how.argv, *environment)) + (1 << 17)
+    room = _Room(puppet := _take_over(pid), copier, size)
     with suppress(OSError):
         puppet.call("personality", _NO_RANDOM_ADDRESSES)
     try:
         puppet.call("prctl", _PR_SET_TSC, _TSC_TRAPS)
-        code = puppet.put(how.seccomp_filter)
-        made = seccomp.install(puppet.call, puppet.put(seccomp.header(how.seccomp_filter, code)))
+        code = room.put(how.seccomp_filter)
+        made = seccomp.install(puppet.call, room.put(seccomp.header(how.seccomp_filter, code)))
     except OSError as error:
         raise launch.refusal(launch.FILTER, error.errno or 0, how.executable) from None
     rights = struct.pack("Qiii4x", socket.CMSG_LEN(4), socket.SOL_SOCKET, socket.SCM_RIGHTS, made)
-    piece = puppet.put(struct.pack("QQ", code, 1))
-    message = struct.pack("16xQQQQ8x", piece, 1, puppet.put(rights), len(rights))
-    puppet.call("sendmsg", theirs, puppet.put(message))
+    piece = room.put(struct.pack("QQ", code, 1))
+    message = struct.pack("16xQQQQ8x", piece, 1, room.put(rights), len(rights))
+    puppet.call("sendmsg", theirs, room.put(message))
     (listener,) = socket.recv_fds(ours, 1, 1)[1]
     os.set_inheritable(listener, False)
     try:
@@ -134,9 +121,9 @@ def _become(how: Launch, pid: int, copier: Copier, ours: socket.socket, theirs: 
         if how.streams:
             puppet.call("close_range", *launch.OTHER_DESCRIPTORS)
         if how.cwd:
-            puppet.call("chdir", puppet.put(os.fsencode(how.cwd) + b"\0"))
-        path = puppet.put(os.fsencode(how.executable) + b"\0")
-        puppet.call("execve", path, puppet.put_strings(how.argv), puppet.put_strings(environment))
+            puppet.call("chdir", room.put(os.fsencode(how.cwd) + b"\0"))
+        path = room.put(os.fsencode(how.executable) + b"\0")
+        puppet.call("execve", path, room.put_strings(how.argv), room.put_strings(environment))
     except OSError as error:
         os.close(listener)
         raise launch.refusal(launch.EXEC, error.errno or 0, how.executable) from None
