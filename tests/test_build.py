@@ -16,6 +16,7 @@ import pytest
 from nodes.api import Access, Opcode, SendWR
 from nodes.base.timers import Timers
 from nodes.lab import Workbench
+from scripts.compiler import with_final_constants
 from tests.support.runs import rdmalab
 from tests.support.tools import ROOT, missing
 from wire.build import BUILDS, COMPILED, IS_COMPILED, build_name
@@ -82,6 +83,16 @@ def test_a_traceback_shows_the_lines_of_the_sources(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError) as caught:
         timers.heap.fire_next(0)
     assert "timer.callback()" in [frame.line for frame in traceback.extract_tb(caught.tb)]
+
+
+def test_constants_become_final_on_their_own_lines():
+    source = (
+        'AB, _CD = 1, (\n  2\n)\nEF: list[int] = []\nGH = 1\nGH += 1\nlow = "x"\nlast = AB + _CD\n'
+    )
+    lines = with_final_constants(source).splitlines()
+    assert lines[0].endswith("; AB: Final = 1; _CD: Final = 2")
+    assert lines[3].endswith("; EF: Final[list[int]] = []")
+    assert lines[4:] == source.splitlines()[4:]
 
 
 def test_a_request_may_hold_numpys_integers():

@@ -20,44 +20,44 @@ LIBRARY = "wire._hot"
 COMPILED = """
     nodes.base.env nodes.base.timers nodes.base.virtual_time
     nodes.ib.cm.connection nodes.ib.cm.exchange nodes.ib.cm.manager nodes.ib.cm.sidr nodes.ib.gsi
-    nodes.ib.headers nodes.ib.placement nodes.ib.segmentation nodes.ib.stack
-    nodes.ib.rc.requester nodes.ib.rc.responder nodes.ib.rc.selective nodes.ib.rc.service
-    nodes.link.faults.interceptor nodes.link.faults.matcher
-    nodes.link.port nodes.link.framing.arrival nodes.link.framing.roce_icrc nodes.link.media.udp
-    nodes.link.congestion.control nodes.link.congestion.dcqcn
-    nodes.link.scheduler.flow nodes.link.scheduler.socket_buffer
-    nodes.link.network.buffer nodes.link.network.event_queue nodes.link.network.host_port
-    nodes.link.network.line_rate nodes.link.network.ports nodes.link.network.switch
-    nodes.link.network.link_layer nodes.link.network.timeline
-    nodes.kernel.descriptors nodes.kernel.processes nodes.kernel.linux.ptrace
-    nodes.kernel.linux.seccomp nodes.kernel.pinning.live nodes.kernel.pinning.address_space
-    nodes.kernel.pinning.calls nodes.kernel.tracer.lull nodes.kernel.tracer.fairness
-    nodes.kernel.tracer.calls.clocks nodes.kernel.tracer.calls.identity nodes.kernel.hosts.tree
-    nodes.kernel.realtime.turns nodes.kernel.tracer.calls.channels nodes.kernel.realtime.doorbells
-    nodes.verbs.misuse.intervals nodes.kernel.uverbs.qp_masks
-    nodes.kernel.syscalls.table nodes.kernel.tracer.lifecycle
-    nodes.kernel.ucma.commands nodes.kernel.ucma.queries nodes.kernel.hosts.netlink
-    nodes.kernel.call nodes.kernel.scheduler nodes.kernel.services nodes.kernel.kernel
-    nodes.kernel.linux.copier nodes.kernel.linux.procfs nodes.kernel.linux.stand_ins
-    nodes.kernel.linux.syscalls nodes.kernel.pinning.memory nodes.kernel.stacks.history
-    nodes.kernel.stacks.origins nodes.kernel.syscalls.files nodes.kernel.ucma.file
-    nodes.kernel.realtime.call nodes.kernel.realtime.scheduler
-    nodes.kernel.tracer.drag nodes.kernel.tracer.idling nodes.kernel.tracer.running
-    nodes.kernel.tracer.scheduler nodes.kernel.tracer.signals nodes.kernel.tracer.tracee
-    nodes.kernel.tracer.tracer nodes.kernel.tracer.calls.blocking nodes.kernel.tracer.calls.futexes
-    nodes.kernel.tracer.calls.temporaries nodes.kernel.tracer.calls.verbs
-    nodes.kernel.uverbs.completions nodes.kernel.uverbs.context nodes.kernel.uverbs.cq_commands
-    nodes.kernel.uverbs.data_path nodes.kernel.uverbs.file nodes.kernel.uverbs.memory_commands
-    nodes.kernel.uverbs.qp_commands nodes.kernel.uverbs.receives nodes.kernel.uverbs.rings
+    nodes.ib.headers nodes.ib.placement nodes.ib.rc.requester nodes.ib.rc.responder
+    nodes.ib.rc.selective nodes.ib.rc.service nodes.ib.segmentation nodes.ib.stack
+    nodes.kernel.call nodes.kernel.descriptors nodes.kernel.hosts.netlink nodes.kernel.hosts.tree
+    nodes.kernel.kernel nodes.kernel.linux.copier nodes.kernel.linux.procfs
+    nodes.kernel.linux.ptrace nodes.kernel.linux.seccomp nodes.kernel.linux.stand_ins
+    nodes.kernel.linux.syscalls nodes.kernel.pinning.address_space nodes.kernel.pinning.calls
+    nodes.kernel.pinning.live nodes.kernel.pinning.memory nodes.kernel.processes
+    nodes.kernel.realtime.call nodes.kernel.realtime.doorbells nodes.kernel.realtime.scheduler
+    nodes.kernel.realtime.turns nodes.kernel.scheduler nodes.kernel.services
+    nodes.kernel.stacks.history nodes.kernel.stacks.origins nodes.kernel.syscalls.files
+    nodes.kernel.syscalls.table nodes.kernel.tracer.calls.blocking
+    nodes.kernel.tracer.calls.channels nodes.kernel.tracer.calls.clocks
+    nodes.kernel.tracer.calls.futexes nodes.kernel.tracer.calls.identity
+    nodes.kernel.tracer.calls.temporaries nodes.kernel.tracer.calls.verbs nodes.kernel.tracer.drag
+    nodes.kernel.tracer.fairness nodes.kernel.tracer.idling nodes.kernel.tracer.lifecycle
+    nodes.kernel.tracer.running nodes.kernel.tracer.scheduler nodes.kernel.tracer.signals
+    nodes.kernel.tracer.tracee nodes.kernel.tracer.tracer nodes.kernel.ucma.commands
+    nodes.kernel.ucma.file nodes.kernel.ucma.queries nodes.kernel.uverbs.completions
+    nodes.kernel.uverbs.context nodes.kernel.uverbs.cq_commands nodes.kernel.uverbs.data_path
+    nodes.kernel.uverbs.file nodes.kernel.uverbs.memory_commands nodes.kernel.uverbs.qp_commands
+    nodes.kernel.uverbs.qp_masks nodes.kernel.uverbs.receives nodes.kernel.uverbs.rings
     nodes.kernel.uverbs.sends nodes.kernel.uverbs.srq_commands
-    nodes.verbs.device nodes.verbs.pd nodes.verbs.qp nodes.verbs.queues.send
-    nodes.verbs.memory.backing nodes.verbs.memory.scatter nodes.verbs.misuse.buffers
     nodes.lab.checks.completions nodes.lab.checks.memory
+    nodes.link.congestion.control nodes.link.congestion.dcqcn nodes.link.faults.interceptor
+    nodes.link.faults.matcher nodes.link.framing.arrival nodes.link.framing.roce_icrc
+    nodes.link.media.udp nodes.link.network.buffer nodes.link.network.event_queue
+    nodes.link.network.host_port nodes.link.network.line_rate nodes.link.network.link_layer
+    nodes.link.network.ports nodes.link.network.switch nodes.link.network.timeline nodes.link.port
+    nodes.link.scheduler.flow nodes.link.scheduler.socket_buffer
+    nodes.verbs.device nodes.verbs.memory.backing nodes.verbs.memory.scatter
+    nodes.verbs.misuse.buffers nodes.verbs.misuse.intervals nodes.verbs.pd nodes.verbs.qp
+    nodes.verbs.queues.send
     wire.analysis.ib.bulk_shortcut wire.analysis.ib.rc.flow wire.analysis.ib.rc.requests
     wire.analysis.iwarp.bulk_shortcut wire.analysis.iwarp.mpa wire.analysis.iwarp.tcp
     wire.analysis.iwarp.work wire.analysis.traffic
     wire.capture.frame wire.capture.pcap wire.capture.pcapng wire.capture.rotation
-    wire.ib.opcodes wire.iwarp.classify wire.iwarp.fpdu wire.iwarp.reassembly
+    wire.ib.opcodes
+    wire.iwarp.classify wire.iwarp.fpdu wire.iwarp.reassembly
 """.split()  # noqa: SIM905
 # Compiled code also holds the types and constants of what it imports from these.
 _FOLDERS = (

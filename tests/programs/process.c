@@ -160,12 +160,28 @@ static void storm(void)
 	}
 }
 
+/* A device's number comes to stand for a pipe, while a copy keeps the device open. */
+static void reuse_numbers(void)
+{
+	for (int way = 0; way < 3; way++) {
+		int number = rdma_create_event_channel()->fd, ends[2];
+		char data[24] = "no command";
+		MUST(dup(number) >= 0 && pipe(ends) == 0);
+		if (way == 0)
+			MUST(dup2(ends[1], number) == number);
+		else
+			MUST(!(way == 1 ? close(number) : close_range(number, number, 0)) && fcntl(ends[1], F_DUPFD, number) == number);
+		MUST(write(number, data, sizeof data) == sizeof data && read(ends[0], data, sizeof data) == sizeof data);
+	}
+}
+
 static void descriptors(void)
 {
 	struct epoll_event event = { EPOLLIN };
 	struct stat status;
 	fd_set set;
 	int epoll = epoll_create1(0);
+	reuse_numbers();
 	start_listening(&server, ip);
 	int original = server.channel->fd;
 	MUST((server.channel->fd = dup(original)) >= 0 && close(original) == 0);

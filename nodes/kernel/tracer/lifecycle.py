@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _AT_IGNORE, _AT_BASE, _AT_RANDOM, _AT_SYSINFO_EHDR = 1, 7, 25, 33
 _WORD = struct.Struct("Q")
 _SLOWEST_START = 20 * US
+_LOADER_SIZE = 192 << 10  # glibc's fits
 
 
 class Lifecycle:
@@ -104,7 +105,8 @@ class Lifecycle:
                 "and it cannot run in virtual time; make its file readable"
             )
         entries, copier = dict(struct.iter_unpack("QQ", vector)), scheduler.copier
-        process.has_loader = bool(entries.get(_AT_BASE))
+        base = entries.get(_AT_BASE, 0)
+        process.loader = range(base, base + _LOADER_SIZE)
         stack = copier.read(thread.tid, regs.rsp, entries[_AT_RANDOM] - regs.rsp)
         if _AT_SYSINFO_EHDR in entries:
             at = stack.index(struct.pack("QQ", _AT_SYSINFO_EHDR, entries[_AT_SYSINFO_EHDR]))

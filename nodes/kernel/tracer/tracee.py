@@ -50,7 +50,7 @@ class TracedProcess(Process):
         self.adopts = False  # the orphans among its descendants
         self.orphan_signal = 0  # that it has asked for at its parent's death
         self._has_device = False
-        self.has_loader = False  # which makes its first calls
+        self.loader = range(0)  # the addresses of the dynamic loader's code
         self.program: str = parent.program if parent else ""  # the file that it runs
         self.code: range = parent.code if parent else range(0)  # the addresses of its own
 

@@ -134,17 +134,20 @@ def no_borrowing(monkeypatch):
     monkeypatch.setattr(Process, "borrow", forbidden)
 
 
+@pytest.mark.pure
 def test_a_timerfd_works_where_descriptors_cannot_be_borrowed(no_borrowing):
     succeeding(commands(node=compiled("timerfd")), "virtual")
 
 
 @pytest.mark.parametrize("clock", ["virtual", "udp"])
+@pytest.mark.pure
 def test_commands_work_where_descriptors_cannot_be_borrowed(no_borrowing, clock):
     line = stock("ibv_rc_pingpong -g 0 -n 3")
     duplicating = f"{compiled('process')} descriptors {{third}}"
     succeeding(commands(server=line, client=f"{line} {{server}}", third=duplicating), clock)
 
 
+@pytest.mark.pure
 def test_datagrams_reach_localhost_where_descriptors_cannot_be_borrowed(no_borrowing):
     succeeding(commands(node=[compiled("files"), "datagrams"]), "udp")
 

@@ -111,6 +111,7 @@ def test_a_tool_in_front_works_or_says_what_to_do(tool, clock):
         assert done.result.ok and "PORT_ACTIVE" in done.trace.output("node")
 
 
+@pytest.mark.pure
 def test_where_ptrace_is_forbidden_real_time_works_and_virtual_time_says_why(monkeypatch):
     def forbidden(*arguments):
         raise PermissionError(errno.EPERM, "ptrace")

@@ -37,6 +37,7 @@ def failing(monkeypatch, module, name, number):
 
 
 @pytest.mark.parametrize("clock", ["virtual", "udp"])
+@pytest.mark.pure
 def test_a_kernel_that_could_run_a_verb_twice_is_refused(monkeypatch, tmp_path, clock):
     install = seccomp.install
 
@@ -60,6 +61,7 @@ def test_a_kernel_that_could_run_a_verb_twice_is_refused(monkeypatch, tmp_path, 
         ("inotify_add_watch", errno.ENOSPC, "fs.inotify.max_user_watches"),
     ],
 )
+@pytest.mark.pure
 def test_a_limit_of_inotify_is_named(monkeypatch, name, number, limit, clock):
     failing(monkeypatch, descriptors, name, number)
     assert limit in run(commands(node=stock("ibv_devinfo")), clock).result.bad_input

@@ -35,7 +35,7 @@ _UNTRAPPED = frozenset(
 _CODE = re.compile(
     rb"^/(usr|lib\w*|s?bin|etc|nix|sys|proc)(/|$)|/lib/python3|\.so[.\d]*$|(\.pyc?|pyvenv\.cfg)$"
 )
-_CHANGING = re.compile(rb"^/dev/shm|^/proc/(self|thread-self|\d+)/(?!exe$|maps$)")
+_CHANGING = re.compile(rb"/dev/shm|/proc(?!/(sys/|cpuinfo|meminfo|filesystems|self/(exe|maps)$))")
 _WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _WAKE_PRIVATE, _TCGETS2, _DONTFORK, _WIPEONFORK = 0x81, 0x802C542A, 10, 18
 _MOST_REPEATS, _MOST_CALLS = 64, 50_000  # beyond which it is waiting for something
@@ -48,7 +48,6 @@ class Looks:
         self._kernel = kernel
         self._repeats: Counter[Hashable] = Counter()
         self._calls = 0
-        self._is_loaded = False  # until then, only the dynamic loader runs
         self.paths: dict[bytes, bool] = {}  # and whether each was opened
 
     def repeats_little(self, what: Hashable) -> bool:
@@ -57,7 +56,6 @@ class Looks:
 
     def is_harmless(self, call: TracedCall, row: Row) -> bool:
         name, args = call.name, call.args
-        self._is_loaded |= name == "set_robust_list"
         if row.free:  # some are trapped in one run of a search, and not in the next
             return not name.startswith("exec")
         self._calls += 1
@@ -90,9 +88,11 @@ class Looks:
             return False
         if opens and (call.args[place + 1] & _WRITING or files.is_device(path)):
             return False
+        is_loading = call.regs.rip in call.thread.process.loader
+        if not (is_loading or _CODE.search(path) or files.is_ours(path) or os.path.isdir(path)):
+            return False
         self.paths[path] = opens or self.paths.get(path, False)
-        is_fixed = _CODE.search(path) or files.is_ours(path) or os.path.isdir(path)
-        return bool(is_fixed) or (call.thread.process.has_loader and not self._is_loaded)
+        return True
 
 
 def is_inherited(name: str, args: list[int]) -> bool:

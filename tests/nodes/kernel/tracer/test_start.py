@@ -1,0 +1,113 @@
+"""A search forks a program that has started, and that must give what an exec would."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from nodes.base.scratch import guarded
+from nodes.kernel.tracer.start.templates import Template, templates_of
+from nodes.lab.explore import Space, explore
+from nodes.lab.scenario.model import build_scenario
+from nodes.lab.scenario.run import RunHooks, run_scenario
+from tests.support.commands import PROGRAMS, commands, compiled, is_running, stock
+from tests.support.runs import passing
+from tests.support.tools import missing
+
+
+@pytest.fixture
+def templates():
+    with guarded() as guard:
+        yield templates_of(guard)
+
+
+def everything(document, templates=None):
+    scenario = build_scenario("test", document | {"virtual": True}, Path())
+    done = run_scenario(scenario, None, RunHooks(observers=[templates.lend] if templates else []))
+    assert done.result.problems == []
+    files = {name: bytes(data) for name, data in done.trace.recording.captures.items()}
+    return files | {"events": done.trace.events()}
+
+
+def forks_in_five_runs(document, templates):
+    fresh = everything(document)
+    for _ in range(5):
+        assert everything(document, templates) == fresh
+    return templates.forks
+
+
+@pytest.mark.parametrize("case", ["plain", "recursive", "robust"])
+def test_a_fork_has_what_its_start_has_done(case, templates):
+    assert forks_in_five_runs(commands(node=[compiled("start"), case]), templates) == 3
+
+
+@pytest.mark.parametrize("case", ["shared", "wiped", "nonblocking", "redirected", "open"])
+def test_a_start_that_a_fork_would_not_have_is_made_again(case, templates):
+    document = commands(node=[compiled("start"), case, "/etc/passwd"])
+    assert forks_in_five_runs(document, templates) == 0
+
+
+@pytest.mark.parametrize("line", ["rping -C 3 -v {} -a {{server}}", "ucmatose -C 3 {} {{server}}"])
+def test_stock_programs_under_loss_give_the_same_bytes(line, templates):
+    roles = ("-s", "-c") if "rping" in line else ("-b", "-s")
+    lines = dict(zip(("server", "client"), (stock(line.format(one)) for one in roles), strict=True))
+    assert forks_in_five_runs(commands(**lines) | {"faults": ["drop * nth=2"]}, templates) == 6
+
+
+@pytest.mark.slow
+def test_so_do_static_programs_and_python(templates):
+    if not os.path.exists("/usr/lib/python3/dist-packages/pyverbs"):
+        missing("python3-pyverbs is not installed")
+    python = ["/usr/bin/python3", "-sP", str(PROGRAMS / "racy.py")]
+    assert forks_in_five_runs(commands(node=python), templates) == 3
+    assert forks_in_five_runs(commands(node=[compiled("start", True), "recursive"]), templates) == 6
+
+
+@pytest.mark.parametrize("name", ["plugin.so", "port"])
+def test_a_file_that_changes_between_runs_is_read_again(name, tmp_path, templates):
+    document = commands(node=[compiled("start"), "read", str(tmp_path / name)])
+    for text in ("a", None, "b"):
+        (tmp_path / name).write_text(text) if text else (tmp_path / name).unlink()
+        for _ in range(3):
+            assert f"byte={text or '-'}".encode() in everything(document, templates)["node.out"]
+    assert templates.forks == (1 if name.endswith(".so") else 7)
+
+
+def test_another_seed_gets_another_start(templates):
+    document = commands(node=[compiled("start"), "read", "/etc/hosts"])
+    assert forks_in_five_runs(document, templates) == 3
+    assert forks_in_five_runs(document | {"seed": 2}, templates) == 6
+
+
+def test_a_start_can_be_delayed():
+    rule = "preempt node call=set_robust_list for=5ms"
+    done = passing(commands(node=[compiled("start"), "plain"]) | {"faults": [rule]})
+    assert done.trace.events("ended")[0]["time_ns"] > 5_000_000
+
+
+def rping():
+    line = stock("rping -C 1 -a {server}")
+    return build_scenario("test", commands(server=f"{line} -s", client=f"{line} -c"), Path())
+
+
+def test_a_search_forks_and_leaves_no_process():
+    with guarded() as guard:
+        found = explore(rping(), Space(only="cm.req,cm.rep,cm.rtu"))
+        templates = templates_of(guard)
+        kept = [one.puppet.pid for one in templates.kept.values()]
+        assert found.ok and templates.forks >= 2 * (found.runs - 2) > 0 and len(kept) == 2
+    assert not any(map(is_running, kept))
+
+
+def test_a_failure_that_only_a_fork_has_is_not_believed(monkeypatch):
+    fork = Template.fork
+
+    def spoilt(self, streams, copier):
+        pid = fork(self, streams, copier)
+        os.kill(pid, 11)
+        return pid
+
+    monkeypatch.setattr(Template, "fork", spoilt)
+    with guarded() as guard:
+        assert explore(rping(), Space(only="cm.req,cm.rep,cm.rtu")).ok
+        assert templates_of(guard).forks and templates_of(guard).is_off
