@@ -6,27 +6,14 @@ In real time each node has a heap of its own. In virtual time the whole lab shar
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
-from time import monotonic_ns
-from typing import Final
 
 NEVER = (1 << 62) - 1  # the largest number that compiled code keeps in a register
 US = 1_000
 MS = 1_000_000
 SECOND = 1_000_000_000
 
-_monotonic: Final = monotonic_ns
 Callback = Callable[[], object]
 _Entry = tuple[int, int, "Timer"]  # the deadline, and the order among equal deadlines
-
-
-class Stopwatch:
-    """The wall's time since `start`, which is a monotonic time."""
-
-    def __init__(self, start: int) -> None:
-        self._start = start
-
-    def now(self) -> int:
-        return _monotonic() - self._start
 
 
 class Timer:

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import trio
 
-from nodes.base.timers import SECOND, Stopwatch, TimerHeap
+from nodes.base.stopwatch import Stopwatch
+from nodes.base.timers import SECOND, TimerHeap
 
 
 class Clock:

@@ -8,10 +8,9 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-_STATUS = re.compile(
-    rb"\nState:\s(.).*?\nTgid:\s(\d+).*?\nTracerPid:\s(\d+).*?"
-    rb"\nSigPnd:\s(\w+)\nShdPnd:\s(\w+)\nSigBlk:\s(\w+)\nSigIgn:\s(\w+)\nSigCgt:\s(\w+)",
-    re.DOTALL,
+_STATUS = re.compile(rb"\nState:\s(.).*?\nTgid:\s(\d+).*?\nTracerPid:\s(\d+)", re.DOTALL)
+_MASKS = re.compile(
+    rb"\nSigPnd:\s(\w+)\nShdPnd:\s(\w+)\nSigBlk:\s(\w+)\nSigIgn:\s(\w+)\nSigCgt:\s(\w+)"
 )
 _SLOTS, _LEAST_SLOTS = re.compile(rb"\nFDSize:\s(\d+)"), 64
 _HARMLESS = signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH
@@ -43,11 +42,10 @@ def read(path: str) -> bytes:
 
 
 def status(tid: int) -> Status | None:
-    found = _STATUS.search(read(f"/proc/{tid}/status"))
-    if not found:
+    text = read(f"/proc/{tid}/status")
+    if not ((found := _STATUS.search(text)) and (masks := _MASKS.search(text))):
         return None
-    state, pid, tracer, *masks = found.groups()
-    return Status(state, int(pid), int(tracer), *(int(mask, 16) for mask in masks))
+    return Status(found[1], int(found[2]), int(found[3]), *(int(one, 16) for one in masks.groups()))
 
 
 def state(tid: int) -> bytes:

@@ -36,7 +36,9 @@ COMPAT_CODE = 0x23  # the code segment of a 32-bit program
 ARGUMENTS = "rdi", "rsi", "rdx", "r10", "r8", "r9"
 ALL_CHILDREN, OWN_CHILDREN = 0x40000000, 0x20000000
 _SIGINFO = struct.Struct("iii4xi108x")
-_SIGEV_THREAD_ID = 4
+_SIGEV_THREAD_ID, _PEEKSIGINFO = 4, 0x4209
+_FIRST_SIGNALS = [(ctypes.c_int32 * 4)(0, 0, shared, 1) for shared in (0, 1)]  # of either queue
+_UNREAD = ctypes.create_string_buffer(_SIGINFO.size)
 _PTRACE, _WAIT, _SET_TIMER = number_of("ptrace"), number_of("wait4"), number_of("timer_settime")
 _ADDRESS_OF, _INT = ctypes.addressof, ctypes.c_int
 _TICK_SIGNAL = 61  # a real-time signal, near the end that programs take last
@@ -104,6 +106,17 @@ def signal_of(tid: int) -> Signal:
     request(GETSIGINFO, tid, info := ctypes.create_string_buffer(_SIGINFO.size))
     number, _, code, sender = _SIGINFO.unpack(info)
     return Signal(number, code, sender)
+
+
+def has_signals(tid: int) -> bool:
+    """Whether any is pending for it, or for its process. For a thread that runs, /proc must say."""
+    for asked in _FIRST_SIGNALS:
+        if (found := raw(_PTRACE, _PEEKSIGINFO, tid, _ADDRESS_OF(asked), _ADDRESS_OF(_UNREAD))) < 0:
+            status = procfs.status(tid)
+            return bool(status and status.own_signals | status.shared_signals)
+        if found:
+            return True
+    return False
 
 
 def is_exiting(tid: int) -> bool:

@@ -52,8 +52,7 @@ class Signals:
 
     def look_for_pending(self) -> None:
         for thread in self._tracer.threads.values():
-            status = procfs.status(thread.tid)
-            if status and status.own_signals | status.shared_signals:
+            if ptrace.has_signals(thread.tid):
                 self.sent(thread.process)
 
     def sent(self, process: TracedProcess, number: int = 0) -> None:

@@ -268,10 +268,8 @@ class Blocking:
             return
         if stat.S_ISFIFO(file.st_mode) and (reader := self._descriptors.readers.get(file.st_ino)):
             reader(call)
-            pipe, what = (
-                self._descriptors.opened.get(file.st_ino),
-                self._descriptors.names[file.st_ino],
-            )
+            pipe = self._descriptors.opened.get(file.st_ino)
+            what = self._descriptors.names[file.st_ino]
             is_plain = call.name == "read" and call.args[2] > 0
             if is_plain and isinstance(pipe, Pipe) and read_channel(call, pipe, what):
                 return
