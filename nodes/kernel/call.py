@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from nodes.base.timers import Callback
 from nodes.kernel.linux.copier import Copier
@@ -15,13 +15,14 @@ from nodes.verbs.memory import MemoryFault
 from wire.buffer import Buffer
 
 
-class Row(NamedTuple):
+class Row:
     """What is done with a call. A handler that lets it proceed passes it to the next row."""
 
-    traps: tuple[Trap, ...]
-    handler: Callable[[Any], object]
-    free: bool = False
-    """In virtual time the call costs nothing, as if it were not trapped."""
+    def __init__(
+        self, traps: tuple[Trap, ...], handler: Callable[[Any], object], free: bool = False
+    ) -> None:
+        self.traps, self.handler = traps, handler
+        self.free = free  # in virtual time the call costs nothing, as if it were not trapped
 
 
 Step = tuple[Trap, int]  # with the place of its row

@@ -61,7 +61,7 @@ class SysfsDevice:
 
     def require_provider(self, executable: str, environment: Mapping[str, str]) -> None:
         """Refuses to run only where the library has been installed without its providers."""
-        if _links_libibverbs(executable) and not self._has_provider(executable, environment):
+        if not self._has_provider(executable, environment):
             raise InputError(
                 "libibverbs has no rxe provider here; install ibverbs-providers "
                 "(Debian, Ubuntu) or libibverbs (Fedora), or name your own in RDMAV_DRIVERS"
@@ -72,6 +72,8 @@ class SysfsDevice:
             return (prefix / _DRIVER).exists()
 
         if {"RDMAV_DRIVERS", "IBV_DRIVERS"} & environment.keys() or any(map(under, _PREFIXES)):
+            return True
+        if not _links_libibverbs(executable):
             return True
         library = _find_libibverbs(executable, environment)  # perhaps conda's, or a build's own
         return library is None or any(map(under, library.parents))

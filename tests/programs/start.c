@@ -1,5 +1,6 @@
 /* Does something as it starts that a fork of it might not have, and then shows whether it has. */
 #include "common.h"
+#include <dirent.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/auxv.h>
@@ -49,6 +50,19 @@ int main(int argc, char **argv)
 		fcntl(0, F_SETFL, O_NONBLOCK);
 	if (IS(redirected))
 		dup2(1, 2);
+	while (IS(churn))
+		munmap(mmap(NULL, 4096, PROT_READ, MAP_ANONYMOUS | MAP_PRIVATE, -1, 0), 4096);
+	if (IS(thread))
+		pthread_create(&thread, NULL, (void *(*)(void *))getpid, NULL), pthread_join(thread, NULL);
+	if (IS(fork) && !fork())
+		return 0;
+	if (IS(list)) {
+		DIR *folder = opendir(argv[2]);
+		while (readdir(folder))
+			byte++;
+		closedir(folder);
+		MUST(byte == 3);
+	}
 	if (IS(open) || IS(read))
 		file = open(argv[2], O_RDONLY);
 	if (IS(read))

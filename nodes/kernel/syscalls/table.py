@@ -49,6 +49,7 @@ _ONLY_IF = {
 }
 
 
+@cache
 def _is(argument: int, value: int, mask: int = 0xFFFFFFFF) -> Within:
     return Within(argument, value, value, mask)
 
@@ -60,9 +61,14 @@ def _traps(names: str, when: tuple[Within, ...], action: int) -> tuple[Trap, ...
 
 
 def _row(
-    names: str | Iterable[str], handler: Callable[[Any], object], *when: Within, action: int = 0
+    names: str | Iterable[str],
+    handler: Callable[[Any], object],
+    *when: Within,
+    action: int = 0,
+    free: bool = False,
 ) -> Row:
-    return Row(_traps(names if isinstance(names, str) else " ".join(names), when, action), handler)
+    traps = _traps(names if isinstance(names, str) else " ".join(names), when, action)
+    return Row(traps, handler, free)
 
 
 def _refused(names: str, error: int, *when: Within) -> Row:
@@ -109,8 +115,8 @@ def _both_clocks(kernel: Kernel) -> Iterator[Row]:
         yield _row("write writev sendto sendmsg shutdown", faults.write)
     closing, watched = kernel.descriptors.closing, kernel.descriptors.watched
     for names, place in (("close", 0), ("dup2 dup3", 1)):
-        yield _row(names, closing, Within(place, watched[0], watched[-1]))._replace(free=True)
-    yield _row("close_range unshare execve execveat", closing)._replace(free=True)
+        yield _row(names, closing, Within(place, watched[0], watched[-1]), free=True)
+    yield _row("close_range unshare execve execveat", closing, free=True)
     yield Row(pinning.TRAPS, partial(pinning.watch, kernel.scheduler), free=True)
 
 
@@ -196,6 +202,7 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield _row("getrandom", identity.getrandom)
 
     yield _row("clone", debuggers.clone, _is(0, UNTRACED, UNTRACED))
+    yield _row("clone clone3 fork vfork", tracer.lifecycle.cloning)
     yield _row("ptrace", debuggers.ptrace)
     yield _row("wait4", debuggers.wait)
 
@@ -243,4 +250,4 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield _row("rt_sigtimedwait semtimedop mq_timedsend mq_timedreceive", blocking.timed)
     # This is the first call of each new thread, so a preemption there delays its start.
     yield _row("set_robust_list", Call.proceed)
-    yield _row(sorted(scheduler.races.named_calls), Call.proceed)._replace(free=True)
+    yield _row(sorted(scheduler.races.named_calls), Call.proceed, free=True)

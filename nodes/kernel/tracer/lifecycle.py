@@ -47,6 +47,11 @@ class Lifecycle:
         else:
             self._cloned(thread, event)
 
+    def cloning(self, call: TracedCall) -> None:
+        """It stops here only so that a start can end before it. Its event comes next."""
+        call.answered = True
+        self._tracer.ready(call.thread, 0)
+
     def _cloned(self, thread: Tracee, event: int) -> None:
         tid, process = ptrace.event_message(thread.tid), thread.process
         while ptrace.wait(tid) is None:

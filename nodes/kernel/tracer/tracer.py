@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from nodes.kernel.tracer.scheduler import LabScheduler
 
 _BURST = 256  # calls in a row, after which trio gets a chance to see to signals
-_MOST_UNPAID, _MOST_FREE = 8, 4096
+_MOST_UNPAID, MOST_FREE = 8, 4096
 
 
 class Tracer:
@@ -205,7 +205,7 @@ class Tracer:
             self.ready(thread, 0)
             return
         thread.free_calls = thread.free_calls + 1 if row.free else 0
-        if 0 < thread.free_calls < _MOST_FREE:
+        if 0 < thread.free_calls < MOST_FREE:
             unpaid = thread.unpaid
             call.attempt(call.proceed)
             thread.unpaid = unpaid

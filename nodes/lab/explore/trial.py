@@ -144,7 +144,9 @@ def _with_forks(run: Callable[[Observer], Outcome], afresh: Callable[[], Outcome
         forks = templates.forks
         outcome = run(templates.lend)
         signature = outcome.signature
-        if signature and templates.forks > forks and signature not in templates.trusted:
+        is_doubtful = templates.forks > forks or templates.kept
+        if signature and is_doubtful and signature not in templates.trusted:
+            templates.close()  # as even an idle copy shows in ps, and keeps its file busy
             outcome = afresh()
             templates.is_off |= outcome.signature != signature
         templates.trusted.add(outcome.signature)

@@ -12,10 +12,11 @@ from termios import FIOCLEX, TCGETS, TIOCGWINSZ
 from nodes.kernel.call import Row
 from nodes.kernel.hosts import netlink
 from nodes.kernel.kernel import Kernel
-from nodes.kernel.linux import procfs
+from nodes.kernel.linux import procfs, stand_ins
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.syscalls.files import AT_FDCWD
 from nodes.kernel.tracer.tracee import TracedCall
+from nodes.kernel.tracer.tracer import MOST_FREE
 from nodes.verbs.memory import MemoryFault
 
 _PATH_AT = {
@@ -32,9 +33,9 @@ _UNTRAPPED = frozenset(
     "pread64 set_tid_address getuid geteuid getgid getegid read prlimit64 execve".split()
 )
 # Programs tell each other things through files, but not through these.
-_CODE = re.compile(
-    rb"^/(usr|lib\w*|s?bin|etc|nix|sys|proc)(/|$)|/lib/python3|\.so[.\d]*$|(\.pyc?|pyvenv\.cfg)$"
-)
+_SYSTEM = re.compile(rb"(/usr(/local)?)?/(lib\w*|s?bin|share|etc|nix|sys|proc)(/|$)")
+_CODE = re.compile(rb"/lib/python3|\.so[.\d]*$|(\.pyc?|pyvenv\.cfg)$")
+_COPY = os.fsencode(f"/{stand_ins.ROOT}")
 _CHANGING = re.compile(rb"/dev/shm|/proc(?!/(sys/|cpuinfo|meminfo|filesystems|self/(exe|maps)$))")
 _WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _WAKE_PRIVATE, _TCGETS2, _DONTFORK, _WIPEONFORK = 0x81, 0x802C542A, 10, 18
@@ -44,8 +45,9 @@ _MOST_REPEATS, _MOST_CALLS = 64, 50_000  # beyond which it is waiting for someth
 class Looks:
     """What one program has looked at."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Kernel, *own: bytes) -> None:
+        """`own` are its working folder and its file, so the folders above them must exist."""
+        self._kernel, self._own = kernel, own
         self._repeats: Counter[Hashable] = Counter()
         self._calls = 0
         self.paths: dict[bytes, bool] = {}  # and whether each was opened
@@ -57,7 +59,9 @@ class Looks:
     def is_harmless(self, call: TracedCall, row: Row) -> bool:
         name, args = call.name, call.args
         if row.free:  # some are trapped in one run of a search, and not in the next
-            return not name.startswith("exec")
+            call.thread.free_calls += 1
+            return not name.startswith("exec") and call.thread.free_calls < MOST_FREE
+        call.thread.free_calls = 0
         self._calls += 1
         if self._calls > _MOST_CALLS:
             return False
@@ -89,7 +93,12 @@ class Looks:
         if opens and (call.args[place + 1] & _WRITING or files.is_device(path)):
             return False
         is_loading = call.regs.rip in call.thread.process.loader
-        if not (is_loading or _CODE.search(path) or files.is_ours(path) or os.path.isdir(path)):
+        original = path.rpartition(_COPY)[2]  # a search's copy must be judged as a run judges this
+        is_system = given[:1] == b"/" and _SYSTEM.match(original)
+        is_above = not opens and any((own + b"/").startswith(path + b"/") for own in self._own)
+        if not (
+            is_loading or is_system or is_above or _CODE.search(original) or files.is_ours(path)
+        ):
             return False
         self.paths[path] = opens or self.paths.get(path, False)
         return True

@@ -44,7 +44,9 @@ def start(kernel: Kernel, scheduler: LabScheduler, how: Launch) -> Child:
 class _Start:
     def __init__(self, kernel: Kernel, scheduler: LabScheduler, how: Launch) -> None:
         self._kernel, self._scheduler, self._how = kernel, scheduler, how
-        self._looks = Looks(kernel)
+        self._looks = Looks(
+            kernel, os.fsencode(how.cwd or os.getcwd()), os.fsencode(how.executable)
+        )
         self._again: list[tuple[str, int, int]] = []
         self._is_plain = True  # so that a fork would be the same
         self._key: Hashable = None
@@ -83,7 +85,7 @@ class _Start:
             with suppress(ptrace.Gone, OSError):
                 pid = template.fork(dict(enumerate(self._how.streams or ())), scheduler.copier)
         if not pid:
-            templates.drop(self._key)
+            templates.drop(self._key, for_good=True)
             return None
         templates.forks += 1
         state: _State = template.state
@@ -182,8 +184,8 @@ class _Start:
             scheduler.ahead, entropy, process.cpu, thread.stack_top, process.program, code
         )
         with suppress(OSError):  # as at the limit on processes
-            copy, ids = original.fork(), before.ids & now.ids
+            copy, both = original.fork(), Sighting(now.where, before.ids & now.ids)
             listener = os.dup(scheduler.listener)
-            templates.kept[self._key] = Template(copy, listener, ids, self._again, inputs, state)
+            templates.kept[self._key] = Template(copy, listener, both, self._again, inputs, state)
             copy.call("close_range", 0, 2)
         original.release()

@@ -47,7 +47,7 @@ def sight(pid: int, copier: Copier) -> Sighting | None:
 class Template(NamedTuple):
     puppet: Puppet
     listener: int  # of the filter that all its forks share
-    ids: frozenset[int]
+    sighting: Sighting
     again: list[tuple[str, int, int]]  # the calls whose effect a fork lacks
     inputs: dict[tuple[bytes, bool], Hashable]
     state: Any  # the lab's own, as the start left it
@@ -59,7 +59,7 @@ class Template(NamedTuple):
             child.give(self.listener, streams)
             for name, first, second in self.again:
                 child.call(name, first, second)
-            for address in self.ids:
+            for address in self.sighting.ids:
                 copier.write(child.pid, address, child.pid.to_bytes(4, "little"))
             child.release()
         except BaseException:
@@ -88,16 +88,16 @@ class Templates:
         if len(self.seen) > _MOST_SEEN:
             del self.seen[next(iter(self.seen))]
 
-    def drop(self, key: Hashable) -> None:
+    def drop(self, key: Hashable, for_good: bool) -> None:
         template = self.kept.pop(key)
-        self.note(key, None)
+        self.note(key, None if for_good else template.sighting)
         os.close(template.listener)
         with suppress(OSError, ptrace.Gone):
             kill(template.puppet.pid)
 
     def close(self) -> None:
         for key in list(self.kept):
-            self.drop(key)
+            self.drop(key, for_good=False)
 
     def lend(self, node: Node) -> None:
         node.part(Lent).templates = None if self.is_off else self

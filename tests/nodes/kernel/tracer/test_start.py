@@ -1,6 +1,7 @@
 """A search forks a program that has started, and that must give what an exec would."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,11 @@ import pytest
 from nodes.base.scratch import guarded
 from nodes.kernel.tracer.start.templates import Template, templates_of
 from nodes.lab.explore import Space, explore
+from nodes.lab.explore.folders import own_folder
 from nodes.lab.scenario.model import build_scenario
 from nodes.lab.scenario.run import RunHooks, run_scenario
 from tests.support.commands import PROGRAMS, commands, compiled, is_running, stock
-from tests.support.runs import passing
+from tests.support.runs import passing, run
 from tests.support.tools import missing
 
 
@@ -36,7 +38,7 @@ def forks_in_five_runs(document, templates):
     return templates.forks
 
 
-@pytest.mark.parametrize("case", ["plain", "recursive", "robust"])
+@pytest.mark.parametrize("case", ["plain", "recursive", "robust", "thread", "fork"])
 def test_a_fork_has_what_its_start_has_done(case, templates):
     assert forks_in_five_runs(commands(node=[compiled("start"), case]), templates) == 3
 
@@ -79,10 +81,46 @@ def test_another_seed_gets_another_start(templates):
     assert forks_in_five_runs(document | {"seed": 2}, templates) == 6
 
 
-def test_a_start_can_be_delayed():
-    rule = "preempt node call=set_robust_list for=5ms"
-    done = passing(commands(node=[compiled("start"), "plain"]) | {"faults": [rule]})
+@pytest.mark.parametrize("case", ["plain", "thread", "fork"])
+def test_a_start_can_be_delayed(case):
+    rule = "preempt node thread=1 call=set_robust_list for=5ms"
+    done = passing(commands(node=[compiled("start"), case]) | {"faults": [rule]})
     assert done.trace.events("ended")[0]["time_ns"] > 5_000_000
+
+
+@pytest.mark.parametrize("case", ["thread", "fork"])
+def test_a_rule_meets_each_clone_once(case):
+    rules = [f"preempt node thread=1 call=clone nth={nth} for=1ms" for nth in (2, 3)]
+    done = run(commands(node=[compiled("start"), case]) | {"faults": rules})
+    assert len(done.trace.events("preempted")) == 1  # in system()
+
+
+def test_a_start_that_never_ends_meets_the_time_limit():
+    done = run(commands(node=[compiled("start"), "churn"]) | {"time_limit": "100us"})
+    assert "time_limit" in done.result.problems[0]
+
+
+def test_a_delayed_start_lists_a_folder_late(tmp_path):
+    line = f"cd {tmp_path}; echo >peer; echo ready; sleep 0.002; rm peer"
+    owner = {"command": ["sh", "-c", line], "ready": "ready"}
+    document = commands(owner=owner, node=[compiled("start"), "list", str(tmp_path), "{owner}"])
+    passing(document)
+    late = run(document | {"faults": ["preempt node call=set_robust_list for=5ms"]})
+    assert "byte == 3" in late.trace.output("node")
+
+
+def test_a_searchs_copy_of_a_system_folder_starts_as_the_folder_does():
+    node = {"command": [compiled("start"), "read", "passwd"], "cwd": "/etc"}
+    scenario = build_scenario("test", commands(node=node) | {"virtual": True}, Path())
+    with own_folder(scenario) as (moved, _):
+        assert run_scenario(moved).trace.events() == run_scenario(scenario).trace.events()
+
+
+def test_a_kept_copy_gets_no_program_accused(tmp_path):
+    shutil.copy(compiled("start"), tmp_path / "old")
+    upgrade = ["sh", "-c", "sleep 1; cp /bin/true old"]
+    scenario = build_scenario("test", commands(old="./old plain", new=upgrade), tmp_path)
+    assert explore(scenario, Space(orders=1)).ok
 
 
 def rping():
