@@ -8,7 +8,7 @@ import os
 import secrets
 import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -36,10 +36,18 @@ class Guard:
         self.process = None
         self.kept: dict[Hashable, Any] = {}
         """What may serve again in a later run. A fork inherits it, so a key names its owner."""
-        self.on_end: dict[int, list[Callable[[], object]]] = {}  # by process
         if os.name == "posix":
             prefixes = (os.path.join(place, self.prefix) for place in (self.disk, _MEMORY))
             self.process = start_guard(_GUARD, "rdmalab-scratch", *prefixes)
+
+    def has_ended(self) -> bool:
+        """A fork may outlive it, as in a user's own pool of workers."""
+        try:
+            if self.process:
+                os.kill(self.process.pid, 0)
+        except OSError:
+            return True
+        return False
 
     def new_folder(self, in_memory: bool = False) -> str:
         """It lasts as long as the guard."""
@@ -58,7 +66,7 @@ def guarded() -> Iterator[Guard]:
     """Blocks that overlap share a guard, as do forks. The last to end removes what is left."""
     global _guard
     with _LOCK:
-        guard = _guard = _guard or Guard()
+        guard = _guard = _guard if _guard and not _guard.has_ended() else Guard()
         guard.users += 1
     try:
         yield guard
@@ -66,9 +74,7 @@ def guarded() -> Iterator[Guard]:
         with _LOCK:
             guard.users -= 1
             if not guard.users:
-                _guard = None
-                for cleanup in guard.on_end.get(os.getpid(), ()):
-                    cleanup()
+                _guard = None if _guard is guard else _guard
                 if guard.process:
                     guard.process.communicate(b"\n")
 

@@ -6,6 +6,7 @@
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/shm.h>
 #include <sys/wait.h>
 #include <x86intrin.h>
 
@@ -56,6 +57,14 @@ int main(int argc, char **argv)
 		pthread_create(&thread, NULL, (void *(*)(void *))getpid, NULL), pthread_join(thread, NULL);
 	if (IS(fork) && !fork())
 		return 0;
+	if (IS(offer))
+		MUST(shmget(atoi(argv[2]), 1, IPC_CREAT | IPC_EXCL | 0600) >= 0);
+	if (IS(join)) {
+		int segment;
+		while ((segment = shmget(atoi(argv[2]), 1, 0)) < 0)
+			chance++;
+		shmctl(segment, IPC_RMID, NULL);
+	}
 	if (IS(list)) {
 		DIR *folder = opendir(argv[2]);
 		while (readdir(folder))

@@ -62,6 +62,7 @@ static void timeouts(void)
 	close(timer);
 	usleep(175000);
 	MUST(read(copy, &expiries, 8) == 8 && expiries >= 3 && timerfd_gettime(copy, &left) == 0);
+	MUST(syscall(SYS_read, copy, NULL, 8) < 0 && errno == EFAULT && read(copy, &expiries, 8) == 8);
 	MUST(left.it_interval.tv_nsec == moment.tv_nsec && left.it_value.tv_nsec <= moment.tv_nsec);
 }
 

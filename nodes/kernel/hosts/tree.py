@@ -68,7 +68,7 @@ class Tree:
         if SHARED_MEMORY in self._folders:
             self._remove(SHARED_MEMORY)
         with suppress(OSError):
-            if os.listdir(store.temporary):
+            if os.lstat(store.temporary).st_mode & 0o7777 != 0o700 or os.listdir(store.temporary):
                 shutil.rmtree(store.temporary)
                 os.mkdir(store.temporary, 0o700)
             if not os.path.lexists(self.root + SHARED_MEMORY):

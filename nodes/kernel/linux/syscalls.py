@@ -46,8 +46,8 @@ pidfd_open=434/434 openat2=437/437 pidfd_getfd=438/438 faccessat2=439/439 epoll_
 epoll_ctl=233/21 uname=63/160 getsockopt=55/209
 munmap=11/215 brk=12/214 mremap=25/216 madvise=28/233 shmdt=67/197
 mprotect=10/226 rt_sigaction=13/134 rt_sigprocmask=14/135 sigaltstack=131/132 lseek=8/62
-pread64=17/67 fork=57 vfork=58 clone3=435/435
-getuid=102/174 geteuid=107/175 getgid=104/176 getegid=108/177
+pread64=17/67 fork=57 vfork=58 clone3=435/435 shmget=29/194 shmat=30/196 semget=64/190
+msgget=68/186 mq_open=240/180 getuid=102/174 geteuid=107/175 getgid=104/176 getegid=108/177
 dup2=33 dup3=292/24 unshare=272/97 execveat=322/281 futex_waitv=449/449 fchmodat2=452/452
 """
 

@@ -40,6 +40,8 @@ _NETLINK_RDMA, _F_SETOWN, _PR_SET_PTRACER, _PR_SET_DUMPABLE = 20, 8, 0x59616D61,
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _F_SETOWN_EX, _F_GETOWN_EX = 1, 36, 15, 16
 _F_GETLK, _FIOSETOWN, _SIOCSPGRP, _FIOGETOWN, _SIOCGPGRP = 5, 0x8901, 0x8902, 0x8903, 0x8904
 _OWNER, _LOCKER = 4, 24  # in f_owner_ex, and in flock
+MEETING = "shmget", "shmat", "semget", "msgget", "mq_open", "flock"
+"""With these a process can meet another with no data file or socket, so they end its start."""
 _COMMAND_SIZED = Within(2, 12, 512), Within(2, 0, 0, 3)
 _NOT_THE_HANDOVER = Within(2, 0, 0, UNTRAPPED_SEND)
 _ONLY_IF = {
@@ -250,4 +252,4 @@ def _virtual_time(kernel: Kernel, scheduler: LabScheduler) -> Iterator[Row]:
     yield _row("rt_sigtimedwait semtimedop mq_timedsend mq_timedreceive", blocking.timed)
     # This is the first call of each new thread, so a preemption there delays its start.
     yield _row("set_robust_list", Call.proceed)
-    yield _row(sorted(scheduler.races.named_calls), Call.proceed, free=True)
+    yield _row(sorted({*MEETING, *scheduler.races.named_calls}), Call.proceed, free=True)

@@ -209,7 +209,7 @@ class _Watch:
             return True
         else:
             self._look_at = min(self._look_at, patience)
-        ptrace.request(ptrace.CONT, thread.tid)
+        ptrace.request(thread.resume, thread.tid)
         return False
 
     def _patience(self, loop: Loop | None) -> int:
@@ -246,7 +246,7 @@ class _Watch:
         self._interrupt()
         regs = ptrace.registers(thread.tid)
         if regs.orig_rax < 0 or (regs.rax not in _RESTARTS and regs.rax != -errno.EINTR):
-            ptrace.request(ptrace.CONT, thread.tid)
+            ptrace.request(thread.resume, thread.tid)
             return False
         if regs.rax == -errno.EINTR:
             regs.rax = -ptrace.RESTART_UNLESS_HANDLED

@@ -11,6 +11,7 @@ from nodes.base.errors import InputError
 from nodes.base.scratch import guarded
 from nodes.kernel.command import parse_regex
 from nodes.lab.explore.breaks import outage, parse_breaks, time_for_breaks
+from nodes.lab.explore.forks import forking
 from nodes.lab.explore.plan import (
     MOST_RANDOM_BREAKS,
     Choices,
@@ -64,7 +65,7 @@ def explore(
     progress: Progress = lambda level: None,
 ) -> Exploration:
     """The answer does not depend on the executor. After Ctrl-C it covers the runs so far."""
-    with guarded():
+    with guarded(), forking():
         return _Search(scenario, space or Space(), executor, progress).run()
 
 

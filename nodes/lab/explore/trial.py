@@ -14,7 +14,6 @@ from typing import NamedTuple
 import msgspec
 
 from nodes.base.errors import InputError, leaves
-from nodes.base.scratch import guarded
 from nodes.base.stacks import Refusal, Stack
 from nodes.base.timers import NEVER, SECOND
 from nodes.host.node import Node
@@ -22,6 +21,7 @@ from nodes.lab.checks import Checks
 from nodes.lab.checks.misuse import COMPLETION, DATA
 from nodes.lab.explore.diagnosis import Violation, diagnose, events_before_teardown
 from nodes.lab.explore.folders import own_folder
+from nodes.lab.explore.forks import with_forks
 from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.report import Met, met_in
 from nodes.lab.explore.sites import FaultSites, Site, Watch
@@ -118,7 +118,7 @@ def attempt(
     def once(checks: Checks) -> Outcome:
         if out or not any(node.command for node in scenario.nodes.values()):
             return run(checks)
-        return _with_forks(partial(run, checks), lambda: run(Checks(locates=checks.locates)))
+        return with_forks(partial(run, checks), lambda: run(Checks(locates=checks.locates)))
 
     with alone():
         # Nearly all that a run makes lives until its end, and none of it longer.
@@ -133,24 +133,6 @@ def attempt(
             return outcome
         finally:
             gc.set_threshold(*thresholds)
-
-
-def _with_forks(run: Callable[[Observer], Outcome], afresh: Callable[[], Outcome]) -> Outcome:
-    """Commands may be forks of those of earlier runs, but no failure is believed of those alone."""
-    from nodes.kernel.tracer.start.templates import templates_of  # only for Linux
-
-    with guarded() as guard:
-        templates = templates_of(guard)
-        forks = templates.forks
-        outcome = run(templates.lend)
-        signature = outcome.signature
-        is_doubtful = templates.forks > forks or templates.kept
-        if signature and is_doubtful and signature not in templates.trusted:
-            templates.close()  # as even an idle copy shows in ps, and keeps its file busy
-            outcome = afresh()
-            templates.is_off |= outcome.signature != signature
-        templates.trusted.add(outcome.signature)
-        return outcome
 
 
 def _attempt(

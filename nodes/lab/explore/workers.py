@@ -16,14 +16,16 @@ from concurrent.futures import (
     ProcessPoolExecutor,
     wait,
 )
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import lru_cache
 from io import StringIO
 from itertools import islice
+from multiprocessing.util import Finalize
 from typing import Any, TypeVar
 
 from nodes.base.errors import InputError
 from nodes.base.scratch import guarded, scratch_folder
+from nodes.lab.explore.forks import forking
 from nodes.lab.processes.signals import Interrupts
 from nodes.lab.scenario.model import Scenario, build_scenario
 
@@ -148,6 +150,9 @@ def _start_worker(lifeline: Any, held_by_parent: Any) -> None:
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=leave_with_parent, daemon=True).start()
+    held = ExitStack()
+    held.enter_context(forking())
+    Finalize(None, held.close, exitpriority=0)  # a worker leaves without atexit
     gc.freeze()
 
 

@@ -269,4 +269,5 @@ def _read(timer: _Timer, call: TracedCall) -> None:
     address, room = next(iter(pieces(call)), (0, 0))
     if room < _COUNT.size:
         raise OSError(errno.EINVAL, "a count has eight bytes")
+    call.write(address, call.read(address, _COUNT.size))  # so that EFAULT leaves the timer going
     call.then(count)

@@ -15,6 +15,7 @@ from nodes.kernel.kernel import Kernel
 from nodes.kernel.linux import procfs, stand_ins
 from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.syscalls.files import AT_FDCWD
+from nodes.kernel.syscalls.table import MEETING
 from nodes.kernel.tracer.tracee import TracedCall
 from nodes.kernel.tracer.tracer import MOST_FREE
 from nodes.verbs.memory import MemoryFault
@@ -24,10 +25,12 @@ _PATH_AT = {
     **dict.fromkeys(("openat", "newfstatat", "statx", "faccessat", "faccessat2", "readlinkat"), 1),
 }
 _CLOCKS = "clock_gettime", "gettimeofday", "time"
+# These concern only the caller. So does a socket, until it is bound or connected.
 _OWN = frozenset(
     "fstat getdents64 getcwd uname getpid gettid getrandom sysinfo clock_getres socket "  # noqa: SIM905
     "sched_getaffinity set_robust_list".split()
 )
+# So do these, which a start meets only while all of its calls are watched.
 _UNTRAPPED = frozenset(
     "mprotect munmap mremap brk rt_sigaction rt_sigprocmask sigaltstack arch_prctl rseq lseek "  # noqa: SIM905
     "pread64 set_tid_address getuid geteuid getgid getegid read prlimit64 execve".split()
@@ -39,6 +42,7 @@ _COPY = os.fsencode(f"/{stand_ins.ROOT}")
 _CHANGING = re.compile(rb"/dev/shm|/proc(?!/(sys/|cpuinfo|meminfo|filesystems|self/(exe|maps)$))")
 _WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _WAKE_PRIVATE, _TCGETS2, _DONTFORK, _WIPEONFORK = 0x81, 0x802C542A, 10, 18
+_SHARED_MEMORY, _LOCKED = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS, 0x2000
 _MOST_REPEATS, _MOST_CALLS = 64, 50_000  # beyond which it is waiting for something
 
 
@@ -60,7 +64,8 @@ class Looks:
         name, args = call.name, call.args
         if row.free:  # some are trapped in one run of a search, and not in the next
             call.thread.free_calls += 1
-            return not name.startswith("exec") and call.thread.free_calls < MOST_FREE
+            is_deed = name.startswith("exec") or name in MEETING
+            return not is_deed and call.thread.free_calls < MOST_FREE
         call.thread.free_calls = 0
         self._calls += 1
         if self._calls > _MOST_CALLS:
@@ -114,7 +119,7 @@ def is_inherited(name: str, args: list[int]) -> bool:
     if name == "ioctl":
         return command in (TCGETS, _TCGETS2, TIOCGWINSZ) or (number > 2 and command == FIOCLEX)
     if name == "mmap":
-        return not (args[3] & mmap.MAP_SHARED and args[3] & mmap.MAP_ANONYMOUS)
+        return args[3] & _SHARED_MEMORY != _SHARED_MEMORY and not args[3] & _LOCKED
     if name == "madvise":
         return args[2] not in (_DONTFORK, _WIPEONFORK)
     return name in _UNTRAPPED or name in _OWN or name in _PATH_AT

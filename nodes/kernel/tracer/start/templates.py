@@ -5,12 +5,10 @@ would have given, but for its real ID. Two starts with different IDs show where 
 """
 
 import os
-import threading
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from nodes.base.scratch import Guard
 from nodes.host.node import Node
 from nodes.kernel.linux import ptrace
 from nodes.kernel.linux.copier import Copier
@@ -108,13 +106,3 @@ class Lent:
 
     def __init__(self, node: Node) -> None:
         self.templates: Templates | None = None
-
-
-def templates_of(guard: Guard) -> Templates:
-    """They last as long as the guard."""
-    key = Templates, threading.get_native_id()
-    if key not in guard.kept:
-        guard.kept[key] = made = Templates()
-        guard.on_end.setdefault(os.getpid(), []).append(made.close)
-    found: Templates = guard.kept[key]
-    return found

@@ -1,15 +1,21 @@
 """A search forks a program that has started, and that must give what an exec would."""
 
 import os
+import secrets
 import shutil
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from nodes.base.scratch import guarded
-from nodes.kernel.tracer.start.templates import Template, templates_of
+from nodes.kernel.linux.launch import adopting_orphans
+from nodes.kernel.tracer.start.templates import Template, Templates
 from nodes.lab.explore import Space, explore
 from nodes.lab.explore.folders import own_folder
+from nodes.lab.explore.workers import local_workers
 from nodes.lab.scenario.model import build_scenario
 from nodes.lab.scenario.run import RunHooks, run_scenario
 from tests.support.commands import PROGRAMS, commands, compiled, is_running, stock
@@ -19,8 +25,22 @@ from tests.support.tools import missing
 
 @pytest.fixture
 def templates():
-    with guarded() as guard:
-        yield templates_of(guard)
+    with guarded(), closing(Templates()) as made:
+        yield made
+
+
+@pytest.fixture
+def lent(monkeypatch):
+    """What a search in this process has lent its runs, and the IDs of all that it has kept."""
+    seen, lend = SimpleNamespace(templates=None, kept=set()), Templates.lend
+
+    def watched(self, node):
+        seen.templates = self
+        seen.kept |= {one.puppet.pid for one in self.kept.values()}
+        lend(self, node)
+
+    monkeypatch.setattr(Templates, "lend", watched)
+    return seen
 
 
 def everything(document, templates=None):
@@ -100,6 +120,17 @@ def test_a_start_that_never_ends_meets_the_time_limit():
     assert "time_limit" in done.result.problems[0]
 
 
+def test_a_start_may_wait_for_another_commands_shared_memory():
+    key = str(secrets.randbits(31))
+    passing(commands(a=[compiled("start"), "join", key], b=[compiled("start"), "offer", key]))
+
+
+def test_no_run_finds_the_mode_that_another_gave_its_tmpdir():
+    line = ["sh", "-c", "test $(stat -c %a $TMPDIR) = 700 && chmod 755 $TMPDIR"]
+    scenario = build_scenario("test", commands(a=line, b="true"), Path())
+    assert explore(scenario, Space(depth=0, orders=3)).ok
+
+
 def test_a_delayed_start_lists_a_folder_late(tmp_path):
     line = f"cd {tmp_path}; echo >peer; echo ready; sleep 0.002; rm peer"
     owner = {"command": ["sh", "-c", line], "ready": "ready"}
@@ -128,16 +159,37 @@ def rping():
     return build_scenario("test", commands(server=f"{line} -s", client=f"{line} -c"), Path())
 
 
-def test_a_search_forks_and_leaves_no_process():
-    with guarded() as guard:
-        found = explore(rping(), Space(only="cm.req,cm.rep,cm.rtu"))
-        templates = templates_of(guard)
-        kept = [one.puppet.pid for one in templates.kept.values()]
-        assert found.ok and templates.forks >= 2 * (found.runs - 2) > 0 and len(kept) == 2
-    assert not any(map(is_running, kept))
+def test_a_search_forks_and_leaves_no_process(lent):
+    found = explore(rping(), Space(only="cm.req,cm.rep,cm.rtu"))
+    assert found.ok and lent.templates.forks >= 2 * (found.runs - 2) > 0 and len(lent.kept) == 2
+    assert not any(map(is_running, lent.kept))
 
 
-def test_a_failure_that_only_a_fork_has_is_not_believed(monkeypatch):
+def programs_below(pid):
+    """Zombies too."""
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    for child in (child for one in lists for child in one.read_text().split()):
+        yield Path(f"/proc/{child}/comm").read_text().strip()
+        yield from programs_below(child)
+
+
+@pytest.mark.parametrize("pool", [ThreadPoolExecutor, ProcessPoolExecutor])
+def test_a_users_own_pool_serves_twice_and_keeps_no_process(pool):
+    with pool(1) as executor:
+        for _ in range(2):
+            assert explore(rping(), Space(only="cm.req,cm.rep"), executor).ok
+            assert "rping" not in programs_below(os.getpid())
+
+
+def test_a_worker_reaps_what_it_has_kept():
+    with adopting_orphans():
+        with local_workers(1) as executor:
+            assert explore(rping(), Space(only="cm.req,cm.rep"), executor).ok
+            assert "rping" in programs_below(os.getpid())
+        assert "rping" not in programs_below(os.getpid())
+
+
+def test_a_failure_that_only_a_fork_has_is_not_believed(monkeypatch, lent):
     fork = Template.fork
 
     def spoilt(self, streams, copier):
@@ -146,6 +198,5 @@ def test_a_failure_that_only_a_fork_has_is_not_believed(monkeypatch):
         return pid
 
     monkeypatch.setattr(Template, "fork", spoilt)
-    with guarded() as guard:
-        assert explore(rping(), Space(only="cm.req,cm.rep,cm.rtu")).ok
-        assert templates_of(guard).forks and templates_of(guard).is_off
+    assert explore(rping(), Space(only="cm.req,cm.rep,cm.rtu")).ok
+    assert lent.templates.forks and lent.templates.is_off
