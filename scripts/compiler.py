@@ -36,7 +36,7 @@ options = ["-Wno-misleading-indentation"]  # on so long a file, it would double 
 if sys.platform == "linux":  # ctypes would take longer than most system calls do
     function_op("nodes.kernel.linux.syscalls._call", [word] * 7, word, "CALL", ERR_NEVER)
     call = "long r; Py_BEGIN_ALLOW_THREADS r = syscall(__VA_ARGS__); Py_END_ALLOW_THREADS"
-    options += ["-fno-plt", f"-DCALL(...)=({{ {call} r < 0 ? -errno : r; }})"]
+    options += ["-fno-plt", "-fvisibility=hidden", f"-DCALL(...)=({{ {call} r < 0 ? -errno : r; }})"]
 flags = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
 extensions = mypycify(flags + sys.argv[2:], opt_level="1", debug_level="0", group_name=sys.argv[1])
 for extension in extensions:

@@ -135,9 +135,9 @@ def _call(number: i64, a: i64, b: i64, c: i64, d: i64, e: i64, f: i64) -> i64:
     return result if result >= 0 else -ctypes.get_errno()
 
 
-def raw(number: int, a: int, b: int = 0, c: int = 0, d: int = 0, e: int = 0) -> int:
+def raw(number: i64, a: i64, b: i64 = 0, c: i64 = 0, d: i64 = 0, e: i64 = 0, f: i64 = 0) -> int:
     """For the calls that every stop makes. An errno is given as its negative."""
-    return _call(i64(number), i64(a), i64(b), i64(c), i64(d), i64(e), i64(0))
+    return _call(number, a, b, c, d, e, f)
 
 
 def checked(result: int) -> int:

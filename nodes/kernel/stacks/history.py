@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from nodes.kernel.call import Call
 from nodes.kernel.linux.copier import Copier
 from nodes.kernel.processes import Thread
 from nodes.kernel.stacks.origins import Origin, Origins
-from nodes.verbs.memory import MemoryFault
 from nodes.verbs.misuse.report import Misuses
 
 _KEPT_TAKES, _KEPT_REFUSALS = 32, 64
@@ -29,9 +27,7 @@ class Takes:
     owed: list[tuple[Origin, str]] = field(default_factory=list)  # the oldest first
 
     def acknowledged(self, copier: Copier, tid: int) -> int:
-        with suppress(MemoryFault):
-            return int.from_bytes(copier.read(tid, self.counter, 4), "little")
-        return 0
+        return int.from_bytes(copier.read_some(tid, self.counter, 4), "little")
 
     def add(self, call: Call, origin: Origin, what: str) -> None:
         """A count does not say which were acknowledged, so we take it to be the latest."""

@@ -1,7 +1,6 @@
 """Records where a thread stands, in a few microseconds. Only what is reported is ever resolved."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from nodes.base.stacks import Stack, stack_of
@@ -70,7 +69,7 @@ class Origins:
 
     def at(self, thread: Thread, registers: Registers | tuple[int, int], depth: int) -> Origin:
         if depth > NEAR or not (image := self._images.get(thread.process)):
-            image = self._images[thread.process] = image_of(thread.tid)
+            image = self._images[thread.process] = image_of(thread.tid, thread.process.pid)
         pointer = registers[0] if isinstance(registers, tuple) else registers.rsp
         memory = _read_stack(self._copier, thread.tid, pointer, depth)
         return Origin(thread.number, image, registers, memory)
@@ -98,12 +97,13 @@ def _read_stack(copier: Copier, tid: int, pointer: int, depth: int) -> bytes:
 
 def capture(tid: int, number: int, copier: Copier) -> Origin:
     """For the tracer of a thread that has stopped."""
-    regs = ptrace.registers(tid)
-    return Origin(number, image_of(tid), regs, _read_stack(copier, tid, regs.rsp, WHOLE))
+    regs, status = ptrace.registers(tid), procfs.status(tid)
+    image = image_of(tid, status.pid if status else tid)
+    return Origin(number, image, regs, _read_stack(copier, tid, regs.rsp, WHOLE))
 
 
-def image_of(tid: int) -> Image:
-    maps, status = b"", procfs.status(tid)
-    with suppress(OSError):
-        maps = Path(f"/proc/{tid}/maps").read_bytes()
-    return Image(procfs.name(status.pid if status else tid), maps)
+def image_of(tid: int, pid: int) -> Image:
+    maps = b""
+    with suppress(OSError), open(f"/proc/{tid}/maps", "rb", buffering=0) as file:
+        maps = file.readall()
+    return Image(procfs.name(pid), maps)

@@ -28,10 +28,9 @@ _XRC = 9, 10
 WRITTEN_EVENTS = CmEventType.USER, CmEventType.INTERNAL
 
 
-class Request(NamedTuple):
-    file: "UcmaFile"
-    call: Call
-    fields: Any
+class Request:
+    def __init__(self, file: "UcmaFile", call: Call, fields: Any) -> None:
+        self.file, self.call, self.fields = file, call, fields
 
     @property
     def id(self) -> Id:

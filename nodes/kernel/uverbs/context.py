@@ -174,14 +174,15 @@ class Context:
         self._by_engine.clear()
 
 
-class Request(NamedTuple):
+class Request:
     """One command, as a handler sees it."""
 
-    context: Context
-    call: Call
-    fields: Any
-    provider_data: bytes  # what follows the fields
-    provider_room: int  # for what follows the response
+    def __init__(
+        self, context: Context, call: Call, fields: Any, provider_data: bytes, provider_room: int
+    ) -> None:
+        self.context, self.call, self.fields = context, call, fields
+        self.provider_data = provider_data  # what follows the fields
+        self.provider_room = provider_room  # for what follows the response
 
     def require_room(self, size: int) -> None:
         if self.provider_room < size:

@@ -24,7 +24,7 @@ from nodes.kernel.tracer.scheduler import LabScheduler
 from nodes.kernel.tracer.start.harmless import Looks, is_inherited
 from nodes.kernel.tracer.start.puppet import Puppet
 from nodes.kernel.tracer.start.spawn import spawn
-from nodes.kernel.tracer.start.templates import Lent, Sighting, Template, Templates, sight
+from nodes.kernel.tracer.start.templates import Again, Lent, Sighting, Template, Templates, sight
 from nodes.kernel.tracer.tracee import TracedCall, Tracee
 
 
@@ -47,7 +47,7 @@ class _Start:
         self._looks = Looks(
             kernel, os.fsencode(how.cwd or os.getcwd()), os.fsencode(how.executable)
         )
-        self._again: list[tuple[str, int, int]] = []
+        self._again: Again = []
         self._is_plain = True  # so that a fork would be the same
         self._key: Hashable = None
 
@@ -112,7 +112,7 @@ class _Start:
         scheduler, observers = self._scheduler, self._kernel.node.env.observers
         before = templates.seen.get(self._key) if templates and templates.has_room else None
         usual = thread.first_look
-        if before:  # it got through last time, so it will not spin
+        if before and before.again is None:  # it got through last time, so it will not spin
             thread.resume, thread.first_look = ptrace.SYSCALL, 60 * SECOND
         scheduler.is_starting = True
         observers.append(self._hear)
@@ -184,8 +184,9 @@ class _Start:
             scheduler.ahead, entropy, process.cpu, thread.stack_top, process.program, code
         )
         with suppress(OSError):  # as at the limit on processes
-            copy, both = original.fork(), Sighting(now.where, before.ids & now.ids)
+            copy = original.fork()
+            both = Sighting(now.where, before.ids & now.ids, before.again or self._again)
             listener = os.dup(scheduler.listener)
-            templates.kept[self._key] = Template(copy, listener, both, self._again, inputs, state)
+            templates.kept[self._key] = Template(copy, listener, both, inputs, state)
             copy.call("close_range", 0, 2)
         original.release()

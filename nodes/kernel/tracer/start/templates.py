@@ -17,11 +17,14 @@ from nodes.kernel.tracer.start.puppet import Puppet, kill
 from nodes.verbs.memory import MemoryFault
 
 _MOST_TEMPLATES, _MOST_SEEN, _MOST_MEMORY = 64, 1024, 256 << 20
+Again = list[tuple[str, int, int]]
+"""The calls whose effect a fork lacks."""
 
 
 class Sighting(NamedTuple):
     where: tuple[int, int]  # the program counter and the stack pointer
     ids: frozenset[int]  # the addresses that held the process's ID
+    again: Again | None = None  # once a start has been watched call by call
 
 
 def sight(pid: int, copier: Copier) -> Sighting | None:
@@ -46,7 +49,6 @@ class Template(NamedTuple):
     puppet: Puppet
     listener: int  # of the filter that all its forks share
     sighting: Sighting
-    again: list[tuple[str, int, int]]  # the calls whose effect a fork lacks
     inputs: dict[tuple[bytes, bool], Hashable]
     state: Any  # the lab's own, as the start left it
 
@@ -55,7 +57,7 @@ class Template(NamedTuple):
         child = self.puppet.fork()
         try:
             child.give(self.listener, streams)
-            for name, first, second in self.again:
+            for name, first, second in self.sighting.again or ():
                 child.call(name, first, second)
             for address in self.sighting.ids:
                 copier.write(child.pid, address, child.pid.to_bytes(4, "little"))
