@@ -50,7 +50,7 @@ def _explain(traffic: str) -> Row:
 
 
 def _explore_stock(program: str) -> Row:
-    return Row(partial(exploring.stock_rate, program), "runs/s", runs=1)
+    return Row(partial(exploring.stock_rate, program), "runs/s", runs=5)
 
 
 GROUPS: dict[str, dict[str, Row]] = {
