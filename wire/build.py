@@ -18,7 +18,7 @@ LIBRARY = "wire._hot"
 
 # docs/architecture.md says what a module must keep to, to be listed here.
 COMPILED = """
-    nodes.base.env nodes.base.stopwatch nodes.base.timers nodes.base.virtual_time
+    nodes.base.env nodes.base.timers nodes.base.virtual_time
     nodes.ib.cm.connection nodes.ib.cm.exchange nodes.ib.cm.manager nodes.ib.cm.sidr nodes.ib.gsi
     nodes.ib.headers nodes.ib.placement nodes.ib.rc.requester nodes.ib.rc.responder
     nodes.ib.rc.selective nodes.ib.rc.service nodes.ib.segmentation nodes.ib.stack

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 
 import trio
 
-from nodes.base.stopwatch import Stopwatch
 from nodes.base.timers import SECOND, TimerHeap
 
 
@@ -46,5 +45,6 @@ class Clock:
 
 def real_clock(start_ns: int | None = None, epoch_ns: int | None = None) -> Clock:
     """Processes that are given the same `start_ns`, a monotonic time, share one clock."""
-    start = time.monotonic_ns() if start_ns is None else start_ns
-    return Clock(Stopwatch(start).now, epoch_ns or time.time_ns())
+    monotonic = time.monotonic_ns
+    start = monotonic() if start_ns is None else start_ns
+    return Clock(lambda: monotonic() - start, epoch_ns or time.time_ns())
