@@ -85,8 +85,9 @@ def explore(
     from nodes.cli.execute import check_output, flag_options, in_free_folder, show_lines
     from nodes.cli.json_output import prints_aside
     from nodes.cli.streams import reserve_stdout
-    from nodes.lab.explore import saving, search
+    from nodes.lab.explore import search
     from nodes.lab.explore.breaks import parse_breaks
+    from nodes.lab.explore.output import saving
     from nodes.lab.explore.plan import Harm
     from nodes.lab.explore.workers import (
         INTERRUPTED,
@@ -162,7 +163,7 @@ def _coverage(level: Level) -> str:
 
 
 def _summary(found: Exploration, out: Path) -> list[str]:
-    from nodes.lab.explore.pages import INDEX
+    from nodes.lab.explore.output.pages import INDEX
     from nodes.lab.explore.report import describe
     from nodes.lab.explore.workers import INTERRUPTED
     from wire.analysis.formatting import count

@@ -8,8 +8,8 @@ import pytest
 
 from nodes.base.timers import SECOND
 from nodes.lab.explore import trial
+from nodes.lab.explore.output.saving import claim_directory, save
 from nodes.lab.explore.plan import Harm, Plan, Step
-from nodes.lab.explore.saving import claim_directory, save
 from nodes.lab.explore.search import Space, explore
 from nodes.lab.loop import stalls
 from nodes.lab.scenario.model import load_scenario

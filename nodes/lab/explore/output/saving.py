@@ -15,8 +15,8 @@ import tomli_w
 from nodes.base.config import fold
 from nodes.base.errors import on_os_error
 from nodes.lab.explore.folders import with_moved_commands
-from nodes.lab.explore.junit import junit
-from nodes.lab.explore.pages import INDEX, write_failure_page, write_index
+from nodes.lab.explore.output.junit import junit
+from nodes.lab.explore.output.pages import INDEX, write_failure_page, write_index
 from nodes.lab.explore.plan import Plan
 from nodes.lab.explore.report import Exploration, Failure
 from nodes.lab.explore.search import MOST_GROUPS, scenario_for_breaks
