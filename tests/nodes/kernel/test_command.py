@@ -122,9 +122,9 @@ def test_the_call_numbers_are_those_of_the_headers():
         if name == "x86_64" and platform.machine() != name:
             continue
         numbers = ARCHITECTURES[name].numbers
-        source = (
-            f"#define __ARCH_WANT_NEW_STAT\n#define __ARCH_WANT_RENAMEAT\n#include <{header}>\n"
-        )
+        wanted = ("NEW_STAT", "RENAMEAT", "SYS_CLONE3")  # as arm64's own header asks
+        source = "".join(f"#define __ARCH_WANT_{one}\n" for one in wanted)
+        source += f"#include <{header}>\n"
         source += " ".join(f"__NR_{call}" for call in numbers)
         expanded = subprocess.run(
             [need("gcc"), "-E", "-P", "-"], input=source, capture_output=True, text=True, check=True
