@@ -23,8 +23,9 @@ COMPILED = """
     nodes.ib.headers nodes.ib.placement nodes.ib.rc.requester nodes.ib.rc.responder
     nodes.ib.rc.selective nodes.ib.rc.service nodes.ib.segmentation nodes.ib.stack
     nodes.kernel.call nodes.kernel.descriptors nodes.kernel.hosts.netlink nodes.kernel.hosts.tree
-    nodes.kernel.kernel nodes.kernel.linux.copier nodes.kernel.linux.procfs
-    nodes.kernel.linux.ptrace nodes.kernel.linux.seccomp nodes.kernel.linux.stand_ins
+    nodes.kernel.kernel nodes.kernel.linux.copier nodes.kernel.linux.cycle_counter
+    nodes.kernel.linux.procfs nodes.kernel.linux.ptrace nodes.kernel.linux.seccomp
+    nodes.kernel.linux.stand_ins
     nodes.kernel.linux.syscalls nodes.kernel.pinning.address_space nodes.kernel.pinning.calls
     nodes.kernel.pinning.live nodes.kernel.pinning.memory nodes.kernel.processes
     nodes.kernel.realtime.call nodes.kernel.realtime.doorbells nodes.kernel.realtime.scheduler

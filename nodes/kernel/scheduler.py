@@ -1,6 +1,8 @@
 """What decides when a command's threads go on: Linux in real time, and the lab in virtual time."""
 
+import platform
 import select
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 
@@ -10,11 +12,15 @@ from nodes.base.timers import Callback, Timer
 from nodes.kernel.call import Call, Rows
 from nodes.kernel.deaths import Deaths
 from nodes.kernel.linux.copier import Copier
+from nodes.kernel.linux.syscalls import address_of, number_of, raw
 from nodes.kernel.obstacles import Obstacles
 from nodes.kernel.processes import Process, ProcessTable, Thread
 from nodes.kernel.stacks.endings import Endings
 from nodes.kernel.stacks.history import History
 from nodes.kernel.stacks.origins import Origin, Origins
+
+_EPOLL_WAIT, _MOST_EVENTS = number_of("epoll_pwait"), 16
+_EVENT = struct.Struct("Ii4x" if platform.machine() == "x86_64" else "I4xi4x")
 
 
 class Poller:
@@ -22,7 +28,8 @@ class Poller:
 
     def __init__(self) -> None:
         self.epoll = select.epoll()
-        self._poll = self.epoll.poll
+        self._events = bytearray(_MOST_EVENTS * _EVENT.size)
+        self._events_at = address_of(self._events)
         self._watched: dict[int, Callable[[int], object]] = {}
 
     def watch(self, descriptor: int, events: int, ready: Callable[[int], object]) -> None:
@@ -40,11 +47,13 @@ class Poller:
         return bool(poller.poll(0))
 
     def serve_ready(self) -> bool:
-        ready: list[tuple[int, int]] = self._poll(0, 16)
-        for descriptor, events in ready:
+        """Python's own poll would read the clock, which is slow while `cycle_counter` traps."""
+        if (count := raw(_EPOLL_WAIT, self.epoll.fileno(), self._events_at, _MOST_EVENTS)) <= 0:
+            return False
+        for events, descriptor in _EVENT.iter_unpack(self._events[: count * _EVENT.size]):
             if callback := self._watched.get(descriptor):
                 callback(events)
-        return bool(ready)
+        return True
 
 
 class Wait:

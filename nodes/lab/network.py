@@ -123,6 +123,7 @@ class Network:
     timed: TimedNetwork | None = None
     injector: NetworkInjector | None = None  # of the timed network
     counted: frozenset[str] = frozenset()  # for each node's Env
+    runs_python = True  # a user's, as a program or a hook
 
     def __post_init__(self) -> None:
         self._places: dict[str, MemoryMedium] = {}
@@ -155,7 +156,7 @@ class Network:
         if not clock.virtual:
             return None
         timers = Timers(clock.now, clock.heap)
-        return Tracer(timers, clock.epoch_ns, loopback_block, has_rates=bool(self.timed))
+        return Tracer(timers, clock.epoch_ns, loopback_block, bool(self.timed), self.runs_python)
 
     def _log(self, event: Event) -> None:
         if self._stalled_at is not None:

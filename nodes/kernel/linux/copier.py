@@ -1,6 +1,5 @@
 """Copies to and from another process."""
 
-import ctypes
 import errno
 import mmap
 import struct
@@ -8,7 +7,7 @@ from collections.abc import Callable
 from typing import Final
 
 from nodes.kernel.linux.memory import PAGE
-from nodes.kernel.linux.syscalls import number_of, raw
+from nodes.kernel.linux.syscalls import address_of, number_of, raw
 from nodes.verbs.memory import MemoryFault
 from wire.buffer import Buffer
 
@@ -16,10 +15,6 @@ _CHUNK = 1 << 20
 _aim: Final = struct.Struct("3Q").pack_into
 _READ, _WRITE = number_of("process_vm_readv"), number_of("process_vm_writev")
 _HIGHEST = 1 << 56  # of a program's addresses
-
-
-def _address_of(buffer: bytearray | mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 class Copier:
@@ -30,8 +25,8 @@ class Copier:
         self._memory = mmap.mmap(-1, _CHUNK, mmap.MAP_PRIVATE)  # which costs nothing until used
         self.view = memoryview(self._memory)
         self._vectors = bytearray(32)  # ours, and then theirs
-        self._at = _address_of(self._vectors)
-        struct.pack_into("Q", self._vectors, 0, _address_of(self._memory))
+        self._at = address_of(self._vectors)
+        struct.pack_into("Q", self._vectors, 0, address_of(self._memory))
 
     def read(self, pid: int, address: int, length: int) -> bytes:
         if length > _CHUNK:

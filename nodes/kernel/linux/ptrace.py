@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from nodes.kernel.linux import procfs
+from nodes.kernel.linux import cycle_counter, procfs
 from nodes.kernel.linux.syscalls import checked, libc, number_of, raw, syscall
 
 TRACEME, CONT, SINGLESTEP, GETREGS, SETREGS, GETFPREGS = 0, 7, 9, 12, 13, 14
@@ -176,10 +176,12 @@ class Ticker:
         self.period, self._times = 0, (ctypes.c_int64 * 4)()
 
     def set(self, period: int) -> None:
-        """In nanoseconds, below a second. 0 stops it."""
+        """In nanoseconds, below a second. 0 stops it, as the tracer returns to other work."""
+        if not period:
+            cycle_counter.release()
         self.period = self._times[1] = self._times[3] = period
         raw(_SET_TIMER, self._number, 0, _ADDRESS_OF(self._times))
 
     def close(self) -> None:
-        self.period = 0
+        self.set(0)
         syscall("timer_delete", self._number)

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from functools import cache
+from mmap import mmap
 from typing import Any, NamedTuple
 
 from mypy_extensions import i64
@@ -105,6 +106,10 @@ def libc() -> ctypes.CDLL:
 def last_error() -> OSError:
     number = ctypes.get_errno()
     return OSError(number, os.strerror(number))
+
+
+def address_of(buffer: bytearray | mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 def as_argument(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nodes.base.stacks import Stack, stack_of
 from nodes.kernel.call import Call
-from nodes.kernel.linux import procfs, ptrace
+from nodes.kernel.linux import cycle_counter, procfs, ptrace
 from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.memory import PAGE
 from nodes.kernel.linux.ptrace import Registers
@@ -42,6 +42,7 @@ class Origin:
 
     def stack(self, what: str) -> Stack:
         """The first takes some 0.1 s, and later ones of the same binaries 1 ms."""
+        cycle_counter.release()  # drgn starts threads
         from nodes.kernel.stacks.unwinding import unwind  # drgn is slow to import
 
         frames = unwind(self.image.maps, self.registers, self.memory)

@@ -14,7 +14,7 @@ from nodes.base.timers import MS, Callback, Timer
 from nodes.kernel.call import Call
 from nodes.kernel.linux import ptrace, seccomp
 from nodes.kernel.linux.ptrace import Gone, Registers
-from nodes.kernel.linux.syscalls import architecture
+from nodes.kernel.linux.syscalls import address_of, architecture, raw
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.scheduler import Wait
 from nodes.kernel.tracer.fairness import Fairness
@@ -335,6 +335,7 @@ class TracedCall(Call):
 
 
 def _is_readable(descriptor: int) -> bool:
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return any(events & select.POLLIN for _, events in poller.poll(1))
+    """Within 1 ms. Python's own poll would read the clock."""
+    entry = bytearray(struct.pack("ihh", descriptor, select.POLLIN, 0))
+    raw(architecture().numbers["poll"], address_of(entry), 1, 1)
+    return bool(entry[6] & select.POLLIN)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from nodes.base.progress import is_stopping
 from nodes.base.timers import Callback, Timer, Timers
-from nodes.kernel.linux import ptrace
+from nodes.kernel.linux import cycle_counter, ptrace
 from nodes.kernel.linux.ptrace import Gone
 from nodes.kernel.linux.syscalls import libc
 from nodes.kernel.scheduler import Poller
@@ -43,12 +43,15 @@ class Tracer:
         epoch_ns: int,
         reserve: Callable[[], AbstractContextManager[str]],
         has_rates: bool,
+        runs_python: bool,
     ) -> None:
         """`reserve` gives a block of loopback addresses that no other run uses."""
         self.now, self.heap, self.epoch_ns = timers.now, timers.heap, epoch_ns
         self._reserve, self._held = reserve, ExitStack()
         self.real_block = ""
         self.has_rates = has_rates  # so that what programs measure means something
+        # A user's Python may start threads and programs.
+        self._traps_counter = not runs_python and cycle_counter.can_trap()
         self.commands: list[LabScheduler] = []
         self.threads: dict[int, Tracee] = {}
         self.ids, self.futexes = Identities(), Futexes()
@@ -137,6 +140,8 @@ class Tracer:
             self.heap.after_burst.append(self._stop_ticks)
         if self.ticker.period != TICK:
             self.ticker.set(TICK)
+        if self._traps_counter:
+            cycle_counter.trap()
 
     def _stop_ticks(self) -> None:
         """They must not interrupt the calls of a user's task. Those of a hook they may."""

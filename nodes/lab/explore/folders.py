@@ -86,7 +86,7 @@ def _copied_for_python(scenario: Scenario) -> Iterator[None]:
     """Keeps a program or a hook from changing an original through its stand-in."""
     from nodes.kernel.linux.stand_ins import StandIns  # only for Linux
 
-    if any(not node.service and (node.load or node.load_hook) for node in scenario.nodes.values()):
+    if scenario.runs_python:
         _start_auditing()
     _audits.append(StandIns(Path.cwd()).prepare_own)
     try:

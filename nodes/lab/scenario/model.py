@@ -92,6 +92,11 @@ class Scenario:
         """`nodes` also holds their further adapters."""
         return {name: node for name, node in self.nodes.items() if not node.is_adapter}
 
+    @property
+    def runs_python(self) -> bool:
+        """As a program or a hook."""
+        return any(not one.service and (one.load or one.load_hook) for one in self.nodes.values())
+
     def start_order(self) -> list[str]:
         """Services first, and each node after those that its arguments name."""
         order: dict[str, None] = {}

@@ -170,6 +170,7 @@ def _perform(
             make_handle=make_handle,
         )
         lab.network.counted = counted_events(scenario.expectations)
+        lab.network.runs_python = scenario.runs_python
         supervisor = Supervisor(scenario, lab)
         if hooks.signals:
             interrupts.tell(supervisor.interrupt)

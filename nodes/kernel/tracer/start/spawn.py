@@ -15,13 +15,13 @@ from contextlib import suppress
 from functools import cache
 
 from nodes.base.errors import InputError
-from nodes.kernel.linux import launch, ptrace, seccomp
+from nodes.kernel.linux import cycle_counter, launch, ptrace, seccomp
 from nodes.kernel.linux.copier import Copier
 from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.linux.memory import overwrite_code
 from nodes.kernel.tracer.start.puppet import Puppet, kill
 
-_NO_RANDOM_ADDRESSES, _PR_SET_TSC, _TSC_TRAPS = 0x40000, 26, 2
+_NO_RANDOM_ADDRESSES = 0x40000
 _SYSCALL = b"\x0f\x05"
 
 
@@ -105,7 +105,7 @@ def _become(how: Launch, pid: int, copier: Copier, ours: socket.socket, theirs: 
     with suppress(OSError):
         puppet.call("personality", _NO_RANDOM_ADDRESSES)
     try:
-        puppet.call("prctl", _PR_SET_TSC, _TSC_TRAPS)
+        puppet.call("prctl", cycle_counter.PR_SET_TSC, cycle_counter.TRAPS)
         code = room.put(how.seccomp_filter)
         made = seccomp.install(puppet.call, room.put(seccomp.header(how.seccomp_filter, code)))
     except OSError as error:
