@@ -3,21 +3,29 @@
 Linux writes CR4 whenever it switches between a thread that may read the counter and one that may
 not. In a virtual machine on an AMD processor, that can be a third of all the time of a run.
 
-New threads and programs inherit the trap and die of it, so call `release` before starting any.
+New threads and programs inherit the trap and die of it. An audit hook undoes it before Python
+starts one, as a caller's signal handler may. Before C code does, call `release`.
 """
 
 import ctypes
 import mmap
+import os
 import signal
 import struct
+import sys
 from functools import cache
 from threading import current_thread, get_ident, main_thread
 
+from nodes.kernel.linux import procfs
 from nodes.kernel.linux.syscalls import address_of, number_of, raw
 
 PR_SET_TSC, _ALLOWED, TRAPS = 26, 1, 2
 _PRCTL, _SIGACTION, _SIGRETURN = number_of("prctl"), number_of("rt_sigaction"), 15
 _SEGV, _MASK_SIZE, _ON_STACK_WITH_RESTORER = 11, 8, 0x0C000000
+_STARTS = frozenset(
+    "subprocess.Popen os.system os.posix_spawn os.exec os.fork os.forkpty import "  # noqa: SIM905
+    "_posixsubprocess.fork_exec _thread.start_new_thread _thread.start_joinable_thread".split()
+)
 
 _ACTION = struct.Struct("4Q")  # the handler, flags, restorer and mask
 _replaced = bytearray(_ACTION.size)
@@ -47,11 +55,19 @@ def _action() -> tuple[mmap.mmap, int]:
     handler = address_of(page) + _ACTION.size
     action = _ACTION.pack(handler, _ON_STACK_WITH_RESTORER, handler + len(code), 0)
     page.write(action + code + _call(_SIGRETURN))
+    sys.addaudithook(_audit)
     return page, address_of(page)
 
 
+def _audit(event: str, args: object) -> None:
+    if event in _STARTS:
+        release()
+
+
 def can_trap() -> bool:
-    """Only the main thread may, since a process has one handler."""
+    """Only the main thread may, since a process has one handler. A debugger would stop."""
+    if (status := procfs.status(os.getpid())) and status.tracer:
+        return False
     try:
         _action()
     except PermissionError:  # as under SELinux

@@ -50,7 +50,7 @@ class Tracer:
         self._reserve, self._held = reserve, ExitStack()
         self.real_block = ""
         self.has_rates = has_rates  # so that what programs measure means something
-        # A user's Python may start threads and programs.
+        # A user's Python may call C code that starts threads.
         self._traps_counter = not runs_python and cycle_counter.can_trap()
         self.commands: list[LabScheduler] = []
         self.threads: dict[int, Tracee] = {}

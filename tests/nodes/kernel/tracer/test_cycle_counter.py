@@ -1,6 +1,7 @@
 """The tracer's own rdtsc traps between stops, and nobody else may notice."""
 
 import ctypes
+import os
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from nodes.kernel.linux import cycle_counter
 from nodes.lab.scenario.model import build_scenario
 from nodes.lab.scenario.run import RunHooks, run_scenario
 from tests.support.commands import commands, stock
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, need
 
 
 def traps():
@@ -58,7 +59,22 @@ def test_all_is_put_back_after_ctrl_c():
     assert (traps(), handler()) == (False, before)
 
 
-def test_nothing_traps_beside_a_hook_since_that_may_start_a_program(tmp_path):
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda: subprocess.run(["true"]).returncode,
+        lambda: os.system("true"),
+        lambda: os.waitpid(os.posix_spawnp("true", ["true"], {}), 0)[1],
+        lambda: os.spawnlp(os.P_WAIT, "true", "true"),
+    ],
+)
+def test_a_signal_handler_or_finalizer_of_the_caller_can_start_a_program(start):
+    statuses = set()
+    assert rping(lambda event: traps() and statuses.add(start())).ok
+    assert statuses == {0}
+
+
+def test_nothing_traps_beside_a_hook(tmp_path):
     (tmp_path / "hook.py").write_text("def hook(packet, crossing):\n    return packet\n")
     seen = set()
     assert rping(lambda event: seen.add(traps()), tmp_path, hook="hook.py:hook").ok
@@ -74,6 +90,12 @@ def test_only_a_main_thread_that_takes_sigsegv_traps():
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     assert cycle_counter.can_trap()
+
+
+def test_nothing_traps_under_a_debugger():
+    script = "from nodes.kernel.linux.cycle_counter import can_trap; print(can_trap())"
+    words = [need("strace"), "-e", "trace=none", sys.executable, "-c", script]
+    assert subprocess.run(words, cwd=ROOT, capture_output=True, timeout=60).stdout == b"False\n"
 
 
 def test_a_true_fault_reaches_the_handler_that_was_there(tmp_path):
