@@ -1,6 +1,5 @@
 """One run of a scenario under a plan, and what was wrong with it."""
 
-import gc
 import re
 import threading
 import traceback
@@ -31,10 +30,9 @@ from nodes.lab.faults.rules import Fault
 from nodes.lab.loop.stalls import watchdog
 from nodes.lab.loop.step import Loop, Stop, current_loop
 from nodes.lab.scenario.model import Scenario
-from nodes.lab.scenario.run import RunHooks, run_scenario
+from nodes.lab.scenario.run import RunHooks, collecting_seldom, run_scenario
 
 _NUMBERS = re.compile(r"0x[0-9a-f]+|(?<!py:)(?<!\d)\d+")
-_OBJECTS_BEFORE_GC = 20_000
 Observer = Callable[[Node], object]
 
 
@@ -120,19 +118,13 @@ def attempt(
             return run(checks)
         return with_forks(partial(run, checks), lambda: run(Checks(locates=checks.locates)))
 
-    with alone():
-        # Nearly all that a run makes lives until its end, and none of it longer.
-        thresholds = gc.get_threshold()
-        gc.set_threshold(_OBJECTS_BEFORE_GC)
-        try:
-            outcome = once(Checks(locates=bool(out)))
-            # The checks seldom find anything, and to locate every post costs more than a repeat.
-            if not out and any(one.kind in (DATA, COMPLETION) for one in outcome.violations):
-                located = once(Checks())
-                return located if located.violations else outcome
-            return outcome
-        finally:
-            gc.set_threshold(*thresholds)
+    with alone(), collecting_seldom():
+        outcome = once(Checks(locates=bool(out)))
+        # The checks seldom find anything, and to locate every post costs more than a repeat.
+        if not out and any(one.kind in (DATA, COMPLETION) for one in outcome.violations):
+            located = once(Checks())
+            return located if located.violations else outcome
+        return outcome
 
 
 def _attempt(

@@ -1,5 +1,6 @@
 """Runs a scenario from start to verdict."""
 
+import gc
 import sys
 import threading
 import time
@@ -49,6 +50,8 @@ from nodes.lab.scenario.model import Scenario, load_scenario
 from nodes.lab.scenario.supervisor import Ending, Supervisor
 from nodes.link.directory import Directory, Host
 
+_OBJECTS_BEFORE_GC = 20_000
+
 
 class Run(NamedTuple):
     result: Result
@@ -65,6 +68,17 @@ class RunHooks:
     directory: Directory | None = None  # runs the nodes here, on these addresses, among real peers
 
 
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Nearly all that a run makes lives until its end, and none of it longer."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BEFORE_GC)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def run_scenario(
     scenario: Scenario | str | Path, out: str | Path | None = None, staging: RunHooks | None = None
 ) -> Run:
@@ -74,6 +88,8 @@ def run_scenario(
     hooks = staging or RunHooks()
     interrupts = Interrupts()
     with ExitStack() as stack:
+        if scenario.options.virtual and not scenario.runs_python:
+            stack.enter_context(collecting_seldom())
         if hooks.signals:
             has_terminal = any(spec.terminal for spec in scenario.nodes.values())
             stack.enter_context(interrupts.caught(ctrl_c=not has_terminal))

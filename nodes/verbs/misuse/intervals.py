@@ -27,11 +27,10 @@ class Intervals(dict[int, list[Entry[T]]]):
             del self[size]
 
     def overlapping(self, start: int, end: int) -> list[Entry[T]]:
-        return [
-            entry
-            for size, entries in self.items()
-            for entry in entries[
-                bisect_left(entries, (start - (1 << size),)) : bisect_left(entries, (end,))
-            ]
-            if entry[1] > start
-        ]
+        found: list[Entry[T]] = []
+        for size, entries in self.items():
+            lowest = start - (1 << size)
+            if entries[0][0] < end and entries[-1][0] >= lowest:
+                near = entries[bisect_left(entries, (lowest,)) : bisect_left(entries, (end,))]
+                found += [entry for entry in near if entry[1] > start]
+        return found
