@@ -56,11 +56,11 @@ def _shim(number: int, original: int, virtual: bool) -> bytes:
         # cmp [rcx + _FREE_QUEUE], rdi; jne on; dec qword [rcx + FREE_POSTS]; js on; ret
         code += b"\x48\x39\xb9" + struct.pack("<I", _FREE_QUEUE) + b"\x75\x0a"
         code += b"\x48\xff\x89" + struct.pack("<I", FREE_POSTS) + b"\x78\x01\xc3"
-    # mov r10d, eax; mov r8d, number; mov r9d, mark; mov eax, getppid; syscall; xor r9d, r9d; ret
+    # mov r10d, eax; mov r8d, number; mov r9d, mark; mov eax, getppid; syscall
+    # mov eax, r10d; xor r9d, r9d; ret
     marks = b"\x41\xb8", number, b"\x41\xb9", RETURNED.lowest, b"\xb8"
     marked = struct.pack("<2sI2sIsI", *marks, architecture().numbers["getppid"])
-    result = b"" if virtual else b"\x44\x89\xd0"  # mov eax, r10d, as a signal may end the call
-    return code + b"\x41\x89\xc2" + marked + b"\x0f\x05" + result + b"\x45\x31\xc9\xc3"
+    return code + b"\x41\x89\xc2" + marked + b"\x0f\x05\x44\x89\xd0\x45\x31\xc9\xc3"
 
 
 def pushed_at(address: int, end: int) -> int:

@@ -38,7 +38,12 @@ def returned(services: Services, call: TracedCall) -> None:
     elif result == verb.nothing:
         call.idle = Idle(address, "a completion")
     call.thread.scheduler.history.called(call.thread, verb.name, call.idle is not None)
-    call.answer(result)
+    if result == signed(call.args[3]):  # the shim keeps it, so no register need be set
+        call.answered = True
+        call.thread.scheduler.returned(call.thread, call.idle)
+    else:
+        call.regs.r10 = result
+        call.answer(result)
 
 
 def _fail_poll(cq: Cq, verb: Verb, result: int) -> int:
