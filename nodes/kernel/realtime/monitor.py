@@ -57,6 +57,7 @@ class Monitor:
         self.status: int | None = None  # of the first process, if we have reaped that
         self.first_gone = threading.Event()
         self.tids: set[int] = set()
+        self._letting_go = threading.Lock()
         self._wanted: dict[int, Job] = {}
         self._due: dict[int, Job] = {}  # at the next stop, which has been asked for
         self._resumed: dict[int, Resumption] = {}
@@ -78,7 +79,8 @@ class Monitor:
             self._thread.join(5)
 
     def is_tracing(self, tid: int) -> bool:
-        return tid in self.tids
+        with self._letting_go:  # or its next call could come before we have noted that
+            return tid in self.tids
 
     def ask(self, tid: int, job: Job) -> None:
         self._wanted[tid] = job
@@ -141,9 +143,10 @@ class Monitor:
         finally:
             if tid in self._resumed:
                 request = ptrace.SYSCALL
-            ptrace.request(request, tid, 0 if event else number)
-        if request == ptrace.DETACH:
-            self.tids.discard(tid)
+            with self._letting_go:
+                ptrace.request(request, tid, 0 if event else number)
+                if request == ptrace.DETACH:
+                    self.tids.discard(tid)
 
     def _born(self, tid: int) -> None:
         """Its own first stop may come later, and its parent may attach to it before that."""
