@@ -10,6 +10,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/sendfile.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
@@ -641,6 +642,14 @@ static void exec_from_a_thread(void)
 	pause();
 }
 
+static void asks_for_a_tracer(void)
+{
+	int status;
+	if (!fork())
+		exit(ptrace(PTRACE_TRACEME, 0, 0, 0) ? errno : 0);
+	MUST(wait(&status) > 0 && status == 0);
+}
+
 int main(int argc, char **argv)
 {
 	sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = count }, NULL);
@@ -653,6 +662,6 @@ int main(int argc, char **argv)
 	CASE(undisturbed_transfer); CASE(undisturbed_epoll); CASE(peeks);
 	CASE(closed_under_a_call); CASE(credentials); CASE(cpu_timers); CASE(tcp_options); CASE(pinned);
 	CASE(idle_spin); CASE(counts_in_data); CASE(counts_in_thread); CASE(counts_in_heap);
-	CASE(spin_under_a_lock); CASE(exec_frees_a_robust_lock);
+	CASE(spin_under_a_lock); CASE(exec_frees_a_robust_lock); CASE(asks_for_a_tracer);
 	return 2;
 }

@@ -112,6 +112,18 @@ def test_a_tool_in_front_works_or_says_what_to_do(tool, clock):
 
 
 @pytest.mark.pure
+def test_a_debuggers_child_is_let_go_although_it_runs_before_the_monitor_does(monkeypatch):
+    def lingering(kind, *arguments, request=ptrace.request):
+        result = request(kind, *arguments)
+        if kind == ptrace.DETACH:
+            time.sleep(0.2)  # for the child's next call to come first
+        return result
+
+    monkeypatch.setattr(ptrace, "request", lingering)
+    succeeding(commands(node=[compiled("waits"), "asks_for_a_tracer"]), "udp")
+
+
+@pytest.mark.pure
 def test_where_ptrace_is_forbidden_real_time_works_and_virtual_time_says_why(monkeypatch):
     def forbidden(*arguments):
         raise PermissionError(errno.EPERM, "ptrace")
