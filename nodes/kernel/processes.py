@@ -46,6 +46,7 @@ class Thread:
         self.tid = tid
         self._process = process
         self.number = number  # among all the threads of its command, from 1
+        self.stack_top = 0  # above its outermost frame, if that is known
 
     @property
     def process(self) -> Process:

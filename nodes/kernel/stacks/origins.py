@@ -13,6 +13,7 @@ from nodes.kernel.processes import Process, ProcessTable, Thread
 
 NEAR, WHOLE = 4096, 1 << 20
 """Bytes of a stack: enough for the innermost frames, and for all of them."""
+_ABOVE_TOP = 64  # an unwinder looks there for the outermost frame's caller
 
 
 class Image(NamedTuple):
@@ -72,6 +73,9 @@ class Origins:
         if depth > NEAR or not (image := self._images.get(thread.process)):
             image = self._images[thread.process] = image_of(thread.tid, thread.process.pid)
         pointer = registers[0] if isinstance(registers, tuple) else registers.rsp
+        # Above the stack lies a hole or another thread's stack, and both are slow to read.
+        if 0 < (used := thread.stack_top - pointer) < depth:
+            depth = used + _ABOVE_TOP
         memory = _read_stack(self._copier, thread.tid, pointer, depth)
         return Origin(thread.number, image, registers, memory)
 

@@ -21,7 +21,7 @@ from nodes.kernel.linux.launch import Child, Launch
 from nodes.kernel.linux.syscalls import architecture, call_name
 from nodes.kernel.processes import Process, Thread
 from nodes.kernel.scheduler import Scheduler, Wait
-from nodes.kernel.stacks.origins import NEAR, WHOLE, Origin
+from nodes.kernel.stacks.origins import WHOLE, Origin
 from nodes.kernel.tracer import preemption
 from nodes.kernel.tracer.calls.clocks import STEADY_CLOCKS, UPTIME, WALL_CLOCKS
 from nodes.kernel.tracer.idling import Idle, Streak
@@ -316,9 +316,7 @@ class LabScheduler(Scheduler):
             regs = ptrace.registers(thread.tid)
         except ptrace.Gone:  # it sleeps in a call that we do not play
             return self.origins.at(thread, procfs.pointers(thread.tid) or (0, 0), WHOLE)
-        # Above a thread's stack may lie another's, whose unused pages are slow to read.
-        used = cast(Tracee, thread).stack_top - regs.rsp
-        return self.origins.at(thread, regs, used + NEAR if 0 < used < WHOLE else WHOLE)
+        return self.origins.at(thread, regs, WHOLE)
 
     def blocked_in(self, thread: Thread) -> list[int] | None:
         tracee = cast(Tracee, thread)

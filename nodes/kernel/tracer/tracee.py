@@ -114,7 +114,6 @@ class Tracee(Thread):
         self.unpaid = 0  # calls that it has been let through at no cost
         self.free_calls = 0  # in a row, of rows that are free
         self.calls = 0
-        self.stack_top = 0
         self.cores = self.scheduler.tracer.cores  # on which it believes that it may run
         self.posting = (0, 0, 0)  # the queue, first call and latest call of a run of receives
         self.free_posts: FreePosts | None = None
