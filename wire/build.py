@@ -18,7 +18,7 @@ LIBRARY = "wire._hot"
 
 # docs/architecture.md says what a module must keep to, to be listed here.
 COMPILED = """
-    nodes.base.env nodes.base.timers nodes.base.virtual_time
+    nodes.base.env nodes.base.progress nodes.base.timers nodes.base.virtual_time
     nodes.ib.cm.connection nodes.ib.cm.exchange nodes.ib.cm.manager nodes.ib.cm.sidr nodes.ib.gsi
     nodes.ib.headers nodes.ib.placement nodes.ib.rc.requester nodes.ib.rc.responder
     nodes.ib.rc.selective nodes.ib.rc.service nodes.ib.segmentation nodes.ib.stack
@@ -36,9 +36,10 @@ COMPILED = """
     nodes.kernel.tracer.calls.futexes nodes.kernel.tracer.calls.identity
     nodes.kernel.tracer.calls.temporaries nodes.kernel.tracer.calls.verbs nodes.kernel.tracer.drag
     nodes.kernel.tracer.fairness nodes.kernel.tracer.idling nodes.kernel.tracer.lifecycle
-    nodes.kernel.tracer.running nodes.kernel.tracer.scheduler nodes.kernel.tracer.signals
-    nodes.kernel.tracer.tracee nodes.kernel.tracer.tracer nodes.kernel.ucma.commands
-    nodes.kernel.ucma.file nodes.kernel.ucma.queries nodes.kernel.uverbs.completions
+    nodes.kernel.tracer.lull nodes.kernel.tracer.running nodes.kernel.tracer.scheduler
+    nodes.kernel.tracer.signals nodes.kernel.tracer.tracee nodes.kernel.tracer.tracer
+    nodes.kernel.ucma.commands nodes.kernel.ucma.file nodes.kernel.ucma.queries
+    nodes.kernel.uverbs.completions
     nodes.kernel.uverbs.context nodes.kernel.uverbs.cq_commands nodes.kernel.uverbs.data_path
     nodes.kernel.uverbs.file nodes.kernel.uverbs.memory_commands nodes.kernel.uverbs.qp_commands
     nodes.kernel.uverbs.qp_masks nodes.kernel.uverbs.receives nodes.kernel.uverbs.rings

@@ -50,7 +50,7 @@ class UverbsFile(DeviceFile):
             raise invalid(f"{count} bytes are no command")
         data = call.read(address, count)
         number, in_words, _ = _HEADER.unpack_from(data)
-        name = f"uverbs command {number:#x}"
+        name = ""
         try:
             if not number & abi.EXTENDED and in_words * 4 != count:
                 raise invalid("the command's header gives another length than was written")
@@ -61,9 +61,9 @@ class UverbsFile(DeviceFile):
                 name = call.name = command.name
                 self._carry_out(command, call, data)
             else:
-                raise self._services.unsupported(abi.UNSUPPORTED.get(number, name))
+                raise self._services.unsupported(abi.UNSUPPORTED.get(number) or _nameless(number))
         except OSError as error:
-            self._services.refuse(call, name, error)
+            self._services.refuse(call, name or _nameless(number), error)
 
     def _carry_out(self, command: Command, call: Call, data: bytes) -> None:
         number, in_words, out_words = _HEADER.unpack_from(data)
@@ -100,6 +100,10 @@ class UverbsFile(DeviceFile):
                 scheduler.rouse()
             else:
                 scheduler.stir()
+
+
+def _nameless(number: int) -> str:
+    return f"uverbs command {number:#x}"
 
 
 def _extended(data: bytes, in_words: int, out_words: int) -> tuple[int, bytes, bytes, int, int]:

@@ -11,7 +11,7 @@ from nodes.kernel.linux.syscalls import signed
 from nodes.kernel.tracer.idling import Idle
 from nodes.kernel.tracer.tracee import TracedCall
 
-_NONE, _MOST = bytes(4), 1 << 20
+_MOST = 1 << 20
 
 
 def read_channel(call: TracedCall, pipe: Pipe, what: str) -> bool:
@@ -32,7 +32,8 @@ def read_channel(call: TracedCall, pipe: Pipe, what: str) -> bool:
 
 def _read(call: TracedCall, pipe: Pipe, theirs: int, what: str) -> None:
     scheduler = call.thread.scheduler
-    if pipe.ended or fcntl.ioctl(theirs, termios.FIONREAD, _NONE) != _NONE:
+    fcntl.ioctl(theirs, termios.FIONREAD, unread := bytearray(4))
+    if pipe.ended or any(unread):
         call.write(call.args[1], data := os.read(theirs, min(call.args[2], _MOST)))
         call.answer(len(data))
     elif os.get_blocking(theirs):
