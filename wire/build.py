@@ -36,10 +36,9 @@ COMPILED = """
     nodes.kernel.tracer.calls.futexes nodes.kernel.tracer.calls.identity
     nodes.kernel.tracer.calls.temporaries nodes.kernel.tracer.calls.verbs nodes.kernel.tracer.drag
     nodes.kernel.tracer.fairness nodes.kernel.tracer.idling nodes.kernel.tracer.lifecycle
-    nodes.kernel.tracer.lull nodes.kernel.tracer.running nodes.kernel.tracer.scheduler
-    nodes.kernel.tracer.signals nodes.kernel.tracer.tracee nodes.kernel.tracer.tracer
-    nodes.kernel.ucma.commands nodes.kernel.ucma.file nodes.kernel.ucma.queries
-    nodes.kernel.uverbs.completions
+    nodes.kernel.tracer.running nodes.kernel.tracer.scheduler nodes.kernel.tracer.signals
+    nodes.kernel.tracer.tracee nodes.kernel.tracer.tracer nodes.kernel.ucma.commands
+    nodes.kernel.ucma.file nodes.kernel.ucma.queries nodes.kernel.uverbs.completions
     nodes.kernel.uverbs.context nodes.kernel.uverbs.cq_commands nodes.kernel.uverbs.data_path
     nodes.kernel.uverbs.file nodes.kernel.uverbs.memory_commands nodes.kernel.uverbs.qp_commands
     nodes.kernel.uverbs.qp_masks nodes.kernel.uverbs.receives nodes.kernel.uverbs.rings
