@@ -111,6 +111,8 @@ class _Start:
     def _run(self, thread: Tracee, templates: Templates | None) -> None:
         scheduler, observers = self._scheduler, self._kernel.node.env.observers
         before = templates.seen.get(self._key) if templates and templates.has_room else None
+        if before and before.pid == thread.tid:  # the IDs have wrapped, so it would show nothing
+            before = None
         usual = thread.first_look
         if before and before.again is None:  # it got through last time, so it will not spin
             thread.resume, thread.first_look = ptrace.SYSCALL, 60 * SECOND
@@ -172,6 +174,8 @@ class _Start:
         templates.note(self._key, None if before else now)
         if not (before and now and before.where == now.where):
             return
+        if before.is_in_register and now.is_in_register:
+            return
         own = (b"", os.fsencode(how.executable), os.fsencode(how.cwd or os.getcwd()))
         looks = dict.fromkeys(own, False) | self._looks.paths
         inputs = {look: self._input(*look) for look in looks.items()}
@@ -185,7 +189,7 @@ class _Start:
         )
         with suppress(OSError):  # as at the limit on processes
             copy = original.fork()
-            both = Sighting(now.where, before.ids & now.ids, before.again or self._again)
+            both = now._replace(ids=before.ids & now.ids, again=before.again or self._again)
             listener = os.dup(scheduler.listener)
             templates.kept[self._key] = Template(copy, listener, both, inputs, state)
             copy.call("close_range", 0, 2)

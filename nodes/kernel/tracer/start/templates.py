@@ -22,8 +22,10 @@ Again = list[tuple[str, int, int]]
 
 
 class Sighting(NamedTuple):
+    pid: int
     where: tuple[int, int]  # the program counter and the stack pointer
     ids: frozenset[int]  # the addresses that held the process's ID
+    is_in_register: bool  # like an address, it may be chance until it is seen twice
     again: Again | None = None  # once a start has been watched call by call
 
 
@@ -33,7 +35,7 @@ def sight(pid: int, copier: Copier) -> Sighting | None:
     writable = [one for one in mappings(pid) if one.rights.startswith(b"rw")]
     if sorted(os.listdir(f"/proc/{pid}/fd")) != ["0", "1", "2"]:
         return None
-    if sum(one.end - one.start for one in writable) > _MOST_MEMORY or wanted in bytes(regs):
+    if sum(one.end - one.start for one in writable) > _MOST_MEMORY:
         return None
     try:
         for one in writable:
@@ -42,7 +44,7 @@ def sight(pid: int, copier: Copier) -> Sighting | None:
                 found.add(one.start + at)
     except MemoryFault:
         return None
-    return Sighting((regs.rip, regs.rsp), frozenset(found))
+    return Sighting(pid, (regs.rip, regs.rsp), frozenset(found), wanted in bytes(regs))
 
 
 class Template(NamedTuple):

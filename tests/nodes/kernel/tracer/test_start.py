@@ -11,8 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from nodes.base.scratch import guarded
+from nodes.kernel.linux import ptrace
 from nodes.kernel.linux.launch import adopting_orphans
-from nodes.kernel.tracer.start.templates import Template, Templates
+from nodes.kernel.tracer.start import startup
+from nodes.kernel.tracer.start.templates import Template, Templates, sight
 from nodes.lab.explore import Space, explore
 from nodes.lab.explore.folders import own_folder
 from nodes.lab.explore.workers import local_workers
@@ -99,6 +101,37 @@ def test_another_seed_gets_another_start(templates):
     document = commands(node=[compiled("start"), "read", "/etc/hosts"])
     assert forks_in_five_runs(document, templates) == 3
     assert forks_in_five_runs(document | {"seed": 2}, templates) == 6
+
+
+@pytest.mark.parametrize(("times", "forks"), [([1, 0], 3), ([0, 1], 3), ([1, 1], 0)])
+def test_an_id_in_a_register_once_is_chance(times, forks, templates, monkeypatch):
+    """The flags are 514 as a rule, and so is the ID of one process in 32,768."""
+    holds = iter(times)
+
+    def with_the_id(pid, copier):
+        was, regs = ptrace.registers(pid), ptrace.registers(pid)
+        regs.r15 = pid * next(holds)
+        ptrace.set_registers(pid, regs)
+        seen = sight(pid, copier)
+        ptrace.set_registers(pid, was)
+        return seen._replace(is_in_register=False) if not regs.r15 else seen
+
+    monkeypatch.setattr(startup, "sight", with_the_id)
+    assert forks_in_five_runs(commands(node=[compiled("start"), "plain"]), templates) == forks
+
+
+def test_two_starts_with_one_id_do_not_show_where_it_is_stored(templates, monkeypatch):
+    spawn, spawned = startup.spawn, []
+
+    def with_the_last_id(how, copier):
+        spawned.append(child := spawn(how, copier))
+        if len(spawned) == 3:  # the second of the search
+            ((key, seen),) = templates.seen.items()
+            templates.note(key, seen._replace(pid=child.pid))
+        return child
+
+    monkeypatch.setattr(startup, "spawn", with_the_last_id)
+    assert forks_in_five_runs(commands(node=[compiled("start"), "plain"]), templates) == 2
 
 
 @pytest.mark.parametrize("case", ["plain", "thread", "fork"])
