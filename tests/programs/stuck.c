@@ -5,6 +5,7 @@
 #include <assert.h>
 #include <limits.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <sys/epoll.h>
 
 static int fixed;
@@ -199,17 +200,24 @@ static void unacked_cq(void)
 	ibv_destroy_cq(cq); /* destroy-cq */
 }
 
+/* A destroy that came first would discard the event, and rightly return. */
+static sem_t taken;
+
 static void *never_acknowledges(void *unused)
 {
-	for (;;)
+	for (;;) {
 		take_event(0);
+		sem_post(&taken);
+	}
 	return unused;
 }
 
 static void unacked_by_a_thread(void)
 {
 	struct ibv_cq *cq = cq_with_events(1);
+	sem_init(&taken, 0, 0);
 	start(never_acknowledges, NULL);
+	sem_wait(&taken);
 	ibv_destroy_cq(cq);
 }
 
@@ -231,6 +239,7 @@ static void handed_on(void)
 static void *late_acknowledger(void *cq)
 {
 	take_event(0);
+	sem_post(&taken);
 	sleep(100);
 	ibv_ack_cq_events(cq, 1);
 	return NULL;
@@ -239,8 +248,9 @@ static void *late_acknowledger(void *cq)
 static void acked_late(void)
 {
 	struct ibv_cq *cq = cq_with_events(1);
+	sem_init(&taken, 0, 0);
 	start(late_acknowledger, cq);
-	usleep(50000);
+	sem_wait(&taken);
 	ibv_destroy_cq(cq);
 }
 
