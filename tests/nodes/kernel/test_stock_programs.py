@@ -16,22 +16,25 @@ from tests.support.commands import (
     succeeding_as_user,
 )
 from tests.support.pairs import FABRICS
+from tests.support.runs import passing, run
 from tests.support.tools import missing, tshark
 
 pytestmark = pytest.mark.slow
 losses = pytest.mark.parametrize("lossy", [False, True], ids=["clean", "lossy"])
 BANDWIDTH = [f"ib_{verb}_bw" for verb in ("send", "write", "read", "atomic")]
 LATENCY = [f"ib_{verb}_lat" for verb in ("send", "write", "read")]
+# With -R, perftest's second REQ races with its server's second listen.
+LATE_SECOND_REQ = "delay cm.req nth=2 by=400ms"
 
 
-def exchange(folder, server, client, lossy=False, packets=400, **top):
+def exchange(folder, server, client, lossy=False, packets=400, faults=(), **top):
     """Loss spares each node's last packets. These programs exit at their last completion, so on
     any adapter a lost last ACK leaves the peer repeating its request to a QP that has gone.
     """
     document = commands(server=stock(server), client=stock(client)) | top
     document["settings"] = {"cm": {"response_timeout": 17}}
-    if lossy:
-        document["faults"] = [f"drop * probability=1% nth=1-{packets}"]
+    document["faults"] = [f"drop * probability=1% nth=1-{packets}"] if lossy else []
+    document["faults"] += faults
     result, printed = succeeding_as_user(document, folder)
     assert all(fault["fired"] for fault in result["faults"])
     return result, printed["client.out"]
@@ -120,9 +123,20 @@ def test_the_synchronous_calls_of_rdma_cm(tmp_path):
 @pytest.mark.parametrize("program", BANDWIDTH + LATENCY)
 def test_perftest(tmp_path, program, cm, lossy):
     line = f"{program} -F -n 500 {cm} {'' if 'atomic' in program else '-s 4096'}"
-    result, printed = exchange(tmp_path, line, f"{line} {{server}}", lossy)
+    faults = [LATE_SECOND_REQ] if cm else []
+    result, printed = exchange(tmp_path, line, f"{line} {{server}}", lossy, faults=faults)
     assert re.search(r"^ \d+ +500 ", printed, re.MULTILINE), printed
     assert result["nodes"]["client"]["counters"]["tx_packets"] >= 500
+
+
+def test_perftests_client_crashes_if_its_server_listens_again_too_late():
+    line = stock("ib_write_lat -F -n 5 -R")
+    document = commands(server=line, client=f"{line} {{server}}")
+    slow = "preempt server call=bind_addr nth=3 for=50ms"
+    done = run(document | {"faults": [slow]})
+    assert [event["reason"] for event in done.trace.events("reject")] == [8]
+    assert done.result.problems == ["client failed: ib_write_lat died of SIGSEGV"]
+    passing(document | {"faults": [slow, LATE_SECOND_REQ]})
 
 
 @losses
